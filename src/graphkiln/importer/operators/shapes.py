@@ -1,0 +1,119 @@
+"""Operators that tell or change the shape of a tensor."""
+
+from collections.abc import Sequence
+
+from graphkiln.errors import ModelError
+from graphkiln.importer.registry import Ints, operator
+from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import LONGEST_AXIS, Size, floor_div, maximum, product, total
+from graphkiln.ir.types import INT64, show
+from graphkiln.ops import Builder
+
+
+def known_ints(b: Builder, given: Value | Ints) -> Ints:
+    """Integers that decide the structure of the program, from an attribute or an input."""
+    return tuple(b.known(b.index(given)).ravel().tolist()) if isinstance(given, Value) else given
+
+
+def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
+    """Integers that may change from run to run, from an attribute or an input."""
+    return b.sizes(given) if isinstance(given, Value) else given
+
+
+@operator("Identity")
+def identity(b: Builder, x: Value) -> Value:
+    return x
+
+
+@operator("Shape")
+def shape_(b: Builder, data: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b.size_vector(data.shape[start:end])
+
+
+@operator("Size")
+def size_(b: Builder, data: Value) -> Value:
+    return b.scalar(data.type.count, INT64)
+
+
+@operator("Reshape")
+def reshape(b: Builder, data: Value, shape: Value | Ints, *, allowzero: bool = False) -> Value:
+    asked = b.sizes(shape, -1, LONGEST_AXIS) if isinstance(shape, Value) else list(shape)
+    complaint = f"{data.type} cannot be reshaped to {show(asked)}"
+    sizes: list[Size] = []
+    open_axes: list[Size] = []  # For each axis, 1 if its size is to be inferred and else 0.
+    for axis, size in enumerate(asked):
+        b.require(at_most(-1, size), complaint)
+        if not allowzero and axis >= data.rank:
+            b.require(~equal(size, 0), complaint)
+        elif not allowzero and size != data.shape[axis]:
+            size = _select(b, 0, size, data.shape[axis], size)
+        open_axes.append(_select(b, -1, size, 1, 0))
+        sizes.append(size + 2 * open_axes[-1])
+    b.require(at_most(total(open_axes), 1), complaint)
+    rest = product(sizes)
+    if rest == 0 and 1 in open_axes:
+        raise ModelError(complaint)
+    inferred = floor_div(data.type.count, rest)
+    sizes = [b.named(size + is_open * (inferred - 1)) for size, is_open in zip(sizes, open_axes)]
+    b.require(equal(product(sizes), data.type.count), complaint)
+    return b.reshape(data, sizes)
+
+
+def _select(b: Builder, special: int, size: Size, chosen: Size, otherwise: Size) -> Size:
+    """`chosen` if `size`, which is at least -1, has a special value. That is taken to be the rare case."""
+    is_special = equal(size, special)
+    if not b.can_decide(is_special):
+        return is_special.select(chosen, otherwise)
+    return otherwise if b.choose(at_most(special + 1, size), ~is_special) is not None else chosen
+
+
+@operator("Flatten")
+def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    split = x.rank if axis == x.rank else b.axis(axis, x.rank)
+    return b.reshape(x, [product(x.shape[:split]), product(x.shape[split:])])
+
+
+@operator("Squeeze")
+def squeeze(b: Builder, data: Value, axes: Value | Ints = ()) -> Value:
+    if named := known_ints(b, axes):
+        return b.squeeze(data, *named)
+    return b.squeeze(data, *[axis for axis, size in enumerate(data.shape) if _is_one(b, size)])
+
+
+def _is_one(b: Builder, size: Size) -> bool:
+    """The answer decides a rank, so it cannot be guessed."""
+    is_one = equal(size, 1)
+    if not b.can_decide(is_one):
+        return bool(b.static(is_one.as_size()))
+    if is_one.known is None and b.facts.example is None:
+        raise FeedsNeeded
+    return b.decide(is_one)
+
+
+@operator("Unsqueeze")
+def unsqueeze(b: Builder, data: Value, axes: Value | Ints) -> Value:
+    return b.unsqueeze(data, *known_ints(b, axes))
+
+
+@operator("Transpose")
+def transpose(b: Builder, data: Value, *, perm: Ints | None = None) -> Value:
+    return b.transpose(data, range(data.rank)[::-1] if perm is None else perm)
+
+
+@operator("Expand")
+def expand(b: Builder, x: Value, shape: Value) -> Value:
+    sizes = b.sizes(shape, 0, LONGEST_AXIS)
+    for size in sizes:
+        b.require(at_most(0, size), f"the shape {show(sizes)} has a negative size")
+    return b.broadcast(
+        x, b.broadcast_shape(x.shape, [maximum(size, 0) for size in b.facts.resolve(tuple(sizes))])
+    )
+
+
+@operator("Concat")
+def concat(b: Builder, *inputs: Value, axis: int) -> Value:
+    if not inputs:
+        raise ModelError("there must be at least one input")
+    return b.concat(inputs, axis)

@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, types, and modules of instructions in SSA form."""

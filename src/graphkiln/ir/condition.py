@@ -1,0 +1,77 @@
+"""Comparisons of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from graphkiln.ir.size import Size, Symbol, clamp, evaluate, maximum, never_negative, symbols_of
+
+
+@dataclass(frozen=True)
+class Condition:
+    left: Size
+    relation: Literal["==", "!=", "<="]
+    right: Size
+
+    def __repr__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+    def __invert__(self) -> Condition:
+        if self.relation == "<=":
+            return less(self.right, self.left)
+        return Condition(self.left, "!=" if self.relation == "==" else "==", self.right)
+
+    @property
+    def slack(self) -> Size:
+        return self.right - self.left
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of(self.left, self.right)
+
+    @property
+    def known(self) -> bool | None:
+        """The answer, if it is the same for every value of the symbols."""
+        slack = self.slack
+        if self.relation == "<=":
+            return True if never_negative(slack) else False if never_negative(-slack - 1) else None
+        if slack == 0:
+            return self.relation == "=="
+        if never_negative(slack - 1) or never_negative(-slack - 1):
+            return self.relation == "!="
+        return None
+
+    def holds(self, value_of: Callable[[Symbol], int]) -> bool:
+        slack = evaluate(self.right, value_of) - evaluate(self.left, value_of)
+        return slack >= 0 if self.relation == "<=" else (slack == 0) == (self.relation == "==")
+
+    def explain(self, complaint: str, value_of: Callable[[Symbol], int]) -> str:
+        """A complaint about this condition, with the values that broke it."""
+        values = ", ".join(f"{symbol} = {value_of(symbol)}" for symbol in sorted(self.symbols, key=str))
+        return f"{complaint} (here {values})" if values else complaint
+
+    def as_size(self) -> Size:
+        """1 where the condition holds and 0 where it does not."""
+        if self.known is not None:
+            return int(self.known)
+        if self.relation == "<=":
+            return clamp(self.slack + 1, 0, 1)
+        differ = clamp(maximum(self.slack, -self.slack), 0, 1)
+        return differ if self.relation == "!=" else 1 - differ
+
+    def select(self, chosen: Size, otherwise: Size) -> Size:
+        return otherwise + self.as_size() * (chosen - otherwise)
+
+
+def equal(left: Size, right: Size) -> Condition:
+    return Condition(left, "==", right)
+
+
+def at_most(left: Size, right: Size) -> Condition:
+    return Condition(left, "<=", right)
+
+
+def less(left: Size, right: Size) -> Condition:
+    return Condition(left + 1, "<=", right)

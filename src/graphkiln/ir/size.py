@@ -1,0 +1,399 @@
+"""Symbolic sizes: integers, or canonical polynomials over symbols, floor divisions, minima and maxima.
+
+The same algebra describes the shapes of tensors and the index arithmetic inside kernels. Equal
+polynomials are equal objects, so `==` means "certainly equal" and `!=` only "not known to be equal".
+There is no remainder node: `a % b` is `a - b * (a // b)`, which lets an index that one reshape takes
+apart and another puts together cancel by plain addition.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "dict[Monomial, int]"
+
+LONGEST_AXIS = 2**48
+"""No axis is longer than the address space."""
+
+
+class Expr:
+    """A size that is not a plain integer. It lies between `low` and `high`, both included."""
+
+    __slots__ = ("high", "key", "low", "symbols", "terms")
+    key: str
+    terms: Terms
+    symbols: frozenset[Symbol]
+    low: int
+    high: int
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.key == other.key
+
+    def __add__(self, other: Size) -> Size:
+        return _add(self, other)
+
+    def __mul__(self, other: Size) -> Size:
+        return _multiply(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_div(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_div(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - self * (other // self)
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class Atom(Expr):
+    """A factor that the polynomial arithmetic does not look into."""
+
+    __slots__ = ()
+
+
+SymbolKind: TypeAlias = Literal["input", "data", "index"]
+
+
+class Symbol(Atom):
+    """A named unknown.
+
+    An `input` symbol is read from the shape of a feed before a run starts. A `data` symbol is bound
+    during the run. An `index` symbol exists only inside a kernel, and counts from 0 up to `extent`.
+    """
+
+    __slots__ = ("extent", "kind", "name")
+
+    def __init__(
+        self, name: str, kind: SymbolKind = "input", low: int = 0, high: int = LONGEST_AXIS, extent: Size = 0
+    ) -> None:
+        self.name, self.kind, self.low, self.high, self.extent = name, kind, low, high, extent
+        self.key = f"{name!r}{kind[:3]}" + (f"<{_key(extent)}>" if kind == "index" else f"[{low},{high}]")
+        self.terms = {(self,): 1}
+        self.symbols = frozenset([self])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Symbol, (self.name, self.kind, self.low, self.high, self.extent)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def index_symbol(name: str, extent: Size) -> Symbol:
+    return Symbol(name, "index", 0, max(bounds(extent)[1] - 1, 0), extent)
+
+
+class Binary(Atom):
+    """A floor division, minimum or maximum that could not be simplified away."""
+
+    __slots__ = ("left", "operation", "right")
+
+    def __init__(self, operation: Literal["//", "min", "max"], left: Size, right: Size) -> None:
+        self.operation, self.left, self.right = operation, left, right
+        self.key = f"{operation}({_key(left)},{_key(right)})"
+        self.terms = {(self,): 1}
+        self.symbols = symbols_of(left, right)
+        (left_low, left_high), (right_low, right_high) = bounds(left), bounds(right)
+        if operation != "//":
+            pick = min if operation == "min" else max
+            self.low, self.high = pick(left_low, right_low), pick(left_high, right_high)
+        elif right_low >= 0:
+            corners = [n // max(d, 1) for n in (left_low, left_high) for d in (right_low, right_high)]
+            corners += [0] * (right_low == 0)
+            self.low, self.high = min(corners), max(corners)
+        else:
+            self.high = max(abs(left_low), abs(left_high))
+            self.low = -self.high
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Binary, (self.operation, self.left, self.right)
+
+    def __repr__(self) -> str:
+        if self.operation != "//":
+            return f"{self.operation}({self.left}, {self.right})"
+        left, right = (f"({x})" if isinstance(x, Polynomial) else str(x) for x in (self.left, self.right))
+        return f"({left} // {right})"
+
+
+class Polynomial(Expr):
+    """A sum of products of atoms, with the terms of highest degree first."""
+
+    __slots__ = ()
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), [a.key for a in term[0]])))
+        self.key = "+".join("*".join([str(c), *(a.key for a in m)]) for m, c in self.terms.items())
+        self.symbols = symbols_of(*(atom for monomial in terms for atom in monomial))
+        self.low = self.high = 0
+        for monomial, coefficient in terms.items():
+            low = high = coefficient
+            for atom in monomial:
+                corners = (low * atom.low, low * atom.high, high * atom.low, high * atom.high)
+                low, high = min(corners), max(corners)
+            self.low += low
+            self.high += high
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Polynomial, (self.terms,)
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, coefficient in sorted(self.terms.items(), key=lambda term: term[1] < 0):
+            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+            text += (" - " if coefficient < 0 else " + ") + "*".join(factors + [str(a) for a in monomial])
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+# ---------------------------------------------------------------- looking at sizes
+
+
+def _key(size: Size) -> str:
+    return size.key if isinstance(size, Expr) else str(size)
+
+
+def bounds(size: Size) -> tuple[int, int]:
+    return (size.low, size.high) if isinstance(size, Expr) else (size, size)
+
+
+def terms_of(size: Size) -> Terms:
+    if isinstance(size, Expr):
+        return size.terms
+    return {(): operator.index(size)} if size else {}
+
+
+def symbols_of(*sizes: Size) -> frozenset[Symbol]:
+    return frozenset[Symbol]().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+
+
+def binaries_of(size: Size) -> list[Binary]:
+    """Every division, minimum and maximum inside `size`, the innermost first."""
+    found: dict[Binary, None] = {}
+    for monomial in terms_of(size):
+        for atom in monomial:
+            if isinstance(atom, Binary):
+                found |= dict.fromkeys([*binaries_of(atom.left), *binaries_of(atom.right), atom])
+    return list(found)
+
+
+def stride_of(size: Size, symbol: Symbol) -> Size | None:
+    """How much `size` grows when `symbol` grows by one, or None if it does not grow evenly."""
+    stride: Terms = {}
+    for monomial, coefficient in terms_of(size).items():
+        involved = [atom for atom in monomial if symbol in atom.symbols]
+        if involved == [symbol]:
+            stride[tuple(atom for atom in monomial if atom != symbol)] = coefficient
+        elif involved:
+            return None
+    return _from_terms(stride)
+
+
+def evaluate(size: Size, value_of: Callable[[Symbol], int]) -> int:
+    if isinstance(size, Symbol):
+        return value_of(size)
+    if isinstance(size, Binary):
+        left, right = evaluate(size.left, value_of), evaluate(size.right, value_of)
+        if size.operation == "//":
+            return left // right if right else 0
+        return min(left, right) if size.operation == "min" else max(left, right)
+    if isinstance(size, Expr):
+        return sum(c * math.prod(evaluate(atom, value_of) for atom in m) for m, c in size.terms.items())
+    return size
+
+
+def typical(size: Size) -> int:
+    """A plausible value, for choices that affect speed and never results."""
+    return evaluate(size, lambda symbol: min(max(60, symbol.low), symbol.high))
+
+
+@lru_cache(maxsize=1 << 14)
+def never_negative(size: Size, depth: int = 5) -> bool:
+    """Whether `size >= 0` can be proved. False means only that it could not."""
+    if not isinstance(size, Expr):
+        return size >= 0
+    if size.low >= 0 or size.high < 0 or depth == 0:
+        return size.low >= 0
+    for monomial, coefficient in size.terms.items():
+        for atom in monomial:
+            if isinstance(atom, Symbol) and atom.kind == "index":
+                stride = stride_of(size, atom)
+                if stride is not None and never_negative(stride, depth - 1):
+                    return never_negative(size - stride * atom, depth)
+                if stride is not None and never_negative(-stride, depth - 1):
+                    return never_negative(size + stride * (atom.extent - 1 - atom), depth)
+            elif isinstance(atom, Binary) and atom.operation != "//" and len(monomial) == 1:
+                # The term is one of two things. Either both must pass, or the worse one is enough.
+                quantifier = all if (atom.operation == "min") == (coefficient > 0) else any
+                cases = (size + coefficient * (side - atom) for side in (atom.left, atom.right))
+                if quantifier(never_negative(case, depth - 1) for case in cases):
+                    return True
+    return False
+
+
+# ---------------------------------------------------------------- making sizes
+
+
+def _from_terms(terms: Terms) -> Size:
+    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if len(terms) > 1:
+        return Polynomial(terms)
+    for monomial, coefficient in terms.items():
+        if not monomial:
+            return coefficient
+        return monomial[0] if coefficient == 1 and len(monomial) == 1 else Polynomial(terms)
+    return 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _add(left: Expr, right: Size) -> Size:
+    terms = dict(left.terms)
+    for monomial, coefficient in terms_of(right).items():
+        terms[monomial] = terms.get(monomial, 0) + coefficient
+    return _from_terms(terms)
+
+
+@lru_cache(maxsize=1 << 14)
+def _multiply(left: Expr, right: Size) -> Size:
+    terms: Terms = {}
+    for first, a in left.terms.items():
+        for second, b in terms_of(right).items():
+            monomial = tuple(sorted(first + second, key=_key))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+    return _from_terms(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    result: Size = 0
+    for size in sizes:
+        result = result + size
+    return result
+
+
+def minimum(left: Size, right: Size) -> Size:
+    if never_negative(right - left):
+        return left
+    return right if never_negative(left - right) else Binary("min", *sorted((left, right), key=_key))
+
+
+def maximum(left: Size, right: Size) -> Size:
+    if never_negative(left - right):
+        return left
+    return right if never_negative(right - left) else Binary("max", *sorted((left, right), key=_key))
+
+
+def clamp(size: Size, low: Size, high: Size) -> Size:
+    return minimum(maximum(size, low), high)
+
+
+def ceil_div(dividend: Size, divisor: Size) -> Size:
+    """Divide by a positive size, rounding up."""
+    return floor_div(dividend + divisor - 1, divisor)
+
+
+def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    """A quotient and a remainder none of whose terms the divisor's leading term divides."""
+    leading, leading_coefficient = next(iter(terms_of(divisor).items()))
+    quotient: Size = 0
+    while True:
+        for monomial, coefficient in terms_of(dividend).items():
+            rest = list(monomial)
+            for atom in leading:
+                if atom in rest:
+                    rest.remove(atom)
+            if len(rest) + len(leading) == len(monomial) and coefficient % leading_coefficient == 0:
+                step = _from_terms({tuple(rest): coefficient // leading_coefficient})
+                quotient, dividend = quotient + step, dividend - step * divisor
+                break
+        else:
+            return quotient, dividend
+
+
+def _below(size: Size, limit: Size) -> bool:
+    return never_negative(size) and never_negative(limit - 1 - size)
+
+
+@lru_cache(maxsize=1 << 14)
+def floor_div(dividend: Size, divisor: Size) -> Size:
+    """Divide, rounding down. Only empty tensors divide by zero, and any result suits them."""
+    if divisor == 0:
+        return 0
+    if not isinstance(dividend, Expr) and not isinstance(divisor, Expr):
+        return dividend // divisor
+    if bounds(divisor)[1] < 0:
+        return floor_div(-dividend, -divisor)
+    quotient, rest = _long_division(dividend, divisor)
+    if rest == 0 or _below(rest, divisor):
+        return quotient
+    if isinstance(divisor, Expr):
+        return quotient + Binary("//", rest, divisor)
+    whole = terms_of(rest).get((), 0) // divisor
+    return quotient + whole + _divide_by_integer(rest - whole * divisor, divisor)
+
+
+def _divide_by_integer(dividend: Size, divisor: int) -> Size:
+    low, high = bounds(dividend)
+    if low // divisor == high // divisor:
+        return low // divisor
+    terms = terms_of(dividend)
+    for factor in sorted({math.gcd(c, divisor) for c in terms.values()} - {1}, reverse=True):
+        coarse, fine = _long_division(dividend, factor)
+        if bounds(fine)[0] // factor == bounds(fine)[1] // factor:
+            return floor_div(coarse + bounds(fine)[0] // factor, divisor // factor)
+    for monomial, coefficient in terms.items():
+        match monomial:
+            case (Binary(operation="//", right=int(inner)) as atom,) if coefficient == 1:
+                return floor_div(atom.left + (dividend - atom) * inner, inner * divisor)
+    return Binary("//", dividend, divisor)
+
+
+def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
+    """Replace symbols, or whole divisions, minima and maxima, and simplify what is left."""
+    if not isinstance(size, Expr):
+        return size
+    if isinstance(size, Atom) and size in replacements:
+        return replacements[size]
+    if isinstance(size, Symbol):
+        return size
+    if isinstance(size, Binary):
+        left, right = substitute(size.left, replacements), substitute(size.right, replacements)
+        if (left, right) == (size.left, size.right):
+            return size
+        if size.operation == "//":
+            return floor_div(left, right)
+        return minimum(left, right) if size.operation == "min" else maximum(left, right)
+    atoms = {atom: substitute(atom, replacements) for monomial in size.terms for atom in monomial}
+    if all(old is new for old, new in atoms.items()):
+        return size
+    return total(c * product(atoms[atom] for atom in m) for m, c in size.terms.items())

@@ -1,0 +1,81 @@
+"""Primitives with no operands."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir.module import Op, Value
+from graphkiln.ir.size import Shape, Size
+from graphkiln.ir.types import INT64, STRING, Array, DType, TensorType
+from graphkiln.ops.rules import compact, integers
+from graphkiln.ops.views import View
+
+SMALL = 64
+"""Tensors of up to this many elements are compared by content, and may hold symbolic sizes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """An array. It may be any NumPy view: transposed, broadcast, or mapped from a file."""
+
+    array: Array
+
+    def infer(self) -> TensorType:
+        return TensorType(self.array.dtype, self.array.shape)
+
+    def evaluate(self) -> Array:
+        return self.array
+
+    def _identity(self) -> object:
+        distinct = compact(self.array)
+        if distinct.size > SMALL or distinct.dtype == STRING:
+            return id(self.array)
+        return distinct.dtype, self.array.shape, distinct.shape, distinct.tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._identity() == other._identity()
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small tensor of integers or booleans whose elements, in row-major order, are size expressions."""
+
+    elements: tuple[Size, ...]
+    shape: Shape
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    def evaluate(self) -> Array:
+        return np.array(self.elements, INT64).astype(self.dtype).reshape(integers(self.shape))
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """The integers from 0 up to `length`."""
+
+    length: Size
+
+    def infer(self) -> TensorType:
+        return TensorType(INT64, (self.length,))
+
+    def evaluate(self) -> Array:
+        return np.arange(*integers([self.length]), dtype=INT64)
+
+
+def constant_of(value: Value | None) -> Array | None:
+    return value.op.array if value is not None and isinstance(value.op, Constant) else None
+
+
+def scalar_of(value: Value) -> Any:
+    """The number that every element of `value` equals, or None if there is no such constant."""
+    while isinstance(value.op, View):
+        value = value.args[0]
+    if isinstance(value.op, Constant) and (distinct := compact(value.op.array)).size == 1:
+        return distinct.item()
+    return None

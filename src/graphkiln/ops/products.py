@@ -1,0 +1,75 @@
+"""Matrix products and convolutions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.ir.module import Op
+from graphkiln.ir.size import Shape
+from graphkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, Array, TensorType
+from graphkiln.ops.rules import expect, expect_same_dtype, integers
+from graphkiln.ops.views import Pad, Windows
+
+
+def _expect_accumulable(left: TensorType, right: TensorType) -> None:
+    expect_same_dtype(left, right)
+    wide = left.dtype in (FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64)
+    expect(wide, f"a product is not defined for {left}")
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`[*batch, M, K]` times `[*batch, K, N]`."""
+
+    def infer(self, left: TensorType, right: TensorType) -> TensorType:
+        _expect_accumulable(left, right)
+        fits = left.rank == right.rank >= 2 and (*left.shape[:-2], left.shape[-1]) == right.shape[:-1]
+        expect(fits, f"{left} cannot be multiplied by {right}")
+        return left.with_shape((*left.shape[:-1], right.shape[-1]))
+
+    def evaluate(self, left: Array, right: Array) -> Array:
+        return np.asarray(left @ right)
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Correlate `[N, C, *image]` with `[M, C / groups, *window]`, giving `[N, M, *positions]`.
+
+    The first window starts `before` ahead of the image, and whatever lies outside the image is zero.
+    """
+
+    positions: Shape
+    before: Shape
+    strides: Shape
+    dilations: Shape
+    groups: int = 1
+
+    def infer(self, x: TensorType, weights: TensorType) -> TensorType:
+        _expect_accumulable(x, weights)
+        expect(x.rank == weights.rank == len(self.positions) + 2, f"{x} cannot be convolved with {weights}")
+        return x.with_shape((x.shape[0], weights.shape[0], *self.positions))
+
+    def padding(self, x: Shape, window: Shape) -> Pad:
+        """The padding after which every window lies inside the image."""
+        parts = zip(self.positions, self.strides, window, self.dilations)
+        image = tuple(
+            (count - 1) * stride + (taps - 1) * dilation + 1 for count, stride, taps, dilation in parts
+        )
+        return Pad((0, 0, *self.before), x[:2] + image)
+
+    def windows(self, window: Shape) -> Windows:
+        return Windows(self.positions, window, self.strides, self.dilations)
+
+    def evaluate(self, x: Array, weights: Array) -> Array:
+        maps, channels, *window = weights.shape
+        out = np.zeros((len(x), maps, *integers(self.positions)), x.dtype)
+        if out.size == 0 or weights.size == 0:
+            return out
+        padded = self.padding(x.shape, tuple(window)).evaluate(x, np.zeros((), x.dtype))
+        patches = self.windows(tuple(window)).evaluate(padded)
+        flat = out.reshape(len(x), self.groups, maps // self.groups, -1)
+        for tap in np.ndindex(*window):
+            matrix = weights[(..., *tap)].reshape(self.groups, -1, channels)
+            pixels = patches[(..., *tap)].reshape(len(x), self.groups, channels, -1)
+            flat += np.ascontiguousarray(matrix) @ np.ascontiguousarray(pixels)
+        return out

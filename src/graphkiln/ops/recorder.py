@@ -1,0 +1,252 @@
+"""Appends instructions to a module, and keeps track of what they assume.
+
+Every instruction passes through `emit_all`, which folds constants and shape arithmetic and merges common
+subexpressions on the way, so no pass has to.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.ir.condition import Condition, equal
+from graphkiln.ir.facts import Facts, FeedsNeeded, Probe, SizeConflict
+from graphkiln.ir.module import Instruction, Module, Op, Origin, Value, parameter
+from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, evaluate
+from graphkiln.ir.types import INT64, Array, TensorType, is_integer
+from graphkiln.ops.control import Bind, Check, If
+from graphkiln.ops.elementwise import Cast
+from graphkiln.ops.folding import elements_of, fold, sizes_leaf
+from graphkiln.ops.interpreter import interpret
+from graphkiln.ops.leaves import Constant, Sizes
+from graphkiln.ops.views import Reshape
+
+
+@dataclass
+class Context:
+    """What the recorder of a module shares with those of its sub-modules."""
+
+    facts: Facts = field(default_factory=Facts)
+    origins: tuple[Origin, ...] = ()
+    symbol_numbers: Iterator[int] = field(default_factory=itertools.count)
+    consulted_feeds: bool = False
+
+
+class Recorder:
+    def __init__(self, context: Context | None = None, parent: Self | None = None) -> None:
+        self.context = context or Context()
+        self.facts = self.context.facts
+        self.parent = parent
+        """The recorder of the enclosing module, if this one records a module that may never run."""
+        self.inputs: list[Value] = []
+        self.instructions: list[Instruction] = []
+        self._seen: dict[tuple[Op, tuple[Value, ...]], Instruction] = {}
+        self._bound: dict[tuple[Value, int, int], tuple[Symbol, ...]] = {}
+
+    # ------------------------------------------------------------ instructions
+
+    def input(self, name: str, type_: TensorType) -> Value:
+        self.inputs.append(parameter(name, self.facts.resolve(type_)))
+        return self.inputs[-1]
+
+    def emit(self, op: Op, *args: Value) -> Value:
+        return self.emit_all(op, *args)[0]
+
+    def emit_all(self, op: Op, *args: Value) -> tuple[Value, ...]:
+        op = self.facts.resolve(op)
+        if isinstance(op, Sizes):
+            op = sizes_leaf(op.elements, op.infer())
+        if (seen := self._seen.get((op, args))) is not None:
+            return seen.results
+        inferred = op.infer(*(arg.type for arg in args))
+        types = inferred if isinstance(inferred, tuple) else (inferred,)
+        if (leaves := fold(op, args, types)) is not None:
+            return tuple(self.emit(leaf) for leaf in leaves)
+        return self.append(Instruction(op, args, types, self.context.origins)).results
+
+    def append(self, instruction: Instruction) -> Instruction:
+        """Add an instruction as it is, unless an equal one is there already."""
+        kept = self._seen.setdefault((instruction.op, instruction.args), instruction)
+        if kept is instruction:
+            self.instructions.append(instruction)
+        return kept
+
+    def finish(self, outputs: Sequence[Value]) -> Module:
+        return Module(self.inputs, self.instructions, list(outputs)).pruned()
+
+    # ------------------------------------------------------------ assumptions
+
+    def require(self, condition: Condition, complaint: str) -> None:
+        """Make sure of a condition that the model depends on: now, before a run, or during it."""
+        condition = self.facts.resolve(condition)
+        if condition.known is False:
+            raise SizeConflict(complaint)
+        if condition.known:
+            return
+        if self.parent is not None or not self.can_decide(condition):
+            self.emit_all(Check(condition, complaint))
+        elif self.facts.possible(condition):
+            blame = f"{self.context.origins[0]}: " if self.context.origins else ""
+            with self._learning():
+                self.facts.assume(condition, blame + complaint)
+        else:
+            assert self.facts.example is not None
+            raise SizeConflict(condition.explain(complaint, self.facts.example.value_of))
+
+    def can_decide(self, *conditions: Condition) -> bool:
+        """Whether the shapes of the feeds settle these conditions."""
+        return all(c.known is not None or all(s.kind == "input" for s in c.symbols) for c in conditions)
+
+    def choose(self, *options: Condition) -> int | None:
+        """Specialise this variant to the first option that holds. List the commonest first."""
+        assert self.can_decide(*options)
+        with self._learning():
+            return self.facts.choose(options)
+
+    def decide(self, condition: Condition) -> bool:
+        """Specialise this variant to one answer. Until a call shows otherwise, the answer is yes."""
+        return self.choose(condition, ~condition) == 0
+
+    def static(self, size: Size) -> int:
+        """Specialise this variant to one value of a size. Each new value costs a compilation."""
+        size = self.facts.resolve(size)
+        if isinstance(size, int):
+            return size
+        if not self.can_decide(equal(size, 0)):
+            return int(self.known(self.emit(Sizes((size,), (), INT64))))
+        if self.facts.example is None:
+            raise FeedsNeeded
+        value = evaluate(size, self.facts.example.value_of)
+        self.context.consulted_feeds = True
+        self.choose(equal(size, value))
+        return value
+
+    def known(self, value: Value) -> Array:
+        """Specialise this variant to the contents of a small tensor. Each new content costs a compilation."""
+        if isinstance(value.op, Constant):
+            return value.op.array
+        elements = elements_of(value)
+        if elements is not None and self.can_decide(*(equal(size, 0) for size in elements.flat)):
+            return np.array([self.static(size) for size in elements.flat], value.dtype).reshape(
+                elements.shape
+            )
+        if self.facts.example is None:
+            raise FeedsNeeded
+        recorders = list(self._lineage())[::-1]
+        steps = [i for r in recorders for i in r.instructions if r.parent is None or not i.op.has_effect]
+        probe = Module(list(recorders[0].inputs), steps, [value]).pruned()
+        parameters = {value for recorder in recorders[1:] for value in recorder.inputs}
+        if any(arg in parameters for arg in (value, *(a for i in probe.instructions for a in i.args))):
+            raise UnsupportedError("a value that changes within a loop decides the structure of the loop")
+        self.context.consulted_feeds = True
+        (contents,) = interpret(probe, self.facts.example.feeds, dict(self.facts.example.sizes))
+        self.facts.probes.append(Probe(probe, contents.copy()))
+        return contents
+
+    def _lineage(self) -> Iterator[Self]:
+        yield self
+        if self.parent is not None:
+            yield from self.parent._lineage()
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        """Afterwards, bring every size recorded so far up to date with what was assumed meanwhile."""
+        before = self.facts.replacements
+        yield
+        if self.facts.replacements is not before:
+            for recorder in self._lineage():
+                self._refresh(Module(recorder.inputs, recorder.instructions))
+
+    def _refresh(self, module: Module) -> None:
+        for instruction in module.walk():
+            instruction.op = self.facts.resolve(instruction.op)
+            for result in instruction.results:
+                result.type = self.facts.resolve(result.type)
+
+    # ------------------------------------------------------------ sizes that depend on data
+
+    def fresh_symbol(self, low: int = 0, high: int = LONGEST_AXIS) -> Symbol:
+        return Symbol(f"${next(self.context.symbol_numbers)}", "data", low, high)
+
+    def sizes(self, value: Value, low: int = -(2**63), high: int = 2**63 - 1) -> list[Size]:
+        """The elements of a small integer tensor as sizes, which are bound during the run if need be.
+
+        A value that is bound then and lies outside `low` and `high` stops the run with an error.
+        """
+        if not is_integer(value.dtype):
+            raise ModelError(f"sizes must be integers, but are {value.type}")
+        if isinstance(value.op, Constant):
+            return [int(element) for element in value.op.array.flat]
+        if isinstance(value.op, Sizes):
+            return list(value.op.elements)
+        return self.bind(value, low, high)
+
+    def bind(self, value: Value, low: int, high: int = LONGEST_AXIS) -> list[Size]:
+        """A data symbol for each element of an integer tensor."""
+        key = value, low, high
+        if key not in self._bound:
+            symbols = tuple(self.fresh_symbol(low, high) for _ in range(self.static(value.type.count)))
+            self.emit_all(Bind(symbols), self.emit(Reshape((len(symbols),)), self.emit(Cast(INT64), value)))
+            self._bound[key] = symbols
+        return list(self._bound[key])
+
+    # ------------------------------------------------------------ sub-modules
+
+    def child(self) -> Self:
+        """A recorder for a sub-module. It may use any value of this one; `close` makes those its inputs."""
+        return type(self)(self.context, self)
+
+    def close(self, bodies: Sequence[tuple[Self, Sequence[Value]]]) -> tuple[list[Module], list[Value]]:
+        """Finish sub-modules, given with their outputs. Also returns the outer values that they read.
+
+        Each module takes those values after its own inputs.
+        """
+        opened = [body.finish(outputs) for body, outputs in bodies]
+        outer: dict[Value, None] = {}
+        for module in opened:
+            self._refresh(module)
+            inside = {*module.inputs, *(result for i in module.instructions for result in i.results)}
+            read = [*(arg for i in module.instructions for arg in i.args), *module.outputs]
+            outer |= dict.fromkeys(value for value in read if value not in inside)
+        captured = [value for value in outer if not isinstance(value.op, Constant | Sizes)]
+        closed = []
+        for module in opened:
+            copy = type(self)(self.context)
+            inputs = [*module.inputs, *captured]
+            renamed = {value: copy.input(f"argument {n}", value.type) for n, value in enumerate(inputs)}
+            renamed |= {value: copy.emit(value.op) for value in outer if value not in renamed}
+            for i in module.instructions:
+                made = Instruction(i.op, [renamed[a] for a in i.args], [r.type for r in i.results], i.origins)
+                renamed.update(zip(i.results, copy.append(made).results))
+            closed.append(copy.finish([renamed[value] for value in module.outputs]))
+        return closed, captured
+
+    def branch(
+        self,
+        condition: Value,
+        chosen: Callable[[Self], Sequence[Value]],
+        otherwise: Callable[[Self], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """The results of one of two functions, as a boolean scalar says. Their ranks must agree."""
+        if isinstance(condition.op, Constant):
+            return (chosen if condition.op.array else otherwise)(self)
+        bodies = [(body := self.child(), record(body)) for record in (chosen, otherwise)]
+        (first, second), captured = self.close(bodies)
+        inner = {symbol for module in (first, second) for i in module.instructions for symbol in i.op.binds}
+        types, symbols = [], []
+        for a, b in zip(first.outputs, second.outputs, strict=True):
+            if (a.dtype, a.rank) != (b.dtype, b.rank):
+                raise ModelError(f"one branch gives {a.type} and the other {b.type}")
+            shape = []
+            for x, y in zip(a.shape, b.shape):
+                if x != y or not inner.isdisjoint(equal(x, y).symbols):
+                    symbols.append(x := self.fresh_symbol())
+                shape.append(x)
+            types.append(a.type.with_shape(shape))
+        return self.emit_all(If(first, second, tuple(types), tuple(symbols)), condition, *captured)

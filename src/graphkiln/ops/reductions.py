@@ -1,0 +1,74 @@
+"""Primitives that combine or order the elements along axes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from graphkiln.ir.module import Op
+from graphkiln.ir.types import FLOAT64, INT64, Array, DType, TensorType, extremes, is_float, show
+from graphkiln.ops.elementwise import FUNCTIONS
+from graphkiln.ops.rules import expect
+
+Combiner = Literal["add", "mul", "min", "max"]
+
+
+def identity_of(combine: Combiner, dtype: DType) -> float:
+    lowest, highest = extremes(dtype)
+    return {"add": 0, "mul": 1, "min": highest, "max": lowest}[combine]
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combine the elements along `axes`, which are sorted. They stay in the result, with length 1."""
+
+    combine: Combiner
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect(all(0 <= axis < x.rank for axis in self.axes), f"{x} lacks one of the axes {show(self.axes)}")
+        expect(FUNCTIONS[self.combine][0](x.dtype), f"'{self.combine}' is not defined for {x}")
+        return x.with_shape([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
+
+    def evaluate(self, x: Array) -> Array:
+        working = FLOAT64 if is_float(x.dtype) and self.combine != "mul" else x.dtype
+        result = FUNCTIONS[self.combine][1].reduce(  # type: ignore[attr-defined]
+            x, self.axes, working, keepdims=True, initial=identity_of(self.combine, x.dtype)
+        )
+        return np.asarray(result).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    """Each element combined with all those before it along `axis`."""
+
+    combine: Combiner
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        Reduce(self.combine, (self.axis,)).infer(x)
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        function: Any = FUNCTIONS[self.combine][1]
+        return np.asarray(function.accumulate(x, self.axis, x.dtype))
+
+
+@dataclass(frozen=True)
+class ArgSort(Op):
+    """The positions of the elements along `axis` in sorted order. Ties keep their order, and NaN is largest."""
+
+    axis: int
+    descending: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        Reduce("max", (self.axis,)).infer(x)
+        return TensorType(INT64, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        if x.dtype.isbuiltin != 1:
+            x = x.astype(FLOAT64)
+        if not self.descending:
+            return np.argsort(x, self.axis, stable=True)
+        backwards = np.argsort(np.flip(x, self.axis), self.axis, stable=True)
+        return x.shape[self.axis] - 1 - np.flip(backwards, self.axis)

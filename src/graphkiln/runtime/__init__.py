@@ -1,0 +1,1 @@
+"""What stands between a caller and a target: checked feeds, guards, and the variants of a model."""

@@ -1,0 +1,172 @@
+"""A compiled model."""
+
+import itertools
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.importer import Signature, Source, TensorSpec
+from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.types import UINT64, Array, dtype_name, show
+from graphkiln.runtime.feeds import check_shape, fed_inputs, to_array
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import OnnxSource, Program, open_source
+from graphkiln.runtime.variant import Variant
+
+MOST_VARIANTS = 16
+"""A model keeps this many variants, and drops the one that it has not needed for longest."""
+
+REMEMBERED_SHAPES = 256
+
+
+@dataclass(frozen=True)
+class Stats:
+    compilations: int
+    native_steps: int
+    host_steps: int
+    arena_bytes: int
+
+
+class Model:
+    """What `compile` returns. Any number of threads may call `run` at once."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source = source
+        self._options = options
+        self._signature = Signature.read(source.proto.graph, options.dims)
+        self._output_names = [spec.name for spec in self._signature.outputs]
+        self._seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
+        self._runs = itertools.count()
+        self._lock = threading.Lock()
+        self._compilations = 0
+        self._variants: list[Variant] = []  # The one that was needed last comes first.
+        self._by_shapes: dict[tuple[object, ...], tuple[Variant, dict[str, int]]] = {}
+        with suppress(FeedsNeeded):
+            self._compile(self._signature.inputs, None)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._variants[0].outputs if self._variants else self._signature.outputs
+
+    @property
+    def stats(self) -> Stats:
+        if not self._variants:
+            return Stats(0, 0, 0, 0)
+        latest = self._variants[0].executable
+        return Stats(self._compilations, latest.native_steps, latest.host_steps, latest.arena_bytes)
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        into: Mapping[str, Array] | None = None,
+    ) -> dict[str, Array]:
+        """Run the model, and return its outputs by name, in its own order.
+
+        `outputs` names those to return. `into` gives arrays that some of them are written to.
+        """
+        variant, arrays, sizes = self._prepare(feeds)
+        if outputs is not None or into is not None:
+            return self._run_selected(variant, arrays, sizes, outputs, {} if into is None else into)
+        results = variant.executable.run(arrays, sizes, [None] * len(self._output_names))
+        return dict(zip(self._output_names, results))
+
+    def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
+        """The variant that serves these feeds, its inputs, and the value of each of its input symbols."""
+        specs = fed_inputs(self._signature, feeds)
+        arrays = [to_array(spec, feeds[spec.name]) for spec in specs]
+        key = (*feeds, *[array.shape for array in arrays])
+        found = self._by_shapes.get(key)
+        if found is None or not found[0].accepts_contents(arrays, found[1]):
+            with self._lock:
+                found = self._select(specs, arrays)
+                if len(self._by_shapes) >= REMEMBERED_SHAPES:
+                    self._by_shapes.clear()
+                self._by_shapes[key] = found
+        variant, sizes = found
+        if variant.is_random:
+            arrays.append(np.array([self._seed, next(self._runs)], UINT64))
+        return variant, arrays, sizes
+
+    def _select(self, specs: Sequence[TensorSpec], arrays: Sequence[Array]) -> tuple[Variant, dict[str, int]]:
+        for spec, array in zip(specs, arrays):
+            check_shape(spec, array.shape)
+        for variant in self._variants:
+            sizes = variant.bind(specs, arrays)
+            if sizes is not None and variant.accepts_contents(arrays, sizes):
+                self._variants = [variant, *(other for other in self._variants if other is not variant)]
+                return variant, sizes
+        variant = self._compile(specs, arrays)
+        sizes = variant.bind(specs, arrays)
+        assert sizes is not None, "a variant refuses the feeds that it was compiled for"
+        return variant, sizes
+
+    def _compile(self, specs: Sequence[TensorSpec], arrays: Sequence[Array] | None) -> Variant:
+        variant = Variant(self._source, self._signature, self._options, specs, arrays)
+        self._compilations += 1
+        self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
+        self._by_shapes.clear()
+        return variant
+
+    def _run_selected(
+        self,
+        variant: Variant,
+        arrays: list[Array],
+        sizes: dict[str, int],
+        outputs: Sequence[str] | None,
+        into: Mapping[str, Array],
+    ) -> dict[str, Array]:
+        if isinstance(outputs, str) or not isinstance(into, Mapping):
+            raise InputError("'outputs' must be a list of names, and 'into' a dict from names to arrays")
+        wanted = self._output_names if outputs is None else list(outputs)
+        for name in (*wanted, *into):
+            if name not in self._output_names:
+                raise InputError(f"the model has no output {name!r}; it has {self._output_names}")
+        direct = {}
+        for name, array in into.items():
+            if not isinstance(array, np.ndarray) or not array.flags.writeable:
+                raise InputError(f"the output {name!r} can only go into a writable NumPy array")
+            others = [*arrays, *(other for key, other in into.items() if key != name)]
+            if array.flags.carray and not any(np.may_share_memory(array, other) for other in others):
+                direct[name] = array
+        offered = [direct.pop(name, None) for name in self._output_names]
+        results = dict(zip(self._output_names, variant.executable.run(arrays, sizes, offered)))
+        for name, array in into.items():
+            result = results[name]
+            if (result.dtype, result.shape) != (array.dtype, array.shape):
+                raise InputError(
+                    f"the output {name!r} is {dtype_name(result.dtype)}{show(result.shape)}, "
+                    f"so it cannot go into an array of {dtype_name(array.dtype)}{show(array.shape)}"
+                )
+        for name, array in into.items():
+            if results[name] is not array:
+                array[...] = results[name]
+        return {name: into.get(name, result) for name, result in results.items() if name in wanted}
+
+
+def compile(
+    source: OnnxSource | Program,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    precision: str = "fp32",
+    dims: Mapping[str, int] | None = None,
+    seed: int | None = None,
+) -> Model:
+    """Compile a model, given as a path, bytes, a `ModelProto` or a `Program`, for every input shape.
+
+    `threads` defaults to the cores that this process may use. `dims` fixes named sizes, and `seed` makes
+    the random operators repeatable.
+    """
+    options = Options(target, threads, precision, {} if dims is None else dims, seed)
+    return Model(open_source(source), options)

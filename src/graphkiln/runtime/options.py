@@ -1,0 +1,40 @@
+"""How a model is to be compiled."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from graphkiln.errors import InputError, UnsupportedError
+
+TARGETS = ("cpu", "ref")
+PRECISIONS = ("fp32",)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The first five are the arguments of `gk.compile`. The others are for use inside the package."""
+
+    target: str = "cpu"
+    threads: int | None = None
+    precision: str = "fp32"
+    dims: Mapping[str, int] = field(default_factory=dict)
+    seed: int | None = None
+
+    donations: Mapping[str, str] = field(default_factory=dict)
+    """For some outputs, an input that the run may overwrite and return as that output, to save a copy."""
+    progress: Callable[[int, int], None] | None = None
+    """Is told how many kernels have been compiled, and of how many."""
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (
+            ("target", self.target, TARGETS),
+            ("precision", self.precision, PRECISIONS),
+        ):
+            if value not in choices:
+                raise UnsupportedError(f"the {name} {value!r} is not supported; choose from {list(choices)}")
+        if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):
+            raise InputError(f"threads must be a positive whole number, not {self.threads!r}")
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise InputError(f"seed must be a whole number, not {self.seed!r}")
+        if not isinstance(self.dims, Mapping):
+            raise InputError(f"dims must be a dict from names to sizes, not {self.dims!r}")

@@ -1,0 +1,73 @@
+"""A model that has been read and checked, but not compiled."""
+
+import os
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import onnx
+
+from graphkiln.importer import Imported, Signature, Source, TensorSpec, check_supported, import_model
+from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.printer import print_module
+from graphkiln.ir.size import Expr
+
+OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+class Program:
+    """What `parse_onnx` returns. Print it, ask for its inputs and outputs, or compile it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._signature = Signature.read(source.proto.graph, {})
+        imported = self._import()
+        self._outputs = (
+            inferred_outputs(self._signature.outputs, imported) if imported else self._signature.outputs
+        )
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._outputs
+
+    def __str__(self) -> str:
+        if imported := self._import():
+            return print_module(imported.module)
+        lines = [*(f"input {spec}" for spec in self.inputs), *(f"output {spec}" for spec in self.outputs)]
+        return "\n".join([*lines, "The instructions depend on the feeds of a call."])
+
+    def _import(self) -> Imported | None:
+        try:
+            return import_model(self._source, self.inputs)
+        except FeedsNeeded:
+            return None
+
+
+def parse_onnx(source: OnnxSource) -> Program:
+    """Read a model from a path, from bytes or from a `ModelProto`."""
+    return Program(open_source(source))
+
+
+def open_source(source: OnnxSource | Program) -> Source:
+    if isinstance(source, Program):
+        return source._source
+    opened = Source.open(source)
+    check_supported(opened.proto)
+    return opened
+
+
+def inferred_outputs(declared: Sequence[TensorSpec], imported: Imported) -> tuple[TensorSpec, ...]:
+    """The outputs as they really are. What a file declares for them is often wrong."""
+
+    def describe(size: Expr) -> str | None:
+        return str(size) if all(symbol.kind == "input" for symbol in size.symbols) else None
+
+    return tuple(
+        TensorSpec(
+            spec.name, value.dtype, tuple(describe(n) if isinstance(n, Expr) else n for n in value.shape)
+        )
+        for spec, value in zip(declared, imported.module.outputs)
+    )
