@@ -44,6 +44,12 @@ def _fold_constants(op: Op, arrays: list[Array], types: Sequence[TensorType]) ->
     if isinstance(op, Map | Cast | Bitcast):
         arrays = [compact(array) for array in arrays]
         count = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
+    if isinstance(op, Concat):
+        repeated = [
+            axis != op.axis and not any(x.strides[axis] for x in arrays) for axis in range(len(shape))
+        ]
+        arrays = [array[tuple(slice(1 if repeats else None) for repeats in repeated)] for array in arrays]
+        count = sum(array.size for array in arrays)
     if isinstance(op, Reshape):
         try:
             return [Constant(np.reshape(arrays[0], shape, copy=False))]

@@ -56,7 +56,7 @@ class Cumulative(Op):
 
 @dataclass(frozen=True)
 class ArgSort(Op):
-    """The positions of the elements along `axis` in sorted order. Ties keep their order, and NaN is largest."""
+    """The positions along `axis` in sorted order. Ties keep their order, and NaN is largest."""
 
     axis: int
     descending: bool = False
@@ -71,4 +71,4 @@ class ArgSort(Op):
         if not self.descending:
             return np.argsort(x, self.axis, stable=True)
         backwards = np.argsort(np.flip(x, self.axis), self.axis, stable=True)
-        return x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        return np.asarray(x.shape[self.axis] - 1 - np.flip(backwards, self.axis))

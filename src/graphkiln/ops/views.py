@@ -97,8 +97,7 @@ class Slice(View):
             for start, step in zip(starts, steps)
         )
         stepped = x[(*cuts, ...)]
-        lengths = [slice(0, size) for size in shape]
-        return np.broadcast_to(stepped[(*lengths, ...)], shape)
+        return np.broadcast_to(stepped[(*(slice(size) for size in shape), ...)], shape)
 
     def source_index(self, index: Index, source: Shape) -> Index:
         return tuple(start + position * step for position, start, step in zip(index, self.starts, self.steps))

@@ -1,0 +1,65 @@
+"""Turns a stack of products that share their right side into one tall product."""
+
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import product
+from graphkiln.ops import Cast, Map, MatMul, Reshape, Slice
+from graphkiln.passes.driver import Rewriter
+from graphkiln.passes.patterns import either_order, unbroadcast, varies_along
+
+
+def fold_batch(b: Rewriter, value: Value) -> Value | None:
+    """`[..., M, K] @ [K, N]`. Outer batch axes along which the right side does vary stay as they are."""
+    if value.op != MatMul() or value.rank == 2:
+        return None
+    left, right = value.args
+    shared = unbroadcast(b, right)
+    kept = max((axis + 1 for axis, size in enumerate(shared.shape[:-2]) if size != 1), default=0)
+    if kept == value.rank - 2:
+        return None
+    batch, matrix = left.shape[:kept], right.shape[-2:]
+    rows = b.reshape(left, (*batch, product(left.shape[kept:-1]), left.shape[-1]))
+    columns = b.broadcast(b.reshape(shared, shared.shape[:kept] + shared.shape[-2:]), batch + matrix)
+    return b.reshape(b.emit(MatMul(), rows, columns), value.shape)
+
+
+def bias_before_reshape(b: Rewriter, value: Value) -> Value | None:
+    """Brings a bias back next to a product that `fold_batch` has made."""
+    for reshaped, addend in either_order(value, "add"):
+        match reshaped:
+            case Value(Reshape(), [Value(MatMul()) as folded]) if folded.shape[-1:] == value.shape[-1:]:
+                if b.used_once(reshaped, folded) and (bias := varies_along(addend, -1)) is not None:
+                    return b.reshape(b.add(folded, b.constant(bias)), value.shape)
+    return None
+
+
+def slice_before_product(b: Rewriter, value: Value) -> Value | None:
+    """Computes only the rows that are wanted, such as the logits of a prompt's last position."""
+    if not isinstance(value.op, Slice):
+        return None
+    op = value.op
+
+    def sliced(x: Value) -> Value:
+        return b.slice(x, op.starts, op.shape, op.steps)
+
+    def from_product(x: Value, depth: int = 4) -> Value | None:
+        if not b.used_once(x) or depth == 0:
+            return None
+        source = x.args[0] if isinstance(x.op, Reshape) else x
+        match source:
+            case Value(MatMul(), [left, right]) if source.rank == 2 and b.used_once(source):
+                if x.shape[-1:] == source.shape[-1:] == op.shape[-1:] and (op.starts[-1], op.steps[-1]) == (
+                    0,
+                    1,
+                ):
+                    rows = b.reshape(left, (*x.shape[:-1], left.shape[-1]))
+                    rows = b.slice(rows, op.starts, (*op.shape[:-1], left.shape[-1]), op.steps)
+                    b.context.origins = source.instruction.origins
+                    flat = b.reshape(rows, (product(op.shape[:-1]), left.shape[-1]))
+                    return b.reshape(b.emit(MatMul(), flat, right), op.shape)
+            case Value(Map() | Cast()) if source is x:
+                found = [from_product(arg, depth - 1) for arg in x.args]
+                if any(found):
+                    return b.emit(x.op, *(new or sliced(old) for new, old in zip(found, x.args)))
+        return None
+
+    return from_product(value.args[0])

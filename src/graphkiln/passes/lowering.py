@@ -1,0 +1,89 @@
+"""Rewrites that suit the kernels that exist, rather than make the program simpler."""
+
+import numpy as np
+
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import Size, bounds, ceil_div, floor_div, product
+from graphkiln.ir.types import FLOAT32
+from graphkiln.ops import Attention, Composite, Conv, MatMul, Reduce, Windows, constant_of
+from graphkiln.ops.reductions import identity_of
+from graphkiln.ops.views import replaced
+from graphkiln.passes.driver import Rewriter
+
+LARGEST_HEAD = 1024
+FEW_ROWS = 8
+LONG_ROW = 1 << 15
+ROW_CHUNK = 1 << 13
+COLUMN_CHUNK = 32
+
+
+def has_attention_kernel(queries: Value, values: Value) -> bool:
+    sizes = queries.shape[-1], values.shape[-1]
+    return queries.dtype == FLOAT32 and all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in sizes)
+
+
+def decompose(b: Rewriter, value: Value) -> Value | None:
+    """The planner fuses the primitives of a softmax or a normalisation back into one kernel."""
+    if isinstance(value.op, Attention) and has_attention_kernel(value.args[0], value.args[2]):
+        return None
+    return value.op.decompose(b, *value.args) if isinstance(value.op, Composite) else None
+
+
+def thin_product(b: Rewriter, value: Value) -> Value | None:
+    """A single column would leave all lanes of a product tile but one idle."""
+    if value.op != MatMul() or value.shape[-1] != 1:
+        return None
+    left, right = value.args
+    return b.reduce("add", b.mul(left, b.move_axis(right, -1, -2)), [-1])
+
+
+def thin_convolution(b: Rewriter, value: Value) -> Value | None:
+    """With very few maps in a group, as in a depthwise convolution, vectors must run across the groups."""
+    if not isinstance(conv := value.op, Conv):
+        return None
+    x, weights = value.args
+    maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
+    if not isinstance(maps, int) or maps > 2:
+        return None
+    if conv.groups > 1 and (array := constant_of(weights)) is not None:
+        weights = b.constant(np.moveaxis(np.moveaxis(array, 0, -1).copy(), -1, 0))
+    padding = conv.padding(x.shape, tuple(window))
+    patches = b.emit(conv.windows(tuple(window)), b.pad(x, padding.before, padding.shape))
+    patches = b.reshape(patches, (x.shape[0], conv.groups, 1, channels, *conv.positions, *window))
+    weights = b.reshape(weights, (conv.groups, maps, channels, *[1] * len(window), *window))
+    summed = b.reduce("add", b.mul(patches, weights), [3, *range(-len(window), 0)])
+    return b.reshape(summed, value.shape)
+
+
+def split_reduction(b: Rewriter, value: Value) -> Value | None:
+    """Reduce chunks first, and then their results. The chunks do not depend on the number of threads.
+
+    A few long rows then give work to every thread. Long columns are read a band of rows at a time, which
+    the processor's prefetcher can follow.
+    """
+    if not isinstance(value.op, Reduce) or _is_window(value.args[0]):
+        return None
+    combine, axes, x = value.op.combine, value.op.axes, value.args[0]
+    last = first = axes[-1]
+    while first - 1 in axes or (first > axes[0] and x.shape[first - 1] == 1):
+        first -= 1
+    length, inner = product(x.shape[first : last + 1]), product(x.shape[last + 1 :])
+    if inner != 1 and bounds(length)[1] > 8 * COLUMN_CHUNK:
+        chunk = COLUMN_CHUNK
+    elif bounds(value.type.count)[1] < FEW_ROWS and bounds(length)[1] > LONG_ROW:
+        chunk = ROW_CHUNK
+    else:
+        return None
+    chunks = ceil_div(length, chunk)
+    merged: tuple[Size, ...] = (*x.shape[:first], length, *x.shape[last + 1 :])
+    padded = replaced(merged, first, chunks * chunk)
+    x = b.pad(b.reshape(x, merged), [0] * len(merged), padded, identity_of(combine, x.dtype))
+    partial = b.reduce(combine, b.reshape(x, replaced(merged, first, chunks, chunk)), [first + 1])
+    return b.reshape(
+        b.reduce(combine, partial, [*(axis for axis in axes if axis < first), first]), value.shape
+    )
+
+
+def _is_window(value: Value, depth: int = 4) -> bool:
+    """Whether this reduces over a sliding window, which is short whatever its symbols might allow."""
+    return isinstance(value.op, Windows) or (depth > 0 and any(_is_window(a, depth - 1) for a in value.args))
