@@ -1,0 +1,88 @@
+"""Plans the ops, other than products, that always write their result to memory."""
+
+from graphkiln import ops
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import Size, Symbol, index_symbol, typical
+from graphkiln.ir.types import INT64
+from graphkiln.ops.views import replaced, unflatten
+from graphkiln.planner.body import Accumulator
+from graphkiln.planner.fusion import loop_index, loops_in
+from graphkiln.planner.kernels import RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.layout import strides_for
+from graphkiln.planner.loops import preferred_order
+from graphkiln.planner.plan import Place
+from graphkiln.planner.products import linear_load
+from graphkiln.planner.storage import Storage
+
+
+def plan_concat(storage: Storage, value: Value, op: ops.Concat) -> Place:
+    """Each part is computed straight into its share of the result."""
+    largest = max(value.args, key=lambda part: typical(part.type.count))
+    index = loop_index(largest.shape)
+    order = preferred_order(storage.writer().read(largest, index), index)
+    place = storage.allocate(value, strides_for(value.shape, order))
+    start: Size = 0
+    for part in value.args:
+        storage.write(part, lambda _: place, replaced([0] * value.rank, op.axis, start))
+        start += part.shape[op.axis]
+    return place
+
+
+def plan_scatter(storage: Storage, value: Value, op: ops.Scatter, in_place: bool) -> Place:
+    data, updates, *indices = value.args
+    place = storage.places[data] if in_place else storage.write(data, lambda s: storage.allocate(value, s))
+    writer, index = storage.writer(value.instruction), loop_index(updates.shape)
+    target, picks = writer.pick(value.instruction, op.axes, indices, index)
+    store = writer.store(place, target, writer.read(updates, index), picks)
+    # Updates that differ in a coordinate which passes straight through cannot collide.
+    loops = loops_in(*index)
+    rows = tuple(loop for loop in loops if loop in target)
+    steps = tuple(loop for loop in loops if loop not in rows)
+    storage.steps.append(writer.launch(Update(store, rows, steps, op.combine)))
+    return place
+
+
+def _along(value: Value, axis: int) -> tuple[tuple[Size, ...], tuple[Symbol, ...], Symbol]:
+    step = index_symbol("step", value.shape[axis])
+    index = replaced(loop_index(value.shape), axis, step)
+    return index, loops_in(*replaced(index, axis)), step
+
+
+def plan_cumulative(storage: Storage, value: Value, op: ops.Cumulative) -> Place:
+    writer, place = storage.writer(value.instruction), storage.allocate(value, strides_for(value.shape))
+    index, rows, step = _along(value, op.axis)
+    store = writer.store(place, index, writer.read(value.args[0], index))
+    storage.steps.append(writer.launch(RunningFold(store, rows, (step,), op.combine)))
+    return place
+
+
+def plan_sort(storage: Storage, value: Value, op: ops.ArgSort) -> Place:
+    writer, place = storage.writer(value.instruction), storage.allocate(value, strides_for(value.shape))
+    index, rows, step = _along(value, op.axis)
+    store, keys = writer.store(place, index, Accumulator(INT64)), writer.read(value.args[0], index)
+    storage.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending)))
+    return place
+
+
+def plan_attention(storage: Storage, value: Value, op: ops.Attention) -> Place:
+    queries, keys, values, bias, *per_row = value.args
+    _, _, group, length, features = value.shape
+    batch = loop_index(value.shape[:2], "b")
+    row, key = index_symbol("m", length * group), index_symbol("j", keys.shape[2])
+    depth, feature = index_symbol("k", keys.shape[3]), index_symbol("n", features)
+    query, head = unflatten(row, (length, group))
+    at = (*batch, head, query)
+    writer = storage.writer(value.instruction)
+    operands = (
+        linear_load(storage, writer, queries, (*at, depth), [depth], dense=True),
+        linear_load(storage, writer, keys, (*batch, key, depth), [key, depth]),
+        linear_load(storage, writer, values, (*batch, key, feature), [key, feature]),
+    )
+    first, stop, sink = (writer.read(operand, at) for operand in per_row)
+    # The heads of a query lie side by side, which is how the product that follows will read them.
+    place = storage.allocate(value, strides_for(value.shape, [0, 3, 1, 2, 4]))
+    store = writer.store(place, (*at, feature), Accumulator(value.dtype))
+    loops = loops_in(*batch), row, key, depth, feature
+    kernel = TiledAttention(store, op, *loops, *operands, writer.read(bias, (*at, key)), first, stop, sink)
+    storage.steps.append(writer.launch(kernel))
+    return place

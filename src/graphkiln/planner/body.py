@@ -1,0 +1,204 @@
+"""The scalar body of a kernel: what to compute for one element, as data that any emitter can read.
+
+Positions are size expressions over the kernel's index symbols. Equal nodes are the same object, so a body
+is a graph without repeats, and two kernels can be compared at no cost.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from graphkiln.ir.size import Atom, Expr, Size, Symbol, substitute, symbols_of
+from graphkiln.ir.types import BOOL, INT64, DType
+from graphkiln.ops.reductions import Combiner
+
+Mask = tuple[Size, ...]
+"""Holds where none of its sizes is negative."""
+
+N = TypeVar("N", bound="Node")
+
+
+class _Interned(type):
+    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        return cls._nodes.get(key) or cls._nodes.setdefault(key, super().__call__(*fields))
+
+
+@dataclass(frozen=True, eq=False)
+class Node(metaclass=_Interned):
+    dtype: DType
+
+    @cached_property
+    def fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @cached_property
+    def children(self) -> tuple[Node, ...]:
+        return tuple(item for item in _flatten(self.fields) if isinstance(item, Node))
+
+    @cached_property
+    def sizes(self) -> tuple[Expr, ...]:
+        return tuple(item for item in _flatten(self.fields) if isinstance(item, Expr))
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return ()
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols whose values come from outside this node."""
+        own = symbols_of(*self.sizes, *(symbol.extent for symbol in self.binds))
+        return own.union(*(child.symbols for child in self.children)).difference(self.binds)
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Node):
+    bits: bytes
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype).item()
+
+
+def literal(value: object, dtype: DType) -> Literal:
+    return Literal(dtype, np.asarray(value, dtype).tobytes())
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Node):
+    """A size as an int64."""
+
+    size: Size
+
+
+def position(size: Size) -> Node:
+    return Position(INT64, size) if isinstance(size, Expr) else literal(size, INT64)
+
+
+@dataclass(frozen=True, eq=False)
+class Inside(Node):
+    """Whether a mask holds."""
+
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Node):
+    """An element of the kernel's buffer number `slot`. Outside the mask it is zero, and nothing is read."""
+
+    slot: int
+    offset: Size
+    mask: Mask
+    picks: tuple[tuple[Symbol, Node], ...]
+    """Symbols in the offset that stand for indices that come from data."""
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return tuple(symbol for symbol, _ in self.picks)
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(Node):
+    """An index made safe: a negative one counts from the end, and one that is out of range becomes 0.
+
+    If that happens inside the mask, the kernel reports the fault number `check`.
+    """
+
+    index: Node
+    length: Size
+    mask: Mask
+    check: int
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Node):
+    """One of the functions of `Map`, or "cast" or "bitcast" to `dtype`."""
+
+    function: str
+    args: tuple[Node, ...]
+
+
+def select(condition: Node, chosen: Node, otherwise: Node) -> Node:
+    assert condition.dtype == BOOL
+    return Apply(chosen.dtype, "select", (condition, chosen, otherwise))
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Node):
+    """`value` combined over every value of the loops, of which the last is the innermost."""
+
+    combine: Combiner
+    loops: tuple[Symbol, ...]
+    value: Node
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.loops
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulator(Node):
+    """In an epilogue, the element that the kernel's product has just made."""
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Node):
+    """The root of a body. It writes `value` to the kernel's buffer number `slot`."""
+
+    slot: int
+    offset: Size
+    value: Node
+    picks: tuple[tuple[Symbol, Node], ...]
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return tuple(symbol for symbol, _ in self.picks)
+
+
+def _flatten(item: object) -> Iterator[object]:
+    if isinstance(item, tuple):
+        for element in item:
+            yield from _flatten(element)
+    else:
+        yield item
+
+
+def walk(*roots: Node, using: frozenset[Symbol] | None = None) -> list[Node]:
+    """Every node, after its children. With `using`, only those that depend on one of these symbols."""
+    found: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in found and (using is None or not using.isdisjoint(node.symbols)):
+            for child in node.children:
+                visit(child)
+            found[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def rebuild(root: N, sizes: Mapping[Atom, Size], nodes: Mapping[Node, Node] | None = None) -> N:
+    """The body with some of its free symbols replaced, or some of its nodes."""
+    rebuilt = dict(nodes or {})
+
+    def mapped(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(mapped, item))
+        if isinstance(item, Node):
+            return rebuilt.get(item, item)
+        return substitute(item, sizes) if isinstance(item, Expr) else item
+
+    for node in walk(root, using=None if nodes else symbols_of(*sizes)):
+        if node not in rebuilt:
+            rebuilt[node] = type(node)(*mapped(node.fields))
+    return rebuilt.get(root, root)  # type: ignore[return-value]

@@ -1,0 +1,84 @@
+"""Finds the pointwise work that a product can do on its result before storing it."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+
+from graphkiln.ir.module import Instruction, Module, Value
+from graphkiln.ir.size import Shape
+from graphkiln.ops import Bitcast, Cast, Conv, Map, MatMul, Reshape, Transpose
+from graphkiln.ops.views import Index
+from graphkiln.planner.layout import channels_last, strides_after, strides_for
+from graphkiln.planner.native import is_native
+
+LONGEST_EPILOGUE = 40
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    values: tuple[Value, ...]
+    """The product first, and the value that is stored last. Nothing outside reads any but the last."""
+    strides: Shape
+    """The layout of the stored value in which the product's columns run along memory."""
+
+    @property
+    def product(self) -> Value:
+        return self.values[0]
+
+    def stored_index(self, index: Index) -> Index:
+        """Where the product's element at `index` ends up."""
+        for value in self.values:
+            if isinstance(value.op, Transpose):
+                index = tuple(index[axis] for axis in value.op.perm)
+            elif isinstance(value.op, Reshape):
+                index = Reshape(value.args[0].shape).source_index(index, value.shape)
+        return index
+
+
+def find_epilogues(module: Module) -> dict[Value, Epilogue]:
+    """The epilogue of each product, by the value that it stores."""
+    users: dict[Value, list[int]] = defaultdict(list)
+    for position, instruction in enumerate(module.instructions):
+        for arg in set(instruction.args):
+            users[arg].append(position)
+    for output in module.outputs:
+        users[output].append(len(module.instructions))
+    found: dict[Value, Epilogue] = {}
+    taken: set[Instruction] = set()
+    for instruction in module.instructions:
+        if isinstance(instruction.op, MatMul | Conv) and is_native(instruction):
+            epilogue = _grow(instruction.results[0], module, users, taken)
+            taken.update(value.instruction for value in epilogue.values)
+            found[epilogue.values[-1]] = epilogue
+    return found
+
+
+def _grow(product: Value, module: Module, users: dict[Value, list[int]], taken: set[Instruction]) -> Epilogue:
+    """Take in consumers in order, and keep the last point at which just one value is still needed."""
+    strides: Shape | None = (
+        channels_last(product.shape) if isinstance(product.op, Conv) else strides_for(product.shape)
+    )
+    assert strides is not None
+    values, best = [product], Epilogue((product,), strides)
+    waiting = sorted(users[product])
+    while waiting and waiting[0] < len(module.instructions) and len(values) < LONGEST_EPILOGUE:
+        position = waiting[0]
+        while waiting and waiting[0] == position:
+            heapq.heappop(waiting)
+        instruction = module.instructions[position]
+        op = instruction.op
+        if instruction in taken or not is_native(instruction):
+            break
+        if isinstance(op, Reshape | Transpose) and not waiting:
+            strides = strides_after(op, instruction.args[0].shape, strides)
+        elif not isinstance(op, Map | Cast | Bitcast):
+            break
+        if strides is None:
+            break
+        (value,) = instruction.results
+        values.append(value)
+        if not waiting and (isinstance(op, Map | Cast | Bitcast) or value in module.outputs):
+            best = Epilogue(tuple(values), strides)
+        for user in users[value]:
+            heapq.heappush(waiting, user)
+    return best

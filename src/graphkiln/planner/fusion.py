@@ -1,0 +1,201 @@
+"""Decides which values are stored in memory. Every other one is computed inside the kernels that read it.
+
+The module is walked backwards, carrying for each value the reads that later kernels make of it. A value
+is inlined if that repeats no work: one kernel reads it, and each element once. A reduction is inlined,
+even under a broadcast, if the kernel can compute it once for each of its rows.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from graphkiln import ops
+from graphkiln.ir.module import Module, Value
+from graphkiln.ir.size import Shape, Symbol, bounds, index_symbol, symbols_of
+from graphkiln.ops.views import Index
+from graphkiln.planner.epilogues import Epilogue
+from graphkiln.planner.kernels import volume
+from graphkiln.planner.native import INLINABLE, is_native
+
+DEEPEST_BODY = 120
+LARGEST_BODY = 400
+MOST_READS = 4
+"""How many different elements of one value a kernel may compute, as a normalisation does in its passes."""
+CHEAP = 8
+"""Arithmetic on positions alone, of up to this many operations, is cheaper to repeat than to load."""
+FEW_ROWS = 8
+SHORT_KERNEL = 1 << 15
+
+
+def loop_index(shape: Shape, prefix: str = "i") -> Index:
+    """A loop for each axis, except that an axis of length 1 needs none."""
+    return tuple(0 if size == 1 else index_symbol(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
+
+
+def loops_in(*index: object) -> tuple[Symbol, ...]:
+    return tuple(position for position in index if isinstance(position, Symbol))
+
+
+def fold_index(reduce: ops.Reduce, operand: Shape, index: Index) -> tuple[Index, tuple[Symbol, ...]]:
+    """Where a reduction reads its operand for the result at `index`, and the loops that it needs."""
+    inner = loop_index(operand, "r")
+    found = tuple(inner[axis] if axis in reduce.axes else position for axis, position in enumerate(index))
+    return found, loops_in(*(inner[axis] for axis in reduce.axes))
+
+
+@dataclass(eq=False)
+class _Kernel:
+    loops: tuple[Symbol, ...]
+    takes_folds: bool
+    rows: frozenset[Symbol] | None = None
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class _Read:
+    kernel: _Kernel
+    index: Index
+    repeated: bool = False
+    masked: bool = False
+    depth: int = 0
+
+
+def stored_values(module: Module, epilogues: dict[Value, Epilogue]) -> set[Value]:
+    return _Fusion(module, epilogues).stored
+
+
+class _Fusion:
+    def __init__(self, module: Module, epilogues: dict[Value, Epilogue]) -> None:
+        self.stored = {*module.outputs, *epilogues}
+        self._epilogues = epilogues
+        self._in_epilogue = {value for epilogue in epilogues.values() for value in epilogue.values[:-1]}
+        self._reads: dict[Value, dict[_Read, int]] = defaultdict(dict)
+        self._cheap: dict[Value, int] = {}
+        self._per_row: set[Value] = set()
+        for instruction in module.instructions:
+            if isinstance(instruction.op, (*INLINABLE, ops.Constant)):
+                self._classify(instruction.results[0])
+        for instruction in reversed(module.instructions):
+            if not is_native(instruction):
+                self.stored.update(instruction.results)
+                self._need_in_memory(*instruction.args)
+            elif isinstance(instruction.op, INLINABLE):
+                self._place(instruction.results[0])
+            elif instruction.results and isinstance(
+                instruction.op, ops.Concat | ops.Scatter | ops.Cumulative | ops.Attention
+            ):
+                self._start_anchor(instruction.results[0])
+            else:
+                self.stored.update(set(instruction.results) - self._in_epilogue)
+                self._need_in_memory(*instruction.args)
+
+    def _classify(self, value: Value) -> None:
+        """Note whether a value is cheap, and whether it is a reduction or pointwise work on one."""
+        op = value.op
+        if isinstance(op, ops.Constant):
+            if ops.scalar_of(value) is not None:
+                self._cheap[value] = 0
+        elif isinstance(op, ops.Reduce):
+            self._per_row.add(value)
+        elif not isinstance(op, ops.Gather):
+            cost = sum(self._cheap.get(arg, CHEAP + 1) for arg in value.args) + isinstance(op, ops.Map)
+            if cost <= CHEAP and (value.dtype.kind in "biu" or not isinstance(op, ops.Map)):
+                self._cheap[value] = cost
+            if not isinstance(op, ops.Broadcast) and not self._per_row.isdisjoint(value.args):
+                self._per_row.add(value)
+
+    def _need_in_memory(self, *values: Value) -> None:
+        """These are read through strides, so whatever lies beneath their views must be stored."""
+        for value in values:
+            while isinstance(value.op, ops.View):
+                value = value.args[0]
+            self.stored.add(value)
+
+    def _start_anchor(self, value: Value) -> None:
+        self.stored.add(value)
+        op, args = value.op, value.args
+        if isinstance(op, ops.Attention):
+            self._need_in_memory(*args[:3])
+            args = args[3:]
+        for position, arg in enumerate(args):
+            is_copy = isinstance(op, ops.Concat) or (isinstance(op, ops.Scatter) and position == 0)
+            self._add(arg, self._new_kernel(arg, takes_folds=is_copy))
+
+    def _new_kernel(self, value: Value, takes_folds: bool) -> _Read:
+        index = loop_index(value.shape)
+        return _Read(_Kernel(loops_in(*index), takes_folds), index)
+
+    def _add(self, value: Value, read: _Read) -> None:
+        """Reads that differ only in their depth are one read."""
+        key = replace(read, depth=0)
+        self._reads[value][key] = max(self._reads[value].get(key, 0), read.depth + 1)
+
+    def _place(self, value: Value) -> None:
+        reads = [replace(read, depth=depth) for read, depth in self._reads.pop(value, {}).items()]
+        if value not in self._in_epilogue and (value in self.stored or not self._can_inline(value, reads)):
+            self.stored.add(value)
+            reads = [self._new_kernel(value, takes_folds=value not in self._epilogues)]
+            if value in self._per_row and reads[0].kernel.takes_folds:
+                reads[0].kernel.rows = frozenset(reads[0].kernel.loops)
+        for read in reads:
+            read.kernel.size += 1
+            self._read_operands(value, read)
+
+    def _can_inline(self, value: Value, reads: list[_Read]) -> bool:
+        op = value.op
+        if any(read.depth > DEEPEST_BODY for read in reads):
+            return False
+        widens = isinstance(op, ops.Cast) and value.dtype.itemsize > value.args[0].dtype.itemsize
+        if isinstance(op, ops.View | ops.Pad) or value in self._cheap or widens or not reads:
+            return True
+        kernel = reads[0].kernel
+        if any(read.kernel is not kernel for read in reads) or kernel.size > LARGEST_BODY:
+            return False
+        repeated = any(read.repeated for read in reads)
+        if isinstance(op, ops.Reduce) or (repeated and value in self._per_row):
+            return self._fits_rows(value, reads)
+        return not repeated and len(reads) <= MOST_READS
+
+    def _fits_rows(self, value: Value, reads: list[_Read]) -> bool:
+        """Whether the kernel has, or can be given, rows that match the elements of `value` one to one."""
+        kernel, index = reads[0].kernel, reads[0].index
+        if not kernel.takes_folds or any(read.masked or read.index != index for read in reads):
+            return False
+        rows = frozenset(symbol for symbol in symbols_of(*index) if symbol.kind == "index")
+        if (
+            not rows <= set(kernel.loops)
+            or volume(*rows) != value.type.count
+            or kernel.rows not in (None, rows)
+        ):
+            return False
+        has_inner_loops = len(rows) < len(kernel.loops)
+        if (
+            has_inner_loops
+            and bounds(volume(*rows))[1] < FEW_ROWS
+            and bounds(volume(*kernel.loops))[1] > SHORT_KERNEL
+        ):
+            return False  # Threads share out rows, and these are too few.
+        kernel.rows = rows
+        return True
+
+    def _read_operands(self, value: Value, read: _Read) -> None:
+        op, args = value.op, value.args
+        if isinstance(op, ops.View):
+            repeated = read.repeated or isinstance(op, ops.Broadcast | ops.Windows)
+            self._add(
+                args[0], replace(read, index=op.source_index(read.index, args[0].shape), repeated=repeated)
+            )
+        elif isinstance(op, ops.Pad):
+            index = tuple(position - before for position, before in zip(read.index, op.before))
+            self._add(args[0], replace(read, index=index, masked=True))
+            self._add(args[1], replace(read, index=(), repeated=True))
+        elif isinstance(op, ops.Reduce):
+            index, _ = fold_index(op, args[0].shape, read.index)
+            self._add(args[0], replace(read, index=index, repeated=False))
+        else:
+            if isinstance(op, ops.Gather):
+                self._need_in_memory(args[0])
+                args = args[1:]
+            for arg in args:
+                self._add(arg, read)

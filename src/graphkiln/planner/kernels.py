@@ -1,0 +1,202 @@
+"""The kinds of kernel. Each is an anchor, which a target knows how to run fast, with scalar bodies around it.
+
+Loops are index symbols, listed from the outermost to the innermost. A kernel names its buffers only by
+number, so equal work on different tensors is one kernel.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
+from graphkiln.ops import Attention
+from graphkiln.ops.reductions import Combiner
+from graphkiln.planner.body import Apply, Fold, Load, Node, Store, walk
+
+
+def volume(*loops: Symbol) -> Size:
+    return product(loop.extent for loop in loops)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    store: Store
+
+    @property
+    def kind(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        raise NotImplementedError
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return (self.store,)
+
+    @property
+    def flops(self) -> Size:
+        """The arithmetic of the direct method, with a multiplication and an addition counted apart."""
+        return 0
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that the kernel is given at run time."""
+        found = symbols_of(*(loop.extent for loop in self.loops)).union(
+            *(root.symbols for root in self.roots)
+        )
+        return tuple(sorted((symbol for symbol in found if symbol.kind != "index"), key=lambda s: s.key))
+
+
+@dataclass(frozen=True)
+class Nest(Kernel):
+    """Pointwise work and reductions: for each row, compute the folds, then store along the inner loops."""
+
+    rows: tuple[Symbol, ...]
+    inner: tuple[Symbol, ...]
+    across_rows: bool
+    """Whether memory runs along the last row loop, rather than along the folds and the inner loops."""
+
+    @cached_property
+    def folds(self) -> tuple[Fold, ...]:
+        return tuple(node for node in walk(self.store) if isinstance(node, Fold))
+
+    @property
+    def kind(self) -> str:
+        return "reduce" if self.folds else "pointwise"
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return self.rows + self.inner
+
+    @cached_property
+    def cost(self) -> Size:
+        """Roughly, how many loads and operations the whole kernel does."""
+
+        def operations(node: Node, loops: tuple[Symbol, ...]) -> Size:
+            nodes = walk(node, using=frozenset(loops or self.rows))
+            return volume(*loops) * (1 + sum(isinstance(node, Apply | Load) for node in nodes))
+
+        folding = total(operations(fold.value, fold.loops) for fold in self.folds)
+        return volume(*self.rows) * (folding + operations(self.store, self.inner))
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """A matrix product or a convolution: the accumulator is the sum of `left * right` over the depth loops.
+
+    The offset of `left` may be any expression, but is linear in the last depth loop, which its mask does
+    not mention. `right` is packed: its offset leads to `[column // panel][*depth][column % panel]`.
+    """
+
+    name: str
+    batch: tuple[Symbol, ...]
+    row: Symbol
+    column: Symbol
+    depth: tuple[Symbol, ...]
+    left: Load
+    right: Load
+    panel: int
+
+    @property
+    def kind(self) -> str:
+        return self.name
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return (*self.batch, self.row, self.column, *self.depth)
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.store, self.left, self.right
+
+    @property
+    def flops(self) -> Size:
+        return 2 * volume(*self.loops)
+
+
+@dataclass(frozen=True)
+class TiledAttention(Kernel):
+    """The `Attention` op. A row is one query of one of the heads that share their keys.
+
+    Queries run along memory with their depth loop. Keys and values are linear in both of their loops.
+    """
+
+    op: Attention
+    batch: tuple[Symbol, ...]
+    row: Symbol
+    key: Symbol
+    depth: Symbol
+    feature: Symbol
+    queries: Load
+    keys: Load
+    values: Load
+    bias: Node
+    first: Node
+    stop: Node
+    sink: Node
+
+    @property
+    def kind(self) -> str:
+        return "attention"
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return (*self.batch, self.row, self.key, self.depth, self.feature)
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.store, self.queries, self.keys, self.values, self.bias, self.first, self.stop, self.sink
+
+    @property
+    def flops(self) -> Size:
+        return 2 * volume(*self.batch, self.row, self.key) * (self.depth.extent + self.feature.extent)
+
+
+@dataclass(frozen=True)
+class Sequential(Kernel):
+    """Work whose steps must be taken in order, though its rows are independent."""
+
+    rows: tuple[Symbol, ...]
+    steps: tuple[Symbol, ...]
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return self.rows + self.steps
+
+
+@dataclass(frozen=True)
+class Update(Sequential):
+    """Stores at offsets that come from data, over what is there or combined with it."""
+
+    combine: Combiner | None
+
+    @property
+    def kind(self) -> str:
+        return "scatter"
+
+
+@dataclass(frozen=True)
+class RunningFold(Sequential):
+    """Stores the value combined with those of all earlier steps."""
+
+    combine: Combiner
+
+    @property
+    def kind(self) -> str:
+        return "cumulative"
+
+
+@dataclass(frozen=True)
+class Sort(Sequential):
+    """Stores the steps in the order of their keys."""
+
+    keys: Node
+    descending: bool
+
+    @property
+    def kind(self) -> str:
+        return "sort"
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.store, self.keys

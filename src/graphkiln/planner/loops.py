@@ -1,0 +1,154 @@
+"""Arranges the loops of a kernel so that the innermost is long and runs along memory."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from graphkiln.ir.size import (
+    Atom,
+    Size,
+    Symbol,
+    binaries_of,
+    bounds,
+    evaluate,
+    index_symbol,
+    stride_of,
+    symbols_of,
+    typical,
+)
+from graphkiln.planner.body import Fold, Load, Node, Store, rebuild, walk
+from graphkiln.planner.kernels import Nest, volume
+
+N = TypeVar("N", bound=Node)
+
+SHORT_LOOP = 4
+"""A loop shorter than this wastes so many lanes that a longer one is vectorised, though it is strided."""
+
+
+def step_of(offset: Size, loop: Symbol) -> float:
+    """Roughly how far one step of a loop moves in memory. A loop that does not move comes out as infinite."""
+
+    def at(position: int) -> int:
+        return evaluate(offset, lambda s: position if s == loop else 0 if s.kind == "index" else typical(s))
+
+    return abs(at(1) - at(0)) or abs(at(16) - at(0)) / 16 or float("inf")
+
+
+def leading_load(*roots: Node) -> Load | None:
+    """The load that spans the most memory, whose layout the loops should follow."""
+    loads = [node for node in walk(*roots) if isinstance(node, Load)]
+    return max(loads, key=lambda load: typical(volume(*_loops_of(load.offset))), default=None)
+
+
+def _loops_of(size: Size) -> list[Symbol]:
+    return [symbol for symbol in symbols_of(size) if symbol.kind == "index"]
+
+
+def preferred_order(value: Node, index: Sequence[Size]) -> list[int]:
+    """The axes from the slowest to the fastest, as the body's leading load has them.
+
+    Axes that the load does not move along keep their places.
+    """
+    order = list(range(len(index)))
+    if (load := leading_load(value)) is None or load.picks:
+        return order
+    steps = {axis: step_of(load.offset, loop) for axis, loop in enumerate(index) if isinstance(loop, Symbol)}
+    moving = [axis for axis, step in steps.items() if step != float("inf")]
+    for place, axis in zip(moving, sorted(moving, key=lambda axis: -steps[axis])):
+        order[place] = axis
+    return order
+
+
+def _sizes_using(root: Node, *loops: Symbol) -> list[Size]:
+    return [size for node in walk(root, using=frozenset(loops)) for size in node.sizes]
+
+
+def split_loops(root: N, loops: Sequence[Symbol]) -> tuple[N, list[Symbol]]:
+    """Split each loop that the body divides by a factor of its length, so that the division goes away."""
+    pending = list(loops)
+    done: list[Symbol] = []
+    while pending:
+        loop = pending.pop(0)
+        divisors = (
+            atom.right
+            for size in _sizes_using(root, loop)
+            for atom in binaries_of(size)
+            if atom.operation == "//" and stride_of(atom.left, loop) == 1 and not _loops_of(atom.right)
+        )
+        divisor = next(
+            (d for d in divisors if d != loop.extent and loop.extent % d == 0 and bounds(d)[0] >= 0), None
+        )
+        if divisor is None or len(done) + len(pending) > 2 * len(loops) + 4:
+            done.append(loop)
+            continue
+        outer, inner = (
+            index_symbol(loop.name + "a", loop.extent // divisor),
+            index_symbol(loop.name + "b", divisor),
+        )
+        root = rebuild(root, {loop: outer * divisor + inner})
+        pending[:0] = outer, inner
+    return root, done
+
+
+def can_merge(sizes: Sequence[Size], outer: Symbol, inner: Symbol) -> bool:
+    """Whether one step of `outer` always moves as far as a whole run of `inner`."""
+    strides = ((stride_of(size, outer), stride_of(size, inner)) for size in sizes)
+    return all(far is not None and near is not None and far == near * inner.extent for far, near in strides)
+
+
+def merge_loops(root: N, loops: Sequence[Symbol]) -> tuple[N, tuple[Symbol, ...]]:
+    merged: list[Symbol] = []
+    for loop in loops:
+        if merged and can_merge(_sizes_using(root, merged[-1], loop), merged[-1], loop):
+            outer = merged.pop()
+            both = index_symbol(loop.name, outer.extent * loop.extent)
+            replacements: dict[Atom, Size] = {outer: 0, loop: both}
+            root, loop = rebuild(root, replacements), both
+        merged.append(loop)
+    return root, tuple(merged)
+
+
+def _by_step(loops: Sequence[Symbol], offset: Size) -> list[Symbol]:
+    ordered = sorted(loops, key=lambda loop: -step_of(offset, loop))
+    if ordered and bounds(ordered[-1].extent)[1] < SHORT_LOOP:
+        longest = max(reversed(ordered), key=lambda loop: min(typical(loop.extent), 16))
+        ordered.append(ordered.pop(ordered.index(longest)))
+    return ordered
+
+
+def _arranged(root: N, loops: Sequence[Symbol], offset: Size) -> tuple[N, tuple[Symbol, ...]]:
+    return merge_loops(root, sorted(loops, key=lambda loop: -step_of(offset, loop)))
+
+
+def _arrange_folds(store: Store) -> Store:
+    done: dict[Node, Node] = {}
+    for fold in (node for node in walk(store) if isinstance(node, Fold)):
+        value, loops = split_loops(rebuild(fold.value, {}, done), fold.loops)
+        varying = [node for node in walk(value, using=frozenset(loops)) if isinstance(node, Load)]
+        load = max(varying, key=lambda load: typical(volume(*_loops_of(load.offset))), default=None)
+        value, merged = _arranged(value, loops, load.offset if load else 0)
+        done[fold] = Fold(fold.dtype, fold.combine, merged, value)
+    return rebuild(store, {}, done)
+
+
+def make_nest(store: Store, loops: Sequence[Symbol]) -> Nest:
+    store, loops = split_loops(store, loops)
+    store = _arrange_folds(store)
+    folds = [node for node in walk(store) if isinstance(node, Fold)]
+    rows = [loop for loop in loops if not folds or any(loop in fold.symbols for fold in folds)]
+    store, inner = _arranged(store, [loop for loop in loops if loop not in rows], store.offset)
+    guide = load.offset if folds and (load := leading_load(*folds)) else store.offset
+    store, merged = _arranged(store, rows, guide)
+    if not folds:
+        return Nest(store, tuple(_by_step(merged, store.offset)), inner, True)
+    return Nest(store, merged, inner, bool(merged) and _runs_across_rows(store, merged[-1]))
+
+
+def _runs_across_rows(store: Store, row: Symbol) -> bool:
+    """Whether vectors should hold neighbouring rows, rather than neighbouring elements of one row."""
+    fold = next(node for node in walk(store) if isinstance(node, Fold))
+    if bounds(row.extent)[1] < SHORT_LOOP <= bounds(fold.loops[-1].extent)[1]:
+        return False
+    if bounds(fold.loops[-1].extent)[1] < 2 * SHORT_LOOP:
+        return True
+    load = leading_load(fold)
+    return load is not None and step_of(load.offset, row) <= step_of(load.offset, fold.loops[-1])

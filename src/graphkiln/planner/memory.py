@@ -1,0 +1,54 @@
+"""Lets buffers that are never alive together share memory.
+
+Sizes are symbolic, so offsets cannot be fixed. Instead the buffers are laid out once with typical sizes,
+and only the order that this gives is kept: which buffer lies above which. At run time each buffer starts
+where the highest of those beneath it ends, which is right for all sizes and tight for usual ones.
+"""
+
+from graphkiln.ir.size import typical
+from graphkiln.planner.plan import Buffer, Jump, Plan
+
+
+def lifetimes(plan: Plan) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last step that needs each buffer, in the order of the first."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    positions = {step: position for position, step in enumerate(plan.steps)}
+    for position, step in enumerate(plan.steps):
+        for buffer in step.buffers:
+            spans[buffer] = spans.get(buffer, (position,))[0], position
+        if isinstance(step, Jump) and (start := positions[step.target]) < position:
+            # What a loop reads from before its start must last through every trip.
+            spans |= {b: (first, position) for b, (first, last) in spans.items() if first < start <= last}
+    for buffer, _ in plan.outputs:
+        if buffer in spans:
+            spans[buffer] = spans[buffer][0], len(plan.steps)
+    return spans
+
+
+def plan_memory(plan: Plan) -> None:
+    spans = lifetimes(plan)
+    plan.arena = _stack({buffer: span for buffer, span in spans.items() if buffer.kind == "arena"})
+    busy_until: list[int] = []
+    for buffer, (first, last) in spans.items():
+        if buffer.kind == "growable":
+            block = next((n for n, end in enumerate(busy_until) if end < first), len(busy_until))
+            busy_until[block : block + 1] = [last]
+            plan.blocks[buffer] = block
+
+
+def _stack(spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, list[Buffer]]:
+    """Put each buffer into the lowest gap that takes it, and note its two neighbours."""
+    extents: dict[Buffer, tuple[int, int]] = {}
+    beneath: dict[Buffer, list[Buffer]] = {}
+    alive: list[Buffer] = []
+    for buffer, (first, _) in spans.items():
+        alive = [other for other in alive if spans[other][1] >= first]
+        size, start, rank = max(typical(buffer.bytes), 1), 0, 0
+        while rank < len(alive) and extents[alive[rank]][0] < start + size:
+            start, rank = extents[alive[rank]][1], rank + 1
+        extents[buffer] = start, start + size
+        beneath[buffer] = alive[max(rank - 1, 0) : rank]
+        if rank < len(alive):
+            beneath[alive[rank]].append(buffer)
+        alive.insert(rank, buffer)
+    return {buffer: beneath[buffer] for buffer in sorted(beneath, key=lambda buffer: extents[buffer][0])}

@@ -1,0 +1,28 @@
+"""Which instructions become kernels. Every other one is a host step, which runs its NumPy meaning."""
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.ir.module import Instruction
+from graphkiln.ir.types import BFLOAT16, BOOL
+
+NATIVE_TYPES = frozenset(
+    {BOOL, BFLOAT16}
+    | {np.dtype(f"{kind}{width}") for kind in "iu" for width in (1, 2, 4, 8)}
+    | {np.dtype(f"f{width}") for width in (2, 4, 8)}
+)
+
+INLINABLE = (ops.View, ops.Pad, ops.Map, ops.Cast, ops.Bitcast, ops.Gather, ops.Reduce, ops.Iota, ops.Sizes)
+"""Ops that have a scalar body, so that they can be computed inside the kernel of a consumer."""
+
+_ANCHORS = (ops.MatMul, ops.Conv, ops.Attention, ops.Concat, ops.Scatter, ops.Cumulative, ops.ArgSort)
+
+
+def is_native(instruction: Instruction) -> bool:
+    if isinstance(instruction.op, ops.If):
+        values = instruction.results  # Its operands only pass through to the branches.
+    elif isinstance(instruction.op, (*INLINABLE, *_ANCHORS, ops.Bind, ops.Check)):
+        values = instruction.results + instruction.args
+    else:
+        return False
+    return all(value.dtype in NATIVE_TYPES for value in values)

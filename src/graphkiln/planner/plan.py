@@ -1,0 +1,155 @@
+"""A plan: a flat list of steps over buffers. It says nothing about any instruction set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from graphkiln.ir.condition import Condition
+from graphkiln.ir.module import Instruction, Origin
+from graphkiln.ir.size import Shape, Size, Symbol, total
+from graphkiln.ir.types import Array, DType, TensorType
+from graphkiln.planner.kernels import Kernel
+
+BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory for `count` elements.
+
+    | kind     | who provides it                                                                  |
+    |----------|----------------------------------------------------------------------------------|
+    | input    | the caller                                                                       |
+    | output   | the runtime, anew for each call                                                  |
+    | constant | `contents`, used where it lies                                                   |
+    | packed   | the target, which fills it once from `contents`: `[*batch, *depth, columns]`     |
+    | arena    | the arena, at an offset that is computed when a call starts                      |
+    | growable | a block that `Reserve` enlarges, since the size is not known when a call starts  |
+    | host     | the host step that computes it                                                   |
+    """
+
+    kind: BufferKind
+    dtype: DType
+    count: Size
+    contents: Array | None = None
+    panel: int = 0
+    batch_rank: int = 0
+
+    @property
+    def bytes(self) -> Size:
+        return self.count * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor's elements are. Strides count elements."""
+
+    buffer: Buffer
+    strides: Shape
+
+    def offset(self, index: Shape) -> Size:
+        return total(position * stride for position, stride in zip(index, self.strides))
+
+
+Tensor: TypeAlias = tuple[Buffer, TensorType]
+"""A buffer that holds one tensor in row-major order, or a constant."""
+
+
+@dataclass(eq=False)
+class Step:
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return ()
+
+
+@dataclass(eq=False)
+class Launch(Step):
+    kernel: Kernel
+    slots: tuple[Buffer, ...]
+    origins: tuple[Origin, ...]
+    checks: tuple[Instruction, ...]
+    """The instruction to blame for each fault that the kernel can report."""
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.slots
+
+
+@dataclass(eq=False)
+class HostStep(Step):
+    """Runs one instruction through its NumPy meaning."""
+
+    instruction: Instruction
+    args: tuple[Tensor, ...]
+    results: tuple[Buffer, ...]
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (*(buffer for buffer, _ in self.args), *self.results)
+
+
+@dataclass(eq=False)
+class ReadSizes(Step):
+    """Binds symbols to the int64 elements of a buffer. The steps that follow are a new stage."""
+
+    source: Buffer
+    symbols: tuple[Symbol, ...]
+    instruction: Instruction
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.source,)
+
+
+@dataclass(eq=False)
+class Assign(Step):
+    """Binds symbols to sizes, all at once."""
+
+    sizes: dict[Symbol, Size]
+
+
+@dataclass(eq=False)
+class Require(Step):
+    condition: Condition
+    complaint: str
+
+
+@dataclass(eq=False)
+class Reserve(Step):
+    """Makes a growable buffer large enough for `count` elements. What it holds is kept."""
+
+    buffer: Buffer
+    count: Size
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+
+@dataclass(eq=False)
+class Label(Step):
+    pass
+
+
+@dataclass(eq=False)
+class Jump(Step):
+    """Goes to a label, unless the boolean in a buffer is true or a condition holds."""
+
+    target: Label
+    unless: Buffer | Condition | None = None
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.unless,) if isinstance(self.unless, Buffer) else ()
+
+
+@dataclass(eq=False)
+class Plan:
+    inputs: list[Buffer]
+    outputs: list[Tensor]
+    steps: list[Step]
+    arena: dict[Buffer, list[Buffer]] = field(default_factory=dict)
+    """For each buffer in the arena, those that must end before it starts. They come earlier in this table."""
+    blocks: dict[Buffer, int] = field(default_factory=dict)
+    """The block that each growable buffer uses."""

@@ -1,0 +1,121 @@
+"""Plans as text."""
+
+from graphkiln.ir.printer import describe
+from graphkiln.ir.size import Size, Symbol
+from graphkiln.planner import body
+from graphkiln.planner.kernels import Kernel, Product, TiledAttention
+from graphkiln.planner.plan import (
+    Assign,
+    Buffer,
+    HostStep,
+    Jump,
+    Label,
+    Launch,
+    Plan,
+    ReadSizes,
+    Require,
+    Reserve,
+    Step,
+)
+
+
+def print_plan(plan: Plan) -> str:
+    names: dict[Buffer | Label, str] = {}
+    for buffer in (
+        *plan.inputs,
+        *(b for step in plan.steps for b in step.buffers),
+        *(b for b, _ in plan.outputs),
+    ):
+        names.setdefault(buffer, f"{buffer.kind}{len(names)}")
+    names |= {step: f"L{n}" for n, step in enumerate(plan.steps) if isinstance(step, Label)}
+    lines = [_step(step, names) for step in plan.steps]
+    lines.append("return " + ", ".join(f"{names[buffer]} : {type_}" for buffer, type_ in plan.outputs))
+    for buffer, beneath in plan.arena.items():
+        above = f", above {', '.join(names[other] for other in beneath)}" if beneath else ""
+        lines.append(f"{names[buffer]} takes {buffer.bytes} bytes{above}")
+    return "\n".join(lines)
+
+
+def _step(step: Step, names: dict[Buffer | Label, str]) -> str:
+    buffers = [names[buffer] for buffer in step.buffers]
+    match step:
+        case Launch(kernel=kernel):
+            nodes = ", ".join(origin.op_type for origin in step.origins)
+            heading = f"{kernel.kind} for {_loops(kernel.loops)}" + (f"    # {nodes}" if nodes else "")
+            return "\n    ".join([heading, *_BodyPrinter(buffers).lines(kernel)])
+        case HostStep(instruction=instruction):
+            return f"host {describe(instruction.op)}({', '.join(buffers)})"
+        case ReadSizes():
+            return f"read {', '.join(map(str, step.symbols))} from {buffers[0]}"
+        case Assign():
+            return "let " + (
+                ", ".join(f"{symbol} = {size}" for symbol, size in step.sizes.items()) or "nothing"
+            )
+        case Require():
+            return f"require {step.condition}"
+        case Reserve():
+            return f"reserve {step.count} elements in {buffers[0]}"
+        case Jump():
+            unless = "" if step.unless is None else f" unless {buffers[0] if buffers else step.unless}"
+            return f"jump to {names[step.target]}{unless}"
+        case Label():
+            return f"{names[step]}:"
+    raise AssertionError(step)
+
+
+def _loops(loops: tuple[Symbol, ...]) -> str:
+    return ", ".join(f"{loop} < {loop.extent}" for loop in loops) or "one element"
+
+
+def _mask(mask: tuple[Size, ...]) -> str:
+    return " and ".join(f"{size} >= 0" for size in mask)
+
+
+class _BodyPrinter:
+    def __init__(self, buffers: list[str]) -> None:
+        self._buffers = buffers
+        self._texts: dict[body.Node, str] = {}
+
+    def lines(self, kernel: Kernel) -> list[str]:
+        """A line for each fold and each node that is used twice, and then the store."""
+        nodes = body.walk(*kernel.roots)
+        children = [child for node in nodes for child in node.children]
+        lines: list[str] = []
+        for node in nodes:
+            text = self._text(node)
+            if isinstance(node, body.Fold) or (isinstance(node, body.Apply) and children.count(node) > 1):
+                lines.append(f"t{len(lines)} = {text}")
+                text = f"t{len(lines) - 1}"
+            self._texts[node] = text
+        if isinstance(kernel, Product):
+            right = f"{self._buffers[kernel.right.slot]} in panels of {kernel.panel}"
+            lines.insert(0, f"acc = sum of {self._texts[kernel.left]} * {right}")
+        if isinstance(kernel, TiledAttention):
+            operands = ", ".join(self._texts[root] for root in kernel.roots[1:])
+            lines.append(f"acc = {describe(kernel.op)}({operands})")
+        return [*lines, self._texts[kernel.store]]
+
+    def _text(self, node: body.Node) -> str:
+        texts = self._texts
+        picks = ""
+        if isinstance(node, body.Load | body.Store) and node.picks:
+            picks = " with " + ", ".join(f"{symbol} = {texts[index]}" for symbol, index in node.picks)
+        match node:
+            case body.Literal():
+                return f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value)
+            case body.Position(size=size):
+                return str(size)
+            case body.Inside(mask=mask):
+                return _mask(mask)
+            case body.Load(slot=slot, offset=offset, mask=mask):
+                return f"{self._buffers[slot]}[{offset}{picks}{' if ' + _mask(mask) if mask else ''}]"
+            case body.Checked(index=index, length=length):
+                return f"checked({texts[index]}, {length})"
+            case body.Apply(function=function, args=args):
+                name = node.dtype.name if function == "cast" else function
+                return f"{name}({', '.join(texts[arg] for arg in args)})"
+            case body.Fold(combine=combine, loops=loops, value=value):
+                return f"{combine} over {_loops(loops)} of {texts[value]}"
+            case body.Store(slot=slot, offset=offset, value=value):
+                return f"{self._buffers[slot]}[{offset}{picks}] = {texts[value]}"
+        return "acc"

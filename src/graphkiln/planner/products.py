@@ -1,0 +1,177 @@
+"""Plans matrix products and convolutions. Both become the same kind of kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.ir.module import Instruction, Value
+from graphkiln.ir.size import (
+    Atom,
+    Size,
+    Symbol,
+    bounds,
+    ceil_div,
+    floor_div,
+    index_symbol,
+    product,
+    stride_of,
+    substitute,
+    symbols_of,
+)
+from graphkiln.ir.types import TensorType
+from graphkiln.ops.rules import integers
+from graphkiln.ops.views import Index, flatten, unflatten
+from graphkiln.planner.bodies import BodyWriter, narrowed, within
+from graphkiln.planner.body import Load, Store
+from graphkiln.planner.epilogues import Epilogue
+from graphkiln.planner.fusion import loop_index, loops_in
+from graphkiln.planner.kernels import Product, volume
+from graphkiln.planner.layout import channels_last, strides_for
+from graphkiln.planner.loops import make_nest, merge_loops, step_of
+from graphkiln.planner.plan import Buffer
+from graphkiln.planner.storage import Storage, temporary
+
+FEW_CHANNELS = 8
+"""With fewer input channels than this, the window's last axis makes a better innermost loop."""
+
+
+def plan_product(storage: Storage, epilogue: Epilogue) -> None:
+    value = epilogue.product
+    writer = storage.writer(value.instruction)
+    if isinstance(value.op, ops.Conv):
+        kernel = _convolution(storage, writer, epilogue, value.op)
+    else:
+        kernel = _matmul(storage, writer, epilogue)
+    storage.steps.append(writer.launch(kernel))
+
+
+def _matmul(storage: Storage, writer: BodyWriter, epilogue: Epilogue) -> Product:
+    left, right = epilogue.product.args
+    *sizes, rows, columns = epilogue.product.shape
+    batch = loop_index(tuple(sizes), "b")
+    row, column, depth = (
+        index_symbol("m", rows),
+        index_symbol("n", columns),
+        index_symbol("k", left.shape[-1]),
+    )
+    lhs = linear_load(storage, writer, left, (*batch, row, depth), [depth])
+    rhs, panel = _pack(storage, writer, right, (*batch, depth, column), loops_in(*batch), [depth], column)
+    store = _store(storage, writer, epilogue, (*batch, row, column))
+    return Product(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
+
+
+def linear_load(
+    storage: Storage,
+    writer: BodyWriter,
+    value: Value,
+    index: Index,
+    loops: Sequence[Symbol],
+    dense: bool = False,
+) -> Load:
+    """A load whose offset is linear in these loops, and with `dense` runs along memory with the last.
+
+    The value is copied first if its views do not allow that.
+    """
+    buffer, offset = writer.locate(value, index)
+    strides = [stride_of(offset, loop) for loop in loops]
+    if None in strides or (dense and strides[-1] != 1 and loops[-1].extent != 1):
+        place = storage.copy(value, strides_for(value.shape))
+        buffer, offset = place.buffer, place.offset(index)
+    return Load(value.dtype, writer.slot(buffer), offset, (), ())
+
+
+def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv: ops.Conv) -> Product:
+    """An implicit product: a row is an output pixel, and the depth runs over the window and the channels."""
+    x, weights = epilogue.product.args
+    maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
+    (group,), taps = loop_index((conv.groups,), "g"), loop_index(tuple(window), "t")
+    row = index_symbol("m", x.shape[0] * product(conv.positions))
+    column, channel = index_symbol("n", maps), index_symbol("k", channels)
+    image, *pixel = unflatten(row, (x.shape[0], *conv.positions))
+
+    def source(pixel: Sequence[Size], before: Sequence[Size]) -> Index:
+        parts = zip(pixel, conv.strides, taps, conv.dilations, before)
+        return tuple(at * stride + tap * dilation - ahead for at, stride, tap, dilation, ahead in parts)
+
+    # Which edges can be crossed is easier to prove with a loop for each axis than with the flat row.
+    axes = loop_index(conv.positions, "o")
+    by_row: dict[Atom, Size] = {loop: at for loop, at in zip(axes, pixel) if isinstance(loop, Symbol)}
+    mask = tuple(substitute(size, by_row) for size in within(source(axes, conv.before), x.shape[2:]))
+    index = (image, group * channels + channel, *source(pixel, conv.before))
+    buffer, offset = writer.locate(x, index)
+    depth = [*loops_in(*taps), channel]
+    if bounds(channels)[1] < FEW_CHANNELS and loops_in(*taps):
+        padded = _padded(x, conv, tuple(window))
+        place = storage.write(padded, lambda strides: storage.scratch(padded.type, strides))
+        buffer, mask = place.buffer, ()
+        offset = place.offset((*index[:2], *source(pixel, [0] * len(pixel))))
+        depth = sorted((loop for loop in depth if loop.extent != 1), key=lambda loop: -step_of(offset, loop))
+    elif stride_of(offset, channel) != 1 and channels != 1:
+        place = storage.copy(x, channels_last(x.shape))
+        buffer, offset = place.buffer, place.offset(index)
+
+    at = (group * maps + column, channel, *taps)
+    rhs, panel = _pack(storage, writer, weights, at, loops_in(group), depth, column)
+    lhs, merged = merge_loops(Load(x.dtype, writer.slot(buffer), offset, mask, ()), depth)
+    store = _store(storage, writer, epilogue, (image, group * maps + column, *pixel))
+    return Product(store, "conv", loops_in(group), row, column, merged, lhs, rhs, panel)
+
+
+def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
+    zero = Instruction(ops.Constant(np.zeros((), x.dtype)), (), [TensorType(x.dtype, ())])
+    pad = conv.padding(x.shape, window)
+    return Instruction(pad, (x, *zero.results), [x.type.with_shape(pad.shape)]).results[0]
+
+
+def _store(storage: Storage, writer: BodyWriter, epilogue: Epilogue, index: Index) -> Store:
+    stored, index = epilogue.values[-1], epilogue.stored_index(index)
+    writer.product = epilogue.product
+    element = writer.read(stored, index)
+    storage.places[stored] = storage.allocate(stored, epilogue.strides)
+    return writer.store(storage.places[stored], index, element)
+
+
+def _pack(
+    storage: Storage,
+    writer: BodyWriter,
+    value: Value,
+    index: Index,
+    batch: Sequence[Symbol],
+    depth: Sequence[Symbol],
+    column: Symbol,
+) -> tuple[Load, int]:
+    """Rearrange the right side into panels: once if it is constant, and else by a kernel in each run."""
+    source, offset = writer.locate(value, index)
+    width = storage.machine.panel_width(column.extent, value.dtype)
+    batch = [loop for loop in batch if loop in symbols_of(offset)]
+    panels = ceil_div(column.extent, width)
+    matrix = panels * volume(*depth) * width
+    count = volume(*batch) * matrix
+    start = flatten(tuple(batch), tuple(loop.extent for loop in batch)) * matrix
+
+    loops = [*batch, *depth, column]
+    shape, strides = [loop.extent for loop in loops], [stride_of(offset, loop) for loop in loops]
+    origin = substitute(offset, dict.fromkeys(loops, 0))
+    numbers = [number for number in (*shape, *strides, origin) if isinstance(number, int)]
+    if source.contents is not None and len(numbers) == 2 * len(loops) + 1 and origin == 0:
+        key = (source, *numbers, len(batch))
+        if key not in storage.packed:
+            steps = [stride * value.dtype.itemsize for stride in numbers[len(loops) : -1]]
+            view = np.lib.stride_tricks.as_strided(source.contents, integers(shape), steps, writeable=False)
+            storage.packed[key] = Buffer("packed", value.dtype, count, view, width, len(batch))
+        packed = storage.packed[key]
+    else:
+        packed = storage.reserve(temporary(value.dtype, count), count)
+        packer = storage.writer()
+        panel, lane = index_symbol("panel", panels), index_symbol("lane", width)
+        at = panel * width + lane
+        mask = narrowed((), column.extent - 1 - at)
+        element = Load(value.dtype, packer.slot(source), substitute(offset, {column: at}), mask, ())
+        inner = (panel, *depth, lane)
+        target = start + flatten(inner, tuple(loop.extent for loop in inner))
+        store = Store(value.dtype, packer.slot(packed), target, element, ())
+        storage.steps.append(packer.launch(make_nest(store, [*batch, *inner])))
+    return Load(value.dtype, writer.slot(packed), start, (), ()), width

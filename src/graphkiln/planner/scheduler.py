@@ -1,0 +1,171 @@
+"""Walks a module in order, and adds a step for each value that has to be in memory."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from graphkiln import ops
+from graphkiln.ir.module import Instruction, Module, Value
+from graphkiln.ir.size import Shape, Size, Symbol, bounds
+from graphkiln.planner import anchors
+from graphkiln.planner.epilogues import find_epilogues
+from graphkiln.planner.fusion import stored_values
+from graphkiln.planner.layout import channels_last, strides_for
+from graphkiln.planner.memory import plan_memory
+from graphkiln.planner.native import NATIVE_TYPES, is_native
+from graphkiln.planner.plan import (
+    Assign,
+    Buffer,
+    HostStep,
+    Jump,
+    Label,
+    Place,
+    Plan,
+    ReadSizes,
+    Require,
+    Tensor,
+)
+from graphkiln.planner.products import FEW_CHANNELS, plan_product
+from graphkiln.planner.storage import Machine, Storage, known_at_start, temporary
+
+
+def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | None = None) -> Plan:
+    """`donations` gives, for some outputs, an input that may be overwritten to make them."""
+    storage = Storage(machine)
+    inputs = [Buffer("input", value.dtype, value.type.count) for value in module.inputs]
+    places = [Place(buffer, strides_for(value.shape)) for buffer, value in zip(inputs, module.inputs)]
+    uses = module.uses()
+    in_place = {
+        output
+        for output, donated in ((module.outputs[o], module.inputs[i]) for o, i in (donations or {}).items())
+        if isinstance(output.op, ops.Scatter) and is_native(output.instruction)
+        if output.args.count(donated) == 1 and output.args[0] is donated and uses[donated] == 1
+    }
+    destinations = [None if value in in_place else _output_buffer(value) for value in module.outputs]
+    outputs = schedule(storage, module, places, destinations, in_place)
+    plan = Plan(inputs, outputs, storage.steps)
+    plan_memory(plan)
+    return plan
+
+
+def _output_buffer(value: Value) -> Buffer | None:
+    if value.dtype not in NATIVE_TYPES:
+        return None
+    return Buffer(
+        "output" if all(map(known_at_start, value.shape)) else "growable", value.dtype, value.type.count
+    )
+
+
+def schedule(
+    storage: Storage,
+    module: Module,
+    inputs: Sequence[Place],
+    destinations: Sequence[Buffer | None],
+    in_place: Collection[Value] = (),
+) -> list[Tensor]:
+    """Add the steps of a module. Each output ends up in row-major order, in its destination if any."""
+    storage.places.update(zip(module.inputs, inputs))
+    for value, buffer in zip(module.outputs, destinations):
+        if buffer is not None:
+            storage.destinations.setdefault(value, buffer)
+    epilogues = find_epilogues(module)
+    stored = stored_values(module, epilogues)
+    wanted = _wanted_layouts(module)
+    for instruction in module.instructions:
+        op = instruction.op
+        if isinstance(op, ops.Constant):
+            continue
+        if not is_native(instruction):
+            _plan_host_step(storage, instruction)
+        elif isinstance(op, ops.Check):
+            storage.steps.append(Require(op.condition, instruction.blame(op.complaint)))
+        elif isinstance(op, ops.Bind):
+            storage.steps.append(
+                ReadSizes(storage.row_major(instruction.args[0])[0], op.symbols, instruction)
+            )
+        elif isinstance(op, ops.If):
+            _plan_branches(storage, instruction, op)
+        elif (value := instruction.results[0]) in epilogues:
+            plan_product(storage, epilogues[value])
+        elif value in stored:
+            storage.places[value] = _plan_value(storage, value, wanted.get(value), value in in_place)
+
+    outputs = []
+    for value, buffer in zip(module.outputs, destinations):
+        place = storage.place_of(value)
+        if buffer is not None and (place is None or place.buffer is not buffer):
+            storage.copy_into(value, buffer)
+        outputs.append(storage.row_major(value) if buffer is None else (buffer, value.type))
+    return outputs
+
+
+def _plan_value(storage: Storage, value: Value, strides: Shape | None, in_place: bool) -> Place:
+    match op := value.op:
+        case ops.Concat():
+            return anchors.plan_concat(storage, value, op)
+        case ops.Scatter():
+            return anchors.plan_scatter(storage, value, op, in_place)
+        case ops.Cumulative():
+            return anchors.plan_cumulative(storage, value, op)
+        case ops.ArgSort():
+            return anchors.plan_sort(storage, value, op)
+        case ops.Attention():
+            return anchors.plan_attention(storage, value, op)
+    return storage.write(
+        value, lambda natural: storage.allocate(value, natural if strides is None else strides)
+    )
+
+
+def _wanted_layouts(module: Module) -> dict[Value, Shape]:
+    """The layouts that anchors would like for their operands, where a kernel is free to choose."""
+    wanted = {}
+    for instruction in module.instructions:
+        if isinstance(instruction.op, ops.Conv):
+            x = instruction.args[0]
+            if bounds(x.shape[1])[1] >= FEW_CHANNELS:
+                wanted[x] = channels_last(x.shape)
+        elif isinstance(instruction.op, ops.Attention):
+            bias = instruction.args[3]
+            while (
+                isinstance(bias.op, ops.Broadcast | ops.Reshape)
+                and bias.args[0].shape[-2:] == bias.shape[-2:]
+            ):
+                bias = bias.args[0]
+            # The kernel's vectors run across queries.
+            wanted[bias] = strides_for(bias.shape, [*range(bias.rank - 2), bias.rank - 1, bias.rank - 2])
+    return wanted
+
+
+def _plan_host_step(storage: Storage, instruction: Instruction) -> None:
+    args = tuple(storage.row_major(arg) for arg in instruction.args)
+    results = tuple(Buffer("host", value.dtype, value.type.count) for value in instruction.results)
+    storage.steps.append(HostStep(instruction, args, results))
+    for value, buffer in zip(instruction.results, results):
+        storage.places[value] = Place(buffer, strides_for(value.shape))
+
+
+def place_in_memory(storage: Storage, value: Value) -> Place:
+    return storage.place_of(value) or storage.write(
+        value, lambda strides: storage.scratch(value.type, strides)
+    )
+
+
+def _plan_branches(storage: Storage, instruction: Instruction, op: ops.If) -> None:
+    condition, _ = storage.row_major(instruction.args[0])
+    args = [place_in_memory(storage, arg) for arg in instruction.args[1:]]
+    results = [
+        storage.destinations.get(value) or temporary(value.dtype, value.type.count)
+        for value in instruction.results
+    ]
+    otherwise, end = Label(), Label()
+    storage.steps.append(Jump(otherwise, unless=condition))
+    for module, closing in ((op.chosen, [Jump(end), otherwise]), (op.otherwise, [end])):
+        schedule(storage, module, args, results)
+        sizes: dict[Symbol, Size] = {}
+        for outer, inner in zip(instruction.results, module.outputs):
+            sizes |= {
+                symbol: size
+                for symbol, size in zip(outer.shape, inner.shape)
+                if isinstance(symbol, Symbol) and symbol in op.symbols
+            }
+        storage.steps += [Assign(sizes), *closing]
+    for value, buffer in zip(instruction.results, results):
+        storage.places[value] = Place(buffer, strides_for(value.shape))

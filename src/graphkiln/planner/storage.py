@@ -1,0 +1,100 @@
+"""Keeps track of where values are, and makes the kernels that put a value into memory."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.ir.module import Instruction, Value
+from graphkiln.ir.size import Shape, Size, symbols_of
+from graphkiln.ir.types import DType, TensorType
+from graphkiln.ops.rules import compact
+from graphkiln.planner.bodies import BodyWriter
+from graphkiln.planner.fusion import loop_index, loops_in
+from graphkiln.planner.layout import strides_for
+from graphkiln.planner.loops import make_nest, preferred_order
+from graphkiln.planner.plan import Buffer, Place, Reserve, Step, Tensor
+
+
+class Machine(Protocol):
+    """What the planner needs to know about a target."""
+
+    def panel_width(self, columns: Size, dtype: DType) -> int:
+        """How many columns of a product's right side to pack side by side."""
+        ...
+
+
+def known_at_start(size: Size) -> bool:
+    return all(symbol.kind == "input" for symbol in symbols_of(size))
+
+
+def temporary(dtype: DType, count: Size) -> Buffer:
+    return Buffer("arena" if known_at_start(count) else "growable", dtype, count)
+
+
+class Storage:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.steps: list[Step] = []
+        self.places: dict[Value, Place] = {}
+        self.destinations: dict[Value, Buffer] = {}
+        """Buffers in which values are awaited, in row-major order."""
+        self.packed: dict[object, Buffer] = {}
+
+    def place_of(self, value: Value) -> Place | None:
+        if value not in self.places and isinstance(value.op, ops.Constant):
+            array = np.require(compact(value.op.array), requirements="A")
+            strides = (
+                0 if n == 1 else stride // array.itemsize for n, stride in zip(array.shape, array.strides)
+            )
+            self.places[value] = Place(Buffer("constant", value.dtype, array.size, array), tuple(strides))
+        return self.places.get(value)
+
+    def writer(self, *owners: Instruction) -> BodyWriter:
+        return BodyWriter(self.place_of, *owners)
+
+    def reserve(self, buffer: Buffer, count: Size) -> Buffer:
+        """Call this just before the first step that writes to a buffer."""
+        if buffer.kind == "growable":
+            self.steps.append(Reserve(buffer, count))
+        return buffer
+
+    def scratch(self, type_: TensorType, strides: Shape) -> Place:
+        return Place(self.reserve(temporary(type_.dtype, type_.count), type_.count), strides)
+
+    def allocate(self, value: Value, strides: Shape) -> Place:
+        """A place for `value`, with these strides unless it is awaited somewhere."""
+        if value in self.destinations:
+            return Place(self.reserve(self.destinations[value], value.type.count), strides_for(value.shape))
+        return self.scratch(value.type, strides)
+
+    def write(self, value: Value, place_for: Callable[[Shape], Place], start: Shape | None = None) -> Place:
+        """Compute or copy `value` into the place that `place_for` gives, told the strides that suit best."""
+        writer, index = self.writer(), loop_index(value.shape)
+        element = writer.read(value, index)
+        place = place_for(strides_for(value.shape, preferred_order(element, index)))
+        shifted = index if start is None else tuple(at + first for at, first in zip(index, start))
+        if value.type.count != 0:
+            self.steps.append(
+                writer.launch(make_nest(writer.store(place, shifted, element), loops_in(*index)))
+            )
+        return place
+
+    def copy(self, value: Value, strides: Shape) -> Place:
+        return self.write(value, lambda _: self.scratch(value.type, strides))
+
+    def copy_into(self, value: Value, buffer: Buffer) -> None:
+        self.write(value, lambda _: Place(self.reserve(buffer, value.type.count), strides_for(value.shape)))
+
+    def row_major(self, value: Value) -> Tensor:
+        """A buffer that holds just this value, in order. It is a copy only if it has to be."""
+        if isinstance(value.op, ops.Constant):
+            return Buffer(
+                "constant", value.dtype, value.type.count, np.require(value.op.array, requirements=["C", "A"])
+            ), value.type
+        source = value.args[0] if isinstance(value.op, ops.Reshape) and value not in self.places else value
+        place = self.place_of(source)
+        if place is None or place.strides != strides_for(source.shape):
+            place = self.copy(value, strides_for(value.shape))
+        return place.buffer, value.type
