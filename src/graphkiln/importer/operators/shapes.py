@@ -7,7 +7,7 @@ from graphkiln.importer.registry import Ints, operator
 from graphkiln.ir.condition import at_most, equal
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, floor_div, maximum, product, total
+from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, floor_div, maximum, product, total
 from graphkiln.ir.types import INT64, show
 from graphkiln.ops import Builder
 
@@ -20,6 +20,20 @@ def known_ints(b: Builder, given: Value | Ints) -> Ints:
 def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
     """Integers that may change from run to run, from an attribute or an input."""
     return b.sizes(given) if isinstance(given, Value) else given
+
+
+def lengths_from(b: Builder, given: Value | Ints) -> Shape:
+    """The same for integers that must not be negative."""
+    sizes = b.sizes(given, 0, LONGEST_AXIS) if isinstance(given, Value) else given
+    for size in sizes:
+        b.require(at_most(0, size), f"the sizes {show(sizes)} must not be negative")
+    return tuple(maximum(size, 0) for size in b.facts.resolve(tuple(sizes)))
+
+
+def as_scalar(b: Builder, x: Value, name: str) -> Value:
+    """Where the standard asks for a scalar, exporters also write a vector of one element."""
+    b.require(equal(x.type.count, 1), f"{name!r} must be a single value, but is {x.type}")
+    return b.reshape(x, [])
 
 
 @operator("Identity")
@@ -104,12 +118,7 @@ def transpose(b: Builder, data: Value, *, perm: Ints | None = None) -> Value:
 
 @operator("Expand")
 def expand(b: Builder, x: Value, shape: Value) -> Value:
-    sizes = b.sizes(shape, 0, LONGEST_AXIS)
-    for size in sizes:
-        b.require(at_most(0, size), f"the shape {show(sizes)} has a negative size")
-    return b.broadcast(
-        x, b.broadcast_shape(x.shape, [maximum(size, 0) for size in b.facts.resolve(tuple(sizes))])
-    )
+    return b.broadcast(x, b.broadcast_shape(x.shape, lengths_from(b, shape)))
 
 
 @operator("Concat")
