@@ -106,6 +106,11 @@ class Builder(Recorder):
             return maximum(self.facts.resolve(size), 0)
         return self.bind(self.size_vector([size]), 0)[0]
 
+    def require_all(self, truths: Value, complaint: str) -> None:
+        """Make sure that a boolean tensor is true throughout. If it depends on data, that ends a stage."""
+        (holds,) = self.sizes(self.cast(self.reduce("min", truths, range(truths.rank)), INT64), 0, 1)
+        self.require(equal(holds, 1), complaint)
+
     # ------------------------------------------------------------ views
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
