@@ -1,16 +1,17 @@
 """Operators that rescale a tensor by statistics of its own elements."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from graphkiln.importer.operators.activations import wide_float
 from graphkiln.importer.operators.convolution import per_channel
 from graphkiln.importer.operators.reductions import lp_norm, position_of
 from graphkiln.importer.registry import Floats, Ints, Node, operator
+from graphkiln.importer.source import dtype_of
 from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
-from graphkiln.ir.types import FLOAT32, FLOAT64, DType, dtype_name, is_float
+from graphkiln.ir.types import FLOAT32, FLOAT64, DType
 from graphkiln.ops import Builder, Normalize, Softmax, Windows
 from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
@@ -24,7 +25,11 @@ def _softmax(b: Builder, x: Value, axes: Ints) -> Value:
 
 def _log_softmax(b: Builder, x: Value, axes: Ints) -> Value:
     shifted = b.sub(x, b.reduce("max", x, axes))
-    return b.sub(shifted, b.map("log", b.reduce("add", b.map("exp", shifted), axes)))
+    # One peak's term, which is exactly 1, stays out of the sum, or it would swallow the small ones.
+    is_peak = b.eq(shifted, 0)
+    ties = b.sub(b.reduce("add", b.cast(is_peak, x.dtype), axes), 1)
+    others = b.reduce("add", b.select(is_peak, 0, b.map("exp", shifted)), axes)
+    return b.sub(shifted, b.map("log1p", b.add(ties, others)))
 
 
 def _hardmax(b: Builder, x: Value, axes: Ints) -> Value:
@@ -36,7 +41,7 @@ def _hardmax(b: Builder, x: Value, axes: Ints) -> Value:
 def _register(name: str, function: Callable[[Builder, Value, Ints], Value]) -> None:
     @operator(name)
     def over_last_axes(b: Builder, x: Value, *, axis: int = 1) -> Value:
-        return b.cast(function(b, wide_float(b, x), _axes_from(b, x, axis)), x.dtype)
+        return b.cast(function(b, wide_float(b, x), axes_from(b, x, axis)), x.dtype)
 
     @operator(name, since=13)
     def over_one_axis(b: Builder, x: Value, *, axis: int = -1) -> Value:
@@ -50,15 +55,22 @@ _register("Hardmax", _hardmax)
 # ---------------------------------------------------------------- mean and variance
 
 
-def _axes_from(b: Builder, x: Value, axis: int) -> Ints:
+def axes_from(b: Builder, x: Value, axis: int) -> Ints:
     return tuple(range(b.axis(axis, x.rank), x.rank))
 
 
-def _stashed(b: Builder, x: Value, stash_type: DType) -> Value:
+StashType: TypeAlias = Literal[0, 1, 10, 11, 16]
+"""ONNX's number for a float type, or 0 to leave the choice open."""
+
+
+def stash_dtype(stash_type: StashType) -> DType:
+    return dtype_of(stash_type) if stash_type else FLOAT32
+
+
+def stashed(b: Builder, x: Value, stash_type: StashType) -> Value:
     """`x` in the type of its statistics, which is never narrower than float32 or than `x`."""
-    expect(is_float(stash_type), f"'stash_type' is {dtype_name(stash_type)}, but must be a float type")
     wide = wide_float(b, x)
-    return b.cast(wide, FLOAT64) if stash_type == FLOAT64 else wide
+    return b.cast(wide, FLOAT64) if stash_dtype(stash_type) == FLOAT64 else wide
 
 
 def scale_and_shift(b: Builder, x: Value, scale: Value, bias: Value | None = None) -> Value:
@@ -83,19 +95,20 @@ def layer_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: DType = FLOAT32,
+    stash_type: StashType = 1,
 ) -> tuple[Value, Value, Value]:
-    wide, op = _stashed(b, x, stash_type), Normalize(_axes_from(b, x, axis), epsilon)
+    wide, op = stashed(b, x, stash_type), Normalize(axes_from(b, x, axis), epsilon)
     result = b.cast(scale_and_shift(b, b.emit(op, wide), scale, bias), x.dtype)
     _, factor = op.inverse_deviation(b, wide)
-    return result, b.cast(b.mean(wide, op.axes), stash_type), b.cast(factor, stash_type)
+    dtype = stash_dtype(stash_type)
+    return result, b.cast(b.mean(wide, op.axes), dtype), b.cast(factor, dtype)
 
 
 @operator("RMSNormalization", since=23)
 def rms_normalization(
-    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = FLOAT32
+    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: StashType = 1
 ) -> Value:
-    normal = b.emit(Normalize(_axes_from(b, x, axis), epsilon, centered=False), _stashed(b, x, stash_type))
+    normal = b.emit(Normalize(axes_from(b, x, axis), epsilon, centered=False), stashed(b, x, stash_type))
     return b.cast(scale_and_shift(b, normal, scale), scale.dtype)
 
 
@@ -107,7 +120,7 @@ def _per_channel_affine(b: Builder, x: Value, scale: Value, bias: Value) -> Valu
 def instance_normalization(
     b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    normal = b.emit(Normalize(_axes_from(b, x, 2), epsilon), wide_float(b, x))
+    normal = b.emit(Normalize(axes_from(b, x, 2), epsilon), wide_float(b, x))
     return b.cast(_per_channel_affine(b, normal, scale, bias), x.dtype)
 
 
@@ -129,10 +142,10 @@ def group_normalization(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: DType = FLOAT32,
+    stash_type: StashType = 1,
 ) -> Value:
-    grouped = _grouped(b, _stashed(b, x, stash_type), num_groups)
-    normal = b.reshape(b.emit(Normalize(_axes_from(b, grouped, 2), epsilon), grouped), x.shape)
+    grouped = _grouped(b, stashed(b, x, stash_type), num_groups)
+    normal = b.reshape(b.emit(Normalize(axes_from(b, grouped, 2), epsilon), grouped), x.shape)
     return b.cast(_per_channel_affine(b, normal, scale, bias), x.dtype)
 
 
