@@ -125,6 +125,8 @@ class Operator:
             is_input = p.kind is not p.KEYWORD_ONLY
             given = inputs[position] if is_input and position < len(inputs) else None
             found = node if p.annotation is Node else given or attributes.get(p.name, p.default)
+            if found is p.empty and types.NoneType in typing.get_args(p.annotation):
+                found = None  # An optional input that comes before a required one cannot have a default.
             if found is p.empty:
                 raise ModelError(f"the {'input' if is_input else 'attribute'} {p.name!r} is missing")
             if is_input:
