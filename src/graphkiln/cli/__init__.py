@@ -1,0 +1,41 @@
+"""The `graphkiln` command. Each subcommand is one function, in the file of its name."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from graphkiln.cli import compile, onnx, params, read, run, verify
+from graphkiln.cli.flags import join_sizes, spread_groups
+from graphkiln.cli.terminal import note, say
+from graphkiln.errors import Error
+
+TROUBLE = 2
+"""The exit status for a bad model, input or flag. 1 is for a mismatch that `verify` finds."""
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (run.run, verify.verify, params.params, read.read, compile.compile, onnx.onnx):
+    app.command()(spread_groups(_command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"graphkiln {version('graphkiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _graphkiln(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Compile ONNX models to native code, and run, time and check them."""
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    try:
+        app(join_sizes(sys.argv[1:] if words is None else words), prog_name="graphkiln")
+    except (Error, OSError, MemoryError) as error:
+        note(f"graphkiln: {str(error) or 'out of memory'}")
+        sys.exit(TROUBLE)

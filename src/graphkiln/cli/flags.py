@@ -1,0 +1,92 @@
+"""The arguments and flags that subcommands share. Where migraphx-driver has one, it is spelt the same."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Annotated, Any, TypeAlias
+
+from typer import Argument, Option
+
+ModelName: TypeAlias = Annotated[
+    str, Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.", show_default=False)
+]
+Threads: TypeAlias = Annotated[
+    int | None, Option(min=1, metavar="N", help="How many threads to use.", show_default="every usable core")
+]
+Ref: TypeAlias = Annotated[
+    bool, Option("--ref/--cpu", help="The target: the NumPy reference, or native code.")
+]
+
+
+def _repeated(metavar: str, text: str, panel: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: Annotated[
+        list[str] | None,
+        Argument(metavar="INPUT", help="A .npy, .npz or .pb file, or NAME=FILE. With none, all are made up."),
+    ] = None
+    fill0: Annotated[list[str] | None, _repeated("NAME", "Feed zeros to this input.", "Inputs")] = None
+    fill1: Annotated[list[str] | None, _repeated("NAME", "Feed ones to this input.", "Inputs")] = None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="N",
+            help="The first axis of each input, where it is open.",
+            rich_help_panel="Sizes",
+        ),
+    ] = None
+    dim_param: Annotated[list[str] | None, _repeated("@NAME N", "A size that the model names.", "Sizes")] = (
+        None
+    )
+    input_dim: Annotated[
+        list[str] | None, _repeated("@NAME N...", "The whole shape of an input.", "Sizes")
+    ] = None
+
+
+def spread_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a group of flags as one dataclass, while typer sees the fields one by one."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def gathered(**flags: Any) -> None:
+        for name, group in groups.items():
+            flags[name] = group(**{member: flags.pop(member) for member in members[name]})
+        command(**flags)
+
+    spread = [member for name, p in parameters.items() for member in members.get(name, {name: p}).values()]
+    gathered.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {p.name: p.annotation for p in spread}
+    return gathered
+
+
+def join_sizes(words: Sequence[str]) -> list[str]:
+    """Make one word of each `@NAME 1 2 3`, because a typer option takes a fixed number of words.
+
+    One flag may be followed by several of them. A NUL parts the numbers, as no word can hold one.
+    """
+    joined: list[str] = []
+    for word in words:
+        flag = joined[-2] if len(joined) > 1 and joined[-2] in ("--dim-param", "--input-dim") else None
+        if flag and word.isdecimal():
+            joined[-1] += "\0" + word
+        else:
+            joined += [flag, word] if flag and word.startswith("@") else [word]
+    return joined
+
+
+def split_sizes(joined: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    entries = (word.removeprefix("@").split("\0") for word in joined or ())
+    return {name: tuple(map(int, numbers)) for name, *numbers in entries}

@@ -1,0 +1,54 @@
+"""Opens a model by its name on the command line: a path, or a file on the Hugging Face Hub."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import Message
+
+from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.importer import Source
+from graphkiln.runtime.program import open_source
+
+
+def open_model(name: str) -> Source:
+    if not name.startswith("hf://"):
+        return open_source(name)
+    address = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", name)
+    if address is None:
+        raise ModelError(f"{name!r} must have the form hf://OWNER/REPO/FILE")
+    repository, revision, file = address[1], address[2], PurePosixPath(address[3])
+    path = _download(repository, revision, file)
+    source = open_source(path)
+    # The cache keeps a folder for each commit, and the data must come from the same one as the model.
+    commit = path.parents[len(file.parts) - 1].name
+    for location in sorted(set(_data_locations(source.proto))):
+        _download(repository, commit, file.parent / location)
+    return source
+
+
+def _download(repository: str, revision: str | None, file: PurePosixPath) -> Path:
+    """The client shows its own progress, on a terminal only."""
+    if file.is_absolute() or ".." in file.parts or not str(file).isprintable():
+        raise ModelError(f"{str(file)!r} is not a file inside {repository!r}")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UnsupportedError("a model on the Hub needs graphkiln's extra 'hub'") from None
+    try:
+        return Path(hf_hub_download(repository, str(file), revision=revision))
+    except Exception as error:  # The client lets through the errors of whichever HTTP library it uses.
+        raise ModelError(f"cannot fetch {str(file)!r} from {repository!r}: {error}") from None
+
+
+def _data_locations(message: Message) -> Iterator[str]:
+    """The files named by the tensors within a message, those of attributes and sub-graphs included."""
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield from (str(entry.value) for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _data_locations(inner)

@@ -1,0 +1,92 @@
+"""Makes up inputs that a model accepts, from what the compiler learns about it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.cli.sizes import satisfy
+from graphkiln.errors import InputError
+from graphkiln.importer import Imported, Source, TensorSpec, import_model
+from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.module import Input, Module
+from graphkiln.ir.size import Size, Symbol, evaluate, symbols_of
+from graphkiln.ir.types import STRING, Array, extremes, is_float
+
+USUAL_LENGTH = 32
+"""The length of an open axis other than the first. Image models divide by powers of two up to this."""
+
+
+def make_up(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """The same arrays every time.
+
+    Floats lie between 0 and 1, where logarithms and roots are defined. Integers that index a table are
+    spread over it. Other integers are 1, which will do for a mask, a length or a divisor.
+    """
+    shapes = {spec.name: _usual_shape(spec) for spec in specs}
+    limits: dict[str, int] = {}
+    try:
+        imported = import_model(source, specs)
+    except FeedsNeeded:
+        pass  # The compiler can tell nothing until it has seen inputs.
+    else:
+        shapes, values = _accepted_shapes(imported, shapes)
+        for name, length in _indexed_lengths(imported.module):
+            if all(symbol.kind == "input" for symbol in symbols_of(length)):
+                limit = evaluate(length, lambda symbol: values[symbol.name])
+                limits[name] = min(limit, limits.get(name, limit))
+    generator = np.random.default_rng(0)
+    return {spec.name: _contents(generator, spec, shapes[spec.name], limits.get(spec.name)) for spec in specs}
+
+
+def _usual_shape(spec: TensorSpec) -> tuple[int, ...]:
+    if spec.shape is None:
+        raise InputError(
+            f"the rank of the input {spec.name!r} is open: give a file, or its shape with --input-dim"
+        )
+    return tuple(
+        size if isinstance(size, int) else USUAL_LENGTH if axis else 1 for axis, size in enumerate(spec.shape)
+    )
+
+
+def _accepted_shapes(
+    imported: Imported, usual: Mapping[str, tuple[int, ...]]
+) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
+    """Shapes near the usual ones that pass the guards, and the value of each symbol in them."""
+    pairs = (pair for name, shape in imported.shapes.items() for pair in zip(shape, usual[name]))
+    start = {size.name: length for size, length in pairs if isinstance(size, Symbol)}
+    values = satisfy([guard.condition for guard in imported.facts.guards], start)
+    shapes = {
+        name: tuple(evaluate(size, lambda symbol: values[symbol.name]) for size in shape)
+        for name, shape in imported.shapes.items()
+    }
+    return shapes, values
+
+
+def _indexed_lengths(module: Module) -> Iterator[tuple[str, Size]]:
+    """Each input that is used as an index, with the length of the axis that it indexes."""
+    for instruction in module.instructions:
+        if isinstance(instruction.op, ops.Gather | ops.Scatter):
+            axes = zip(instruction.op.axes, instruction.args[0].shape)
+            lengths = [length for axis, length in axes if axis is None]
+            for index, length in zip(instruction.args[-len(lengths) :], lengths):
+                while isinstance(index.op, ops.View | ops.Cast):
+                    index = index.args[0]
+                if isinstance(index.op, Input):
+                    yield index.op.name, length
+
+
+def _contents(
+    generator: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...], limit: int | None
+) -> Array:
+    assert spec.dtype is not None
+    if math.prod(shape) >= 2**59:
+        raise InputError(f"the input {spec} is too large to make up")
+    if spec.dtype == STRING:
+        return np.full(shape, "1", STRING)
+    if is_float(spec.dtype):
+        return generator.random(shape, np.float32).astype(spec.dtype, copy=False)
+    if limit:
+        return generator.integers(0, min(limit, int(extremes(spec.dtype)[1]) + 1), shape).astype(spec.dtype)
+    return np.ones(shape, spec.dtype)

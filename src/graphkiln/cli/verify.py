@@ -1,0 +1,97 @@
+"""`graphkiln verify`"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import onnx
+import typer
+
+from graphkiln.cli.calls import compile_model, gather_feeds
+from graphkiln.cli.compare import Tolerance, largest_error
+from graphkiln.cli.flags import Inputs, ModelName, Sizes, Threads
+from graphkiln.cli.hub import open_model
+from graphkiln.cli.sizes import sized_inputs
+from graphkiln.cli.terminal import note, printable, say, table
+from graphkiln.importer import Source
+from graphkiln.importer.graph import _in_order, _reads
+from graphkiln.importer.support import node_name
+from graphkiln.ir.types import Array
+from graphkiln.runtime.options import Options
+
+MISMATCH = 1
+
+
+def verify(
+    model: ModelName,
+    inputs: Inputs,
+    sizes: Sizes,
+    threads: Threads = None,
+    rtol: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="X", help="The relative tolerance.", show_default="1e-3; 2e-2 below 32 bits"
+        ),
+    ] = None,
+    atol: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="X", help="The absolute tolerance.", show_default="rtol times the median magnitude"
+        ),
+    ] = None,
+) -> None:
+    """Compare native code with the NumPy reference, and name the first node at which they differ."""
+    source = open_model(model)
+    feeds = gather_feeds(source, sized_inputs(source, sizes), inputs)
+    options, tolerance = Options(threads=threads, seed=0), Tolerance(rtol, atol)
+    results = _run_both(source, options, feeds)
+    mismatches = _mismatches(results, tolerance)
+    rows = (
+        (name, f"{largest_error(*pair):.2g}", mismatches.get(name, "agrees"))
+        for name, pair in results.items()
+    )
+    table(["output", "largest error", "verdict"], rows, numeric=["largest error"])
+    if not mismatches:
+        return
+
+    # The model is right up to the first `good` nodes, and wrong once it has the first `bad`.
+    nodes = _in_order(source.proto.graph.node)
+    good, bad = 0, len(nodes)
+    while bad - good > 1:
+        note(f"Looking among nodes {good + 1} to {bad}")
+        middle = (good + bad) // 2
+        if found := _mismatches(_run_both(_prefix(source, nodes, middle), options, feeds), tolerance):
+            bad, mismatches = middle, found
+        else:
+            good = middle
+    for node in nodes[good:bad]:
+        say(f"The first node that differs is {node.op_type} {node_name(node)!r} ({bad} of {len(nodes)}).")
+        for name, mismatch in mismatches.items():
+            say(f"  {printable(f'{name}: {mismatch}')}")
+    raise typer.Exit(MISMATCH)
+
+
+def _run_both(source: Source, options: Options, feeds: Mapping[str, Array]) -> dict[str, tuple[Array, Array]]:
+    """For each output, the target's result and the reference's."""
+    actual, expected = (
+        compile_model(source, each, feeds).run(feeds) for each in (options, replace(options, target="ref"))
+    )
+    return {name: (actual[name], expected[name]) for name in expected}
+
+
+def _mismatches(results: Mapping[str, tuple[Array, Array]], tolerance: Tolerance) -> dict[str, str]:
+    return {name: mismatch for name, pair in results.items() if (mismatch := tolerance.mismatch(*pair))}
+
+
+def _prefix(source: Source, nodes: Sequence[onnx.NodeProto], count: int) -> Source:
+    """The model cut short. Its outputs are only what the rest would read, so all else is fused as before."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(source.proto)
+    graph = proto.graph
+    needed = {output.name for output in graph.output}.union(*map(_reads, nodes[count:]))
+    del graph.node[:], graph.output[:]
+    graph.node.extend(nodes[:count])
+    graph.output.extend(
+        onnx.ValueInfoProto(name=name) for node in graph.node for name in node.output if name in needed
+    )
+    return replace(source, proto=proto)
