@@ -4,15 +4,17 @@ from functools import reduce
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.importer.registry import operator
+from graphkiln.importer.registry import Ints, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, INT64, is_float, is_integer
 from graphkiln.ops import Builder, scalar_of
+from graphkiln.ops.rules import expect
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Log", "Not")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
     **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid")},
+    **{name: name.lower() for name in ("Expm1", "Log1p")},
     "BitwiseNot": "not",
 }
 _BINARY = {
@@ -21,6 +23,8 @@ _BINARY = {
     "Equal": "eq",
     "Less": "lt",
     "LessOrEqual": "le",
+    "Greater": "lt",
+    "GreaterOrEqual": "le",
 }
 _VARIADIC = {"Sum": "add", "Min": "min", "Max": "max"}
 
@@ -31,14 +35,34 @@ def _fold(b: Builder, function: str, data: tuple[Value, ...]) -> Value:
     return reduce(lambda x, y: b.map(function, x, y), data)
 
 
+def _aligned(b: Builder, x: Value, y: Value, axis: int | None) -> Value:
+    """Before opset 7, `axis` said at which axis of `x` the axes of `y` begin."""
+    if axis is None:
+        return y
+    trailing = x.rank - y.rank - b.axis(axis, x.rank)
+    expect(trailing >= 0, f"{y.type} does not fit into {x.type} from axis {axis} on")
+    return b.reshape(y, y.shape + (1,) * trailing)
+
+
 def _register(name: str) -> None:
-    def unary(b: Builder, x: Value) -> Value:
+    """`consumed_inputs` is a hint about memory from before opset 6, and `broadcast` only ever forbade."""
+
+    def unary(b: Builder, x: Value, *, consumed_inputs: Ints = ()) -> Value:
         return b.map(_UNARY[name], x)
 
-    def binary(b: Builder, x: Value, y: Value) -> Value:
-        return b.map(_BINARY[name], x, y)
+    def binary(
+        b: Builder,
+        x: Value,
+        y: Value,
+        *,
+        axis: int | None = None,
+        broadcast: bool = True,
+        consumed_inputs: Ints = (),
+    ) -> Value:
+        operands = x, _aligned(b, x, y, axis)
+        return b.map(_BINARY[name], *(operands[::-1] if name.startswith("Greater") else operands))
 
-    def variadic(b: Builder, *data: Value) -> Value:
+    def variadic(b: Builder, *data: Value, consumed_inputs: Ints = ()) -> Value:
         return _fold(b, _VARIADIC[name], data)
 
     operator(name)(unary if name in _UNARY else binary if name in _BINARY else variadic)
@@ -46,16 +70,6 @@ def _register(name: str) -> None:
 
 for _name in (*_UNARY, *_BINARY, *_VARIADIC):
     _register(_name)
-
-
-@operator("Greater")
-def greater(b: Builder, x: Value, y: Value) -> Value:
-    return b.lt(y, x)
-
-
-@operator("GreaterOrEqual")
-def greater_or_equal(b: Builder, x: Value, y: Value) -> Value:
-    return b.le(y, x)
 
 
 @operator("Where")
@@ -99,7 +113,8 @@ def is_inf(b: Builder, x: Value, *, detect_negative: bool = True, detect_positiv
 
 
 @operator("Pow")
-def pow_(b: Builder, x: Value, y: Value) -> Value:
+def pow_(b: Builder, x: Value, y: Value, *, axis: int | None = None, broadcast: bool = True) -> Value:
+    y = _aligned(b, x, y, axis)
     exponent = scalar_of(y)
     if exponent in (1, 2, 3):
         wide = b.widen(x)
@@ -118,13 +133,18 @@ def pow_(b: Builder, x: Value, y: Value) -> Value:
 
 @operator("Mod")
 def mod(b: Builder, x: Value, y: Value, *, fmod: bool = False) -> Value:
+    """The result has the sign of `y`, or with `fmod` that of `x`."""
     remainder = b.map("rem", x, y)
     if fmod:
         return remainder
-    crosses_zero = b.map(
-        "and", b.map("not", b.eq(remainder, 0)), b.map("xor", b.lt(remainder, 0), b.lt(y, 0))
-    )
-    return b.select(crosses_zero, b.add(remainder, y), remainder)
+    moved = b.select(b.map("xor", b.lt(remainder, 0), b.lt(y, 0)), b.add(remainder, y), remainder)
+    zero = b.select(b.lt(y, 0), b.scalar(-0.0, x.dtype), 0) if is_float(x.dtype) else 0
+    return b.select(b.eq(remainder, 0), zero, moved)
+
+
+def floor_divide(b: Builder, x: Value, y: Value) -> Value:
+    """Divide integers by positive ones, rounding down."""
+    return b.sub(b.div(x, y), b.cast(b.lt(b.map("rem", x, y), 0), x.dtype))
 
 
 @operator("BitShift")

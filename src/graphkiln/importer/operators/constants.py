@@ -10,7 +10,7 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.size import LONGEST_AXIS
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, STRING, Array, DType, is_integer
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import expect_same_dtype
+from graphkiln.ops.rules import expect, expect_same_dtype
 
 
 @operator("Constant")
@@ -44,11 +44,30 @@ def constant_of_shape(b: Builder, shape: Value, *, value: Array | None = None) -
     return b.broadcast(fill, lengths_from(b, shape))
 
 
+@operator("ConstantFill")
+def constant_fill(
+    b: Builder,
+    x: Value | None = None,
+    *,
+    dtype: DType = FLOAT32,
+    extra_shape: Ints = (),
+    input_as_shape: bool = False,
+    shape: Ints = (),
+    value: float = 0.0,
+) -> Value:
+    """An experimental operator of the first opsets, which old exports of recurrent networks use."""
+    expect(x is None or not shape, "only one of the input and 'shape' may give the shape")
+    expect(x is not None or not input_as_shape, "'input_as_shape' needs an input")
+    sizes = lengths_from(b, shape) if x is None else lengths_from(b, x) if input_as_shape else x.shape
+    return b.full(sizes + lengths_from(b, extra_shape), b.constant(value, FLOAT32), dtype)
+
+
 @operator("Range")
 def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOAT32) -> Value:
     expect_same_dtype(start.type, limit.type, delta.type)
     dtype = start.dtype
-    start, limit, delta = (as_scalar(b, x, name) for x, name in zip((start, limit, delta), _RANGE_INPUTS))
+    start, limit = as_scalar(b, start, "start"), as_scalar(b, limit, "limit")
+    delta = as_scalar(b, delta, "delta")
     if is_integer(dtype):
         count = count_steps(b, *(b.sizes(x)[0] for x in (start, limit, delta)))
         working = INT64
@@ -58,6 +77,3 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
         working = stash_type if dtype.itemsize < 4 else dtype
     offsets = b.mul(b.cast(b.iota(b.named(count)), working), b.cast(delta, working))
     return b.cast(b.add(offsets, b.cast(start, working)), dtype)
-
-
-_RANGE_INPUTS = "start", "limit", "delta"

@@ -1,14 +1,19 @@
 """Operators that read the elements at given positions."""
 
+from typing import Literal
+
 import numpy as np
 
 from graphkiln.errors import ModelError
-from graphkiln.importer.registry import operator
-from graphkiln.ir.condition import at_most, less
+from graphkiln.importer.operators.shapes import as_scalar, lengths_from
+from graphkiln.importer.registry import Node, operator
+from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import Size
+from graphkiln.ir.size import LONGEST_AXIS, Size
+from graphkiln.ir.types import INT64
 from graphkiln.ops import Builder, Constant, Gather, Sizes
 from graphkiln.ops.indexing import Axes
+from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
 
 
@@ -76,3 +81,35 @@ def gather_elements(b: Builder, data: Value, indices: Value, *, axis: int = 0) -
 def gather_nd(b: Builder, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     axes, coordinates = tuple_axes(b, data, indices, batch_dims)
     return b.emit(Gather(axes), data, *coordinates)
+
+
+def require_within(b: Builder, x: Value, low: Size, high: Size, complaint: str) -> None:
+    """Stop the run unless every element of an integer vector lies between two sizes."""
+    outside = b.map("or", b.lt(x, low), b.lt(high, x))
+    (count,) = b.sizes(b.reduce("add", b.cast(outside, INT64), [0]), 0, LONGEST_AXIS)
+    b.require(equal(count, 0), complaint)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    b: Builder, x: Value, sequence_lens: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Value:
+    expect(x.rank >= 2 and batch_axis != time_axis, f"{x.type} needs one axis for the batch and one for time")
+    complaint = f"'sequence_lens' must hold a length from 0 to {x.shape[time_axis]} for each row of {x.type}"
+    lengths = b.conform(b.index(sequence_lens), [x.shape[batch_axis]], complaint)
+    require_within(b, lengths, 0, x.shape[time_axis], complaint)
+    lengths = b.reshape(lengths, replaced([1] * x.rank, batch_axis, *lengths.shape))
+    time = b.iota(x.shape[time_axis], time_axis, x.rank)
+    source = b.select(b.lt(time, lengths), b.sub(b.sub(lengths, 1), time), time)
+    return gather_elements(b, x, b.broadcast(source, x.shape), axis=time_axis)
+
+
+@operator("OneHot")
+def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1, node: Node) -> Value:
+    (classes,) = lengths_from(b, b.cast(as_scalar(b, depth, "depth"), INT64))
+    values = b.conform(values, [2], f"'values' must hold an off value and an on value, but is {values.type}")
+    axis, indices = b.axis(axis, indices.rank + 1), b.cast(indices, INT64)
+    if node.opset >= 11:
+        indices = b.select(b.lt(indices, 0), b.add(indices, classes), indices)
+    is_hot = b.eq(b.unsqueeze(indices, axis), b.iota(classes, axis, indices.rank + 1))
+    return b.select(is_hot, b.narrow(values, 0, 1, 1), b.narrow(values, 0, 0, 1))

@@ -1,11 +1,12 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from graphkiln.errors import ModelError
 from graphkiln.importer.registry import Node, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, is_float
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import expect_same_dtype
+from graphkiln.ops.host import Determinant
+from graphkiln.ops.rules import expect, expect_same_dtype
 
 
 def wide_matmul(b: Builder, left: Value, right: Value) -> Value:
@@ -51,3 +52,34 @@ def gemm(
         addend = b.cast(addend, result.dtype)
         result = b.add(result, b.broadcast(addend if beta == 1 else b.mul(addend, beta), result.shape))
     return b.cast(result, left.dtype)
+
+
+@operator("GroupedMatMul")
+def grouped_matmul(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    group_indices: Value,
+    bias: Value | None = None,
+    *,
+    transB: bool = False,
+) -> Value:
+    """Written as a reduction, into which the gather fuses: the chosen matrices are read where they lie."""
+    complaint = f"{x.type}, {weights.type} and {group_indices.type} are not [M, K], [G, K, N] and [M, S]"
+    expect((x.rank, weights.rank, group_indices.rank) == (2, 3, 2), complaint)
+    expect_same_dtype(*(operand.type for operand in (x, weights, bias) if operand))
+    weights = b.transpose(weights, [0, 2, 1]) if transB else weights
+    x = b.conform(x, (group_indices.shape[0], weights.shape[1]), complaint)
+    terms = b.mul(b.unsqueeze(b.widen(x), 1, 3), b.widen(b.take(weights, group_indices, 0)))
+    result = b.squeeze(b.reduce("add", terms, [2]), 2)
+    if bias is not None:
+        bias = b.conform(bias, weights.shape[::2])
+        result = b.add(result, b.widen(b.take(bias, group_indices, 0)))
+    return b.cast(result, x.dtype)
+
+
+@operator("Det")
+def det(b: Builder, x: Value) -> Value:
+    complaint = f"the input must hold square matrices, but is {x.type}"
+    expect(x.rank >= 2, complaint)
+    return b.emit(Determinant(), b.conform(x, (*x.shape[:-1], x.shape[-2]), complaint))

@@ -1,6 +1,7 @@
 """Operators that tell or change the shape of a tensor."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.importer.registry import Ints, operator
@@ -9,7 +10,10 @@ from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, floor_div, maximum, product, total
 from graphkiln.ir.types import INT64, show
-from graphkiln.ops import Builder
+from graphkiln.ops import Builder, Constant, Scatter, Sizes
+from graphkiln.ops.rules import expect
+
+_FAR = LONGEST_AXIS + 1
 
 
 def known_ints(b: Builder, given: Value | Ints) -> Ints:
@@ -18,16 +22,39 @@ def known_ints(b: Builder, given: Value | Ints) -> Ints:
 
 
 def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
-    """Integers that may change from run to run, from an attribute or an input."""
-    return b.sizes(given) if isinstance(given, Value) else given
+    """Positions or distances that may change from run to run, from an attribute or an input.
+
+    Those beyond the longest axis all mean the same, and are cut short so that no sum of them overflows.
+    """
+    if not isinstance(given, Value):
+        return given
+    if not isinstance(given.op, Constant | Sizes):
+        given = b.min(b.max(b.index(given), -_FAR), _FAR)
+    return b.sizes(given, -_FAR, _FAR)
 
 
 def lengths_from(b: Builder, given: Value | Ints) -> Shape:
-    """The same for integers that must not be negative."""
+    """The same for lengths, which must not be negative."""
     sizes = b.sizes(given, 0, LONGEST_AXIS) if isinstance(given, Value) else given
     for size in sizes:
         b.require(at_most(0, size), f"the sizes {show(sizes)} must not be negative")
     return tuple(maximum(size, 0) for size in b.facts.resolve(tuple(sizes)))
+
+
+def spread(
+    b: Builder, given: Sequence[Size], axes: Value | Sequence[int] | None, defaults: Sequence[Size]
+) -> Sequence[Size]:
+    """A size for each axis: the given ones for `axes`, or for the first axes, and else the default."""
+    complaint = f"there are {len(given)} values, but not as many axes"
+    if isinstance(axes, Value) and not isinstance(axes.op, Constant):
+        named = b.conform(b.index(axes), [len(given)], complaint)
+        if len({*given, *defaults}) == 1:
+            return defaults
+        return b.sizes(b.emit(Scatter((None,)), b.size_vector(defaults), b.size_vector(given), named))
+    listed = range(len(given)) if axes is None else known_ints(b, axes) if isinstance(axes, Value) else axes
+    expect(len(listed) == len(given), complaint)
+    by_axis = dict(zip(b.axes(listed, len(defaults)), given))
+    return [by_axis.get(axis, default) for axis, default in enumerate(defaults)]
 
 
 def as_scalar(b: Builder, x: Value, name: str) -> Value:
@@ -126,3 +153,34 @@ def concat(b: Builder, *inputs: Value, axis: int) -> Value:
     if not inputs:
         raise ModelError("there must be at least one input")
     return b.concat(inputs, axis)
+
+
+def _image_and_block(x: Value, blocksize: int) -> Shape:
+    expect(x.rank == 4, f"the input must be [N, C, H, W], but is {x.type}")
+    expect(blocksize > 0, f"'blocksize' is {blocksize}, but must be positive")
+    return x.shape
+
+
+def _divided(b: Builder, size: Size, divisor: int, x: Value) -> Size:
+    b.require(equal(size % divisor, 0), f"{divisor} does not divide the size {size} of {x.type}")
+    return size // divisor
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, height, width = _image_and_block(x, blocksize)
+    depth, block = _divided(b, channels, blocksize**2, x), (blocksize, blocksize)
+    if mode == "DCR":
+        moved = b.transpose(b.reshape(x, (batch, *block, depth, height, width)), [0, 3, 4, 1, 5, 2])
+    else:
+        moved = b.transpose(b.reshape(x, (batch, depth, *block, height, width)), [0, 1, 4, 2, 5, 3])
+    return b.reshape(moved, (batch, depth, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, *image = _image_and_block(x, blocksize)
+    height, width = (_divided(b, size, blocksize, x) for size in image)
+    blocks = b.reshape(x, (batch, channels, height, blocksize, width, blocksize))
+    moved = b.transpose(blocks, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return b.reshape(moved, (batch, channels * blocksize**2, height, width))

@@ -1,7 +1,7 @@
 """Operators that select evenly spaced elements."""
 
 from graphkiln.errors import ModelError
-from graphkiln.importer.operators.shapes import known_ints, lengths_from, sizes_from
+from graphkiln.importer.operators.shapes import lengths_from, sizes_from, spread
 from graphkiln.importer.registry import Ints, Node, operator
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Value
@@ -20,14 +20,14 @@ def slice_(
     steps: Value | None = None,
 ) -> Value:
     firsts, lasts = sizes_from(b, starts), sizes_from(b, ends)
-    sliced = b.axes(range(len(firsts)) if axes is None else known_ints(b, axes), data.rank)
-    strides = [1] * len(firsts) if steps is None else b.sizes(steps)
-    if not len(firsts) == len(lasts) == len(sliced) == len(strides):
-        raise ModelError("'starts', 'ends', 'axes' and 'steps' must have equally many values")
-    for axis, start, end, step in zip(sliced, firsts, lasts, strides):
+    strides = [1] * len(firsts) if steps is None else sizes_from(b, steps)
+    if not len(firsts) == len(lasts) == len(strides):
+        raise ModelError("'starts', 'ends' and 'steps' must have equally many values")
+    whole = (firsts, 0), (lasts, LONGEST_AXIS), (strides, 1)
+    per_axis = (spread(b, given, axes, [default] * data.rank) for given, default in whole)
+    for axis, (start, end, step) in enumerate(zip(*per_axis)):
         length = data.shape[axis]
-        # A longer step reaches no second element either, and this one cannot overflow.
-        step = clamp(step, -LONGEST_AXIS, LONGEST_AXIS)
+        step = clamp(step, -LONGEST_AXIS, LONGEST_AXIS)  # A longer one reaches no second element either.
         back = less(step, 0).as_size()
         first = _position(b, start, length, 0, length - back)
         last = _position(b, end, length, -back, length - back)

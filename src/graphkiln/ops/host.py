@@ -1,0 +1,88 @@
+"""Primitives that are too rare to deserve a kernel. Every target runs their NumPy meaning."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.module import Op
+from graphkiln.ir.size import Symbol
+from graphkiln.ir.types import FLOAT64, INT64, STRING, Array, DType, TensorType, is_float
+from graphkiln.ops.rules import expect
+
+
+@dataclass(frozen=True)
+class Determinant(Op):
+    """`[*batch, N, N]` becomes `[*batch]`."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        square = x.rank >= 2 and x.shape[-1] == x.shape[-2]
+        expect(square and is_float(x.dtype), f"{x} is not a stack of square matrices of floats")
+        return x.with_shape(x.shape[:-2])
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.linalg.det(x.astype(FLOAT64))).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class DistinctRows(Op):
+    """Groups the equal rows of a matrix, and numbers the `count` groups in ascending order.
+
+    The results are each group's first row, each row's group, and each group's size. NaN equals NaN here.
+    """
+
+    count: Symbol
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        expect(x.rank == 2, f"{x} is not a matrix")
+        return tuple(TensorType(INT64, (size,)) for size in (self.count, x.shape[0], self.count))
+
+    def evaluate(self, x: Array) -> tuple[Array, ...]:
+        # NumPy compares whole rows only for plain numbers, so each element is replaced by its rank.
+        ranks = np.unique(x.astype(FLOAT64) if is_float(x.dtype) else x, return_inverse=True)[1]
+        _, firsts, groups, sizes = np.unique(ranks.reshape(x.shape), True, True, True, axis=0)
+        return firsts, groups.ravel(), sizes
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.count,)
+
+
+@dataclass(frozen=True)
+class Format(Op):
+    """Numbers as text. Floats get eight significant digits."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(STRING, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        if is_float(x.dtype):
+            texts = [f"{float(item):.8g}".replace("nan", "NaN").replace("inf", "INF") for item in x.flat]
+        else:
+            texts = [str(int(item)) for item in x.flat]
+        return np.array(texts, STRING).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Parse(Op):
+    """Text as float64, int64 or uint64. An integer drops any fraction."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect(x.dtype == STRING, f"{x} is not text")
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.array([self._number(text) for text in x.flat], self.dtype).reshape(x.shape)
+
+    def _number(self, text: str) -> float:
+        try:
+            if self.dtype == FLOAT64:
+                return float(text)
+            if np.iinfo(self.dtype).min <= Decimal(text) <= np.iinfo(self.dtype).max:
+                return int(Decimal(text))
+        except (ValueError, ArithmeticError):
+            pass
+        raise InputError(f"the text {text!r} is not a number that fits in {self.dtype.name}")
