@@ -270,7 +270,11 @@ class Builder(Recorder):
     def reduce(self, combine: Combiner, x: Value, axes: Iterable[int]) -> Value:
         """The reduced axes stay, with length 1."""
         folded = tuple(axis for axis in sorted(self.axes(axes, x.rank)) if x.shape[axis] != 1)
-        return self.cast(self.emit(Reduce(combine, folded), self.widen(x)), x.dtype) if folded else x
+        if not folded:
+            return x
+        # The extremes of no integers are those of their own type, which a wider one would lose.
+        wide = x if combine in ("min", "max") and is_integer(x.dtype) else self.widen(x)
+        return self.cast(self.emit(Reduce(combine, folded), wide), x.dtype)
 
     def mean(self, x: Value, axes: Sequence[int]) -> Value:
         summed = self.reduce("add", self.widen(x), axes)
