@@ -57,6 +57,12 @@ def run_node(target, op_type, *inputs, **keywords):
     return results if len(results) > 1 else results[0]
 
 
+def assert_native(model, target):
+    """One compilation served every call so far, and on the CPU it has no host step."""
+    assert model.stats.compilations == 1
+    assert target != "cpu" or model.stats.host_steps == 0
+
+
 def onnxruntime_outputs(model, feeds):
     import onnxruntime
 

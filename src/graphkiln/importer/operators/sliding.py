@@ -30,7 +30,7 @@ def per_axis(x: Value, name: str, given: Ints | None, least: int, count: int = 1
         return (least,) * (count * rank)
     if len(given) != count * rank:
         raise ModelError(
-            f"{name!r} has {len(given)} values, but the input {show(x.shape)} has {rank} spatial axes"
+            f"{name!r} is {show(given)}, but must have length {count * rank} to suit the input {x.type}"
         )
     if not all(least <= value <= LONGEST_AXIS for value in given):
         raise ModelError(f"{name!r} is {show(given)}, but its values must be sizes of at least {least}")
