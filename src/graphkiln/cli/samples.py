@@ -9,6 +9,7 @@ from graphkiln import ops
 from graphkiln.cli.sizes import satisfy
 from graphkiln.errors import InputError
 from graphkiln.importer import Imported, Source, TensorSpec, import_model
+from graphkiln.ir.condition import Condition, at_most
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Input, Module
 from graphkiln.ir.size import Size, Symbol, evaluate, symbols_of
@@ -33,7 +34,7 @@ def make_up(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     else:
         shapes, values = _accepted_shapes(imported, shapes)
         for name, length in _indexed_lengths(imported.module):
-            if all(symbol.kind == "input" for symbol in symbols_of(length)):
+            if _speaks_of_inputs(length):
                 limit = evaluate(length, lambda symbol: values[symbol.name])
                 limits[name] = min(limit, limits.get(name, limit))
     generator = np.random.default_rng(0)
@@ -56,12 +57,27 @@ def _accepted_shapes(
     """Shapes near the usual ones that pass the guards, and the value of each symbol in them."""
     pairs = (pair for name, shape in imported.shapes.items() for pair in zip(shape, usual[name]))
     start = {size.name: length for size, length in pairs if isinstance(size, Symbol)}
-    values = satisfy([guard.condition for guard in imported.facts.guards], start)
+    guards = [guard.condition for guard in imported.facts.guards]
+    wishes = [wish for wish in dict.fromkeys(_wishes(imported.module)) if _speaks_of_inputs(wish.slack)]
+    values = satisfy(guards, satisfy(guards + wishes, start))
     shapes = {
         name: tuple(evaluate(size, lambda symbol: values[symbol.name]) for size in shape)
         for name, shape in imported.shapes.items()
     }
     return shapes, values
+
+
+def _wishes(module: Module) -> Iterator[Condition]:
+    """That no tensor is empty, and that every branch can run. A model need not allow all of that."""
+    for instruction in module.walk():
+        if isinstance(instruction.op, ops.Check):
+            yield instruction.op.condition
+        for result in instruction.results:
+            yield from (at_most(1, size) for size in result.shape if not isinstance(size, int))
+
+
+def _speaks_of_inputs(size: Size) -> bool:
+    return all(symbol.kind == "input" for symbol in symbols_of(size))
 
 
 def _indexed_lengths(module: Module) -> Iterator[tuple[str, Size]]:

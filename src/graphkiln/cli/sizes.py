@@ -103,9 +103,12 @@ def satisfy(conditions: Sequence[Condition], start: Mapping[str, int]) -> dict[s
 def _repair(
     broken: Condition, conditions: Sequence[Condition], values: dict[str, int], name: str
 ) -> dict[str, int] | None:
-    """The nearest value of one symbol that mends a condition, and breaks none that speaks of it alone."""
+    """The next value of one symbol that mends a condition, and breaks none that speaks of it alone.
+
+    Larger values come first, so that symbols which must be equal chase each other in one direction.
+    """
     own = [c for c in conditions if {symbol.name for symbol in c.symbols} == {name} and _holds(c, values)]
-    for value in sorted(range(1, LONGEST_TRIED + 1), key=lambda value: abs(value - values[name])):
+    for value in (*range(values[name], LONGEST_TRIED + 1), *range(values[name], 0, -1)):
         if all(_holds(condition, values | {name: value}) for condition in (broken, *own)):
             return {name: value}
     return None
