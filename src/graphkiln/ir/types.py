@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from graphkiln.ir.size import Shape, Size, product
+from graphkiln.errors import ModelError
+from graphkiln.ir.size import Shape, Size, product, symbols_of
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -75,3 +76,54 @@ class TensorType:
 
     def __repr__(self) -> str:
         return dtype_name(self.dtype) + show(self.shape)
+
+
+Container: TypeAlias = Literal["optional", "sequence", "map"]
+Outline: TypeAlias = tuple[Size | None, ...]
+"""A shape in which None stands for a size that is not known."""
+
+
+@dataclass(frozen=True)
+class BoxType(TensorType):
+    """A sequence, an optional or a map: a scalar that holds one Python object, for host steps to work on.
+
+    The object is a list of tensors or of maps, or else a dict. An optional tensor is a list of one, and an
+    empty optional is None. Nothing changes the object once it is in its box.
+    """
+
+    dtype: DType = STRING
+    shape: Shape = ()
+    containers: tuple[Container, ...] = ("sequence",)
+    """From the outside in."""
+    element: DType = FLOAT32
+    outlines: tuple[Outline, ...] = ()
+    """For each rank that the tensors inside may have, what all of that rank have in common."""
+
+    def holding(self, *shapes: Sequence[Size | None]) -> BoxType:
+        """This type, with room for tensors of these shapes too."""
+        by_rank = {len(outline): outline for outline in self.outlines}
+        for shape in shapes:
+            # A box may outlive the symbols that a loop or a branch binds.
+            lasting = [
+                n if n is None or all(s.kind == "input" for s in symbols_of(n)) else None for n in shape
+            ]
+            others = by_rank.get(len(shape), lasting)
+            by_rank[len(shape)] = tuple(n if n == other else None for n, other in zip(lasting, others))
+        return replace(self, outlines=tuple(by_rank[rank] for rank in sorted(by_rank)))
+
+    def joined(self, other: BoxType) -> BoxType:
+        """The type of a box that has either type."""
+        if self.element != other.element or self.containers[-1] != other.containers[-1]:
+            raise ModelError(f"a value cannot be {self} on one path and {other} on another")
+        widest = max(self.containers, other.containers, key=len)
+        return replace(self, containers=widest).holding(*other.outlines)
+
+    def __repr__(self) -> str:
+        shapes = " or ".join(show(["?" if n is None else n for n in outline]) for outline in self.outlines)
+        return " of ".join([*self.containers, dtype_name(self.element) + shapes])
+
+
+def box(contents: object) -> Array:
+    boxed = np.empty((), STRING)
+    boxed[()] = contents
+    return boxed

@@ -2,10 +2,11 @@
 
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Attention, Composite, Normalize, Softmax
-from graphkiln.ops.control import Bind, Check, If
+from graphkiln.ops.control import Bind, Check, If, Loop
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather, Scatter
 from graphkiln.ops.leaves import Constant, Iota, Sizes, constant_of, scalar_of
+from graphkiln.ops.nesting import Trip
 from graphkiln.ops.products import Conv, MatMul
 from graphkiln.ops.reductions import ArgSort, Cumulative, Reduce
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, Slice, Transpose, View, Windows
@@ -27,6 +28,7 @@ __all__ = [
     "Gather",
     "If",
     "Iota",
+    "Loop",
     "Map",
     "MatMul",
     "Normalize",
@@ -38,6 +40,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "Transpose",
+    "Trip",
     "View",
     "Windows",
     "constant_of",

@@ -21,8 +21,8 @@ from graphkiln.ir.types import FLOAT32, INT32, INT64, STRING, DType, is_float, i
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
 from graphkiln.ops.leaves import Constant, Iota, Sizes
+from graphkiln.ops.nesting import NestingRecorder
 from graphkiln.ops.products import MatMul
-from graphkiln.ops.recorder import Recorder
 from graphkiln.ops.reductions import Combiner, Reduce
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, Slice, Transpose, replaced
 
@@ -30,7 +30,7 @@ Operand: TypeAlias = Value | Expr | float
 """A number or a size takes the element type of the tensors beside it."""
 
 
-class Builder(Recorder):
+class Builder(NestingRecorder):
     # ------------------------------------------------------------ leaves
 
     def constant(self, contents: npt.ArrayLike, dtype: DType | None = None) -> Value:

@@ -6,9 +6,9 @@ import numpy as np
 
 from graphkiln.errors import Error, InputError
 from graphkiln.ir.module import Instruction, Module, Op, map_sizes
-from graphkiln.ir.size import Symbol, evaluate
+from graphkiln.ir.size import Size, Symbol, evaluate
 from graphkiln.ir.types import Array
-from graphkiln.ops.control import Bind, Check, If, range_complaint
+from graphkiln.ops.control import Bind, Check, If, Loop, range_complaint
 
 Bindings = dict[str, int]
 """The value of each symbol, by name."""
@@ -33,6 +33,8 @@ def execute(instruction: Instruction, args: Sequence[Array], sizes: Bindings) ->
     op = instruction.op
     if isinstance(op, If):
         results: Sequence[Array] = interpret(op.chosen if args[0] else op.otherwise, args[1:], sizes)
+    elif isinstance(op, Loop):
+        results = _run_loop(op, args, sizes)
     else:
         try:
             results = _execute(op, args, sizes)
@@ -44,6 +46,25 @@ def execute(instruction: Instruction, args: Sequence[Array], sizes: Bindings) ->
                 if isinstance(size, Symbol) and size in op.binds:
                     sizes[size.name] = length
     return results
+
+
+def _run_loop(op: Loop, args: Sequence[Array], sizes: Bindings) -> list[Array]:
+    def value_of(size: Size) -> int:
+        return evaluate(size, lambda symbol: sizes[symbol.name])
+
+    def assign(new: dict[Symbol, Size]) -> None:
+        sizes.update({symbol.name: value_of(size) for symbol, size in new.items()})
+
+    carried, trips = list(args[: op.carried]), []
+    assign(op.sizes_before([arg.shape for arg in args]))
+    while value_of(op.counter) < value_of(op.limit) and (not op.conditional or carried[0]):
+        outputs = interpret(op.body, [*carried, *args[op.carried :]], sizes)
+        assign(op.sizes_after([output.shape for output in outputs]))
+        carried = outputs[: op.carried]
+        trips.append(outputs[op.carried :])
+    if not trips:
+        return carried + [np.empty([*map(value_of, t.shape)], t.dtype) for t in op.types[op.carried :]]
+    return carried + [np.stack(column) for column in zip(*trips)]
 
 
 def _execute(op: Op, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:

@@ -7,8 +7,8 @@ subexpressions on the way, so no pass has to.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -17,15 +17,19 @@ import numpy as np
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir.condition import Condition, equal
 from graphkiln.ir.facts import Facts, FeedsNeeded, Probe, SizeConflict
-from graphkiln.ir.module import Instruction, Module, Op, Origin, Value, parameter
+from graphkiln.ir.module import Instruction, Module, Op, Origin, Value, parameter, symbols_in
 from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, evaluate
 from graphkiln.ir.types import INT64, Array, TensorType, is_integer
-from graphkiln.ops.control import Bind, Check, If
+from graphkiln.ops.control import Bind, Check
 from graphkiln.ops.elementwise import Cast
 from graphkiln.ops.folding import elements_of, fold, sizes_leaf
 from graphkiln.ops.interpreter import interpret
 from graphkiln.ops.leaves import Constant, Sizes
 from graphkiln.ops.views import Reshape
+
+
+class StructureVaries(UnsupportedError):
+    """A rank, or something else that shapes the program, depends on a branch or on the trip of a loop."""
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Context:
     origins: tuple[Origin, ...] = ()
     symbol_numbers: Iterator[int] = field(default_factory=itertools.count)
     consulted_feeds: bool = False
+    probed: dict[Value, Array] = field(default_factory=dict)
 
 
 class Recorder:
@@ -44,6 +49,10 @@ class Recorder:
         self.facts = self.context.facts
         self.parent = parent
         """The recorder of the enclosing module, if this one records a module that may never run."""
+        self.entered_if: tuple[Value, bool] | None = None
+        """For a branch: its condition, and the answer for which it runs."""
+        self.varying: tuple[Symbol, ...] = ()
+        """For the body of a loop: its counter, and the other symbols that change from trip to trip."""
         self.inputs: list[Value] = []
         self.instructions: list[Instruction] = []
         self._seen: dict[tuple[Op, tuple[Value, ...]], Instruction] = {}
@@ -136,23 +145,42 @@ class Recorder:
             return np.array([self.static(size) for size in elements.flat], value.dtype).reshape(
                 elements.shape
             )
+        probe = self._probe(value)
         if self.facts.example is None:
             raise FeedsNeeded
-        recorders = list(self._lineage())[::-1]
-        steps = [i for r in recorders for i in r.instructions if r.parent is None or not i.op.has_effect]
-        probe = Module(list(recorders[0].inputs), steps, [value]).pruned()
-        parameters = {value for recorder in recorders[1:] for value in recorder.inputs}
-        if any(arg in parameters for arg in (value, *(a for i in probe.instructions for a in i.args))):
-            raise UnsupportedError("a value that changes within a loop decides the structure of the loop")
+        for recorder in reversed(list(self.lineage())):
+            recorder._confirm_entry()
         self.context.consulted_feeds = True
-        (contents,) = interpret(probe, self.facts.example.feeds, dict(self.facts.example.sizes))
-        self.facts.probes.append(Probe(probe, contents.copy()))
-        return contents
+        if value not in self.context.probed:
+            (contents,) = interpret(probe, self.facts.example.feeds, dict(self.facts.example.sizes))
+            self.facts.probes.append(Probe(probe, contents.copy()))
+            self.context.probed[value] = self.facts.probes[-1].expected
+        return self.context.probed[value]
 
-    def _lineage(self) -> Iterator[Self]:
+    def _probe(self, value: Value) -> Module:
+        """A module that computes `value` from the feeds."""
+        outermost, *inner = recorders = list(self.lineage())[::-1]
+        steps = [i for r in recorders for i in r.instructions if r is outermost or not i.op.has_effect]
+        probe = Module(list(outermost.inputs), steps, [value]).pruned()
+        read = {value, *(arg for instruction in probe.instructions for arg in instruction.args)}
+        mentioned = {s for i in probe.walk() for s in symbols_in((i.op, *(r.type for r in i.results)))}
+        if any(read.intersection(r.inputs) or mentioned.intersection(r.varying) for r in inner):
+            raise StructureVaries("a value that changes within a loop decides the structure of the loop")
+        return probe
+
+    def _confirm_entry(self) -> None:
+        """What a branch computes may be invalid unless it runs, so its condition is probed first."""
+        if self.entered_if and self.parent:
+            condition, answer = self.entered_if
+            with suppress(StructureVaries):
+                if self.parent.known(condition) != answer:
+                    raise ModelError("the branch is not taken")
+
+    def lineage(self) -> Iterator[Self]:
+        """This recorder, and then those of the modules around it."""
         yield self
         if self.parent is not None:
-            yield from self.parent._lineage()
+            yield from self.parent.lineage()
 
     @contextmanager
     def _learning(self) -> Iterator[None]:
@@ -160,7 +188,7 @@ class Recorder:
         before = self.facts.replacements
         yield
         if self.facts.replacements is not before:
-            for recorder in self._lineage():
+            for recorder in self.lineage():
                 self._refresh(Module(recorder.inputs, recorder.instructions))
 
     def _refresh(self, module: Module) -> None:
@@ -190,63 +218,10 @@ class Recorder:
     def bind(self, value: Value, low: int, high: int = LONGEST_AXIS) -> list[Size]:
         """A data symbol for each element of an integer tensor."""
         key = value, low, high
-        if key not in self._bound:
-            symbols = tuple(self.fresh_symbol(low, high) for _ in range(self.static(value.type.count)))
-            self.emit_all(Bind(symbols), self.emit(Reshape((len(symbols),)), self.emit(Cast(INT64), value)))
-            self._bound[key] = symbols
-        return list(self._bound[key])
-
-    # ------------------------------------------------------------ sub-modules
-
-    def child(self) -> Self:
-        """A recorder for a sub-module. It may use any value of this one; `close` makes those its inputs."""
-        return type(self)(self.context, self)
-
-    def close(self, bodies: Sequence[tuple[Self, Sequence[Value]]]) -> tuple[list[Module], list[Value]]:
-        """Finish sub-modules, given with their outputs. Also returns the outer values that they read.
-
-        Each module takes those values after its own inputs.
-        """
-        opened = [body.finish(outputs) for body, outputs in bodies]
-        outer: dict[Value, None] = {}
-        for module in opened:
-            self._refresh(module)
-            inside = {*module.inputs, *(result for i in module.instructions for result in i.results)}
-            read = [*(arg for i in module.instructions for arg in i.args), *module.outputs]
-            outer |= dict.fromkeys(value for value in read if value not in inside)
-        captured = [value for value in outer if not isinstance(value.op, Constant | Sizes)]
-        closed = []
-        for module in opened:
-            copy = type(self)(self.context)
-            inputs = [*module.inputs, *captured]
-            renamed = {value: copy.input(f"argument {n}", value.type) for n, value in enumerate(inputs)}
-            renamed |= {value: copy.emit(value.op) for value in outer if value not in renamed}
-            for i in module.instructions:
-                made = Instruction(i.op, [renamed[a] for a in i.args], [r.type for r in i.results], i.origins)
-                renamed.update(zip(i.results, copy.append(made).results))
-            closed.append(copy.finish([renamed[value] for value in module.outputs]))
-        return closed, captured
-
-    def branch(
-        self,
-        condition: Value,
-        chosen: Callable[[Self], Sequence[Value]],
-        otherwise: Callable[[Self], Sequence[Value]],
-    ) -> Sequence[Value]:
-        """The results of one of two functions, as a boolean scalar says. Their ranks must agree."""
-        if isinstance(condition.op, Constant):
-            return (chosen if condition.op.array else otherwise)(self)
-        bodies = [(body := self.child(), record(body)) for record in (chosen, otherwise)]
-        (first, second), captured = self.close(bodies)
-        inner = {symbol for module in (first, second) for i in module.instructions for symbol in i.op.binds}
-        types, symbols = [], []
-        for a, b in zip(first.outputs, second.outputs, strict=True):
-            if (a.dtype, a.rank) != (b.dtype, b.rank):
-                raise ModelError(f"one branch gives {a.type} and the other {b.type}")
-            shape = []
-            for x, y in zip(a.shape, b.shape):
-                if x != y or not inner.isdisjoint(equal(x, y).symbols):
-                    symbols.append(x := self.fresh_symbol())
-                shape.append(x)
-            types.append(a.type.with_shape(shape))
-        return self.emit_all(If(first, second, tuple(types), tuple(symbols)), condition, *captured)
+        for recorder in self.lineage():
+            if key in recorder._bound:
+                return list(recorder._bound[key])
+        symbols = tuple(self.fresh_symbol(low, high) for _ in range(self.static(value.type.count)))
+        self.emit_all(Bind(symbols), self.emit(Reshape((len(symbols),)), self.emit(Cast(INT64), value)))
+        self._bound[key] = symbols
+        return list(symbols)

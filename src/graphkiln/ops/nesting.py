@@ -1,0 +1,166 @@
+"""Records branches and loops, whose bodies are sub-modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from graphkiln.errors import InputError, ModelError
+from graphkiln.ir.condition import equal
+from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.module import Instruction, Module, Value, parameter
+from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, maximum, minimum, symbols_of
+from graphkiln.ir.types import BOOL, BoxType, TensorType
+from graphkiln.ops.control import If, Loop
+from graphkiln.ops.leaves import Constant, Sizes, scalar_of
+from graphkiln.ops.recorder import Recorder, StructureVaries
+
+
+@dataclass(frozen=True)
+class Trip:
+    """What one trip through a loop's body gives."""
+
+    carried: Sequence[Value]
+    emitted: Sequence[Value] = ()
+    again: Value | None = None
+    """A boolean scalar: whether the loop goes on. Without it, only the limit ends the loop."""
+
+
+class NestingRecorder(Recorder):
+    def branch(
+        self,
+        condition: Value,
+        chosen: Callable[[Self], Sequence[Value]],
+        otherwise: Callable[[Self], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """The results of one of two functions, as a boolean scalar says. Each may be called twice.
+
+        A function that does not suit the shapes at hand is an error only in the runs that reach it.
+        Raises `StructureVaries` if the ranks of the results differ.
+        """
+        records = {True: chosen, False: otherwise}
+        if isinstance(condition.op, Constant):
+            return records[bool(condition.op.array)](self)
+        bodies = []
+        for answer, record in records.items():
+            body = type(self)(self.context, self)
+            body.entered_if = condition, answer
+            try:
+                bodies.append((body, record(body)))
+            except (ModelError, InputError) as error:
+                if self.facts.guessed:
+                    raise FeedsNeeded from None
+                self.require(equal(self.truth(condition), int(not answer)), str(error))
+                return records[not answer](self)
+        (first, second), captured = self._close(bodies)
+        if len(first.outputs) != len(second.outputs):
+            raise ModelError(f"one branch has {len(first.outputs)} outputs, the other {len(second.outputs)}")
+        symbols: list[Symbol] = []
+        inner = _bound_by([*first.instructions, *second.instructions])
+        types = tuple(
+            self._join(a.type, b.type, symbols, inner) for a, b in zip(first.outputs, second.outputs)
+        )
+        return self.emit_all(If(types, tuple(symbols), first, second), condition, *captured)
+
+    def loop(
+        self,
+        record: Callable[[Self, Size, Sequence[Value]], Trip],
+        initial: Sequence[Value],
+        limit: Size = LONGEST_AXIS,
+        enter: Value | None = None,
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        """The carried values after the last trip, and the emitted ones stacked along a new first axis.
+
+        `record` gets a recorder, the number of the trip from 0, and the carried values. It is called
+        again until their types are general enough for what it returns; if a rank changes, this raises
+        `StructureVaries`. The loop makes at most `limit` trips, and none unless `enter` is true.
+        """
+        counter, limit = self.fresh_symbol(), maximum(limit, 0)
+        symbols: list[Symbol] = []
+        types = tuple(value.type for value in initial)
+        while True:
+            body = type(self)(self.context, self)
+            body.varying = (counter, *symbols)
+            trip = record(body, counter, [body.input("carried", type_) for type_ in types])
+            assumed = self.facts.resolve(types)
+            types = tuple(self._join(t, v.type, symbols) for t, v in zip(assumed, trip.carried, strict=True))
+            if types == assumed:
+                break
+
+        carried = list(trip.carried)
+        conditional = any(flag is not None and scalar_of(flag) is not True for flag in (enter, trip.again))
+        if conditional:
+            true = self.emit(Sizes((1,), (), BOOL))
+            initial, carried = [enter or true, *initial], [trip.again or true, *carried]
+            types = (true.type, *types)
+            body.inputs.insert(0, parameter("running", true.type))
+
+        changing = {*body.varying, *_bound_by(body.instructions)}
+        stacked: list[Symbol] = []
+        for value in trip.emitted:
+            if isinstance(value.type, BoxType):
+                raise ModelError(f"only tensors can be stacked, but a trip gives {value.type}")
+            element = self._join(value.type, value.type, stacked, changing)
+            for before, now in zip(element.shape, value.shape):
+                complaint = "what the loop stacks must have the same shape on every trip"
+                body.require(equal(minimum(counter, 1) * (now - before), 0), complaint)
+            types += (element.with_shape((counter if conditional else limit, *element.shape)),)
+
+        (module,), captured = self._close([(body, [*carried, *trip.emitted])])
+        op = Loop(types, (*symbols, *stacked), module, counter, limit, len(carried), conditional)
+        results = self.emit_all(op, *initial, *captured)
+        return results[conditional : len(carried)], results[len(carried) :]
+
+    def truth(self, condition: Value) -> Size:
+        """A boolean scalar as a size, 0 or 1."""
+        return condition.op.elements[0] if isinstance(condition.op, Sizes) else self.bind(condition, 0, 1)[0]
+
+    def _join(
+        self, first: TensorType, second: TensorType, symbols: list[Symbol], inner: Collection[Symbol] = ()
+    ) -> TensorType:
+        """A type for either of two values. A size that differs or uses `inner` is made one of `symbols`."""
+        if isinstance(first, BoxType) and isinstance(second, BoxType):
+            return first.joined(second)
+        if isinstance(first, BoxType) or isinstance(second, BoxType):
+            raise StructureVaries(f"a value is {first} or {second}, depending on the path taken")
+        if first.dtype != second.dtype:
+            raise ModelError(f"a value cannot be {first} on one path and {second} on another")
+        if first.rank != second.rank:
+            raise StructureVaries(f"a value is {first} or {second}, depending on the path taken")
+        shape = []
+        for size, other in zip(first.shape, second.shape):
+            is_shared = size == other and symbols_of(size).isdisjoint(inner)
+            if not is_shared and size not in symbols:
+                symbols.append(size := self.fresh_symbol())
+            shape.append(size)
+        return first.with_shape(shape)
+
+    def _close(self, bodies: Sequence[tuple[Self, Sequence[Value]]]) -> tuple[list[Module], list[Value]]:
+        """Finish sub-modules, given with their outputs. Also returns the outer values that they read.
+
+        Each module takes those values after its own inputs.
+        """
+        opened = [body.finish(outputs) for body, outputs in bodies]
+        outer: dict[Value, None] = {}
+        for module in opened:
+            self._refresh(module)
+            inside = {*module.inputs, *(result for i in module.instructions for result in i.results)}
+            read = [*(arg for i in module.instructions for arg in i.args), *module.outputs]
+            outer |= dict.fromkeys(value for value in read if value not in inside)
+        captured = [value for value in outer if not isinstance(value.op, Constant | Sizes)]
+        closed = []
+        for module in opened:
+            copy = type(self)(self.context)
+            inputs = [*module.inputs, *captured]
+            renamed = {value: copy.input(f"argument {n}", value.type) for n, value in enumerate(inputs)}
+            renamed |= {value: copy.emit(value.op) for value in outer if value not in renamed}
+            for i in module.instructions:
+                made = Instruction(i.op, [renamed[a] for a in i.args], [r.type for r in i.results], i.origins)
+                renamed.update(zip(i.results, copy.append(made).results))
+            closed.append(copy.finish([renamed[value] for value in module.outputs]))
+        return closed, captured
+
+
+def _bound_by(instructions: Sequence[Instruction]) -> set[Symbol]:
+    return {symbol for instruction in instructions for symbol in instruction.op.binds}
