@@ -1,6 +1,5 @@
 """Imports a whole model, as one variant: a module, and the guards under which it is right."""
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -54,7 +53,7 @@ def import_model(
         return b.input("entropy", TensorType(UINT64, (2,)))
 
     try:
-        outputs = GraphImporter(source, entropy).record(source.proto.graph, ChainMap(), b, values)
+        outputs = GraphImporter(source, entropy).record(b, values)
     except SizeConflict:
         if facts.guessed:
             raise FeedsNeeded from None

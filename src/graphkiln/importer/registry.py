@@ -10,20 +10,22 @@ attribute can be ignored by accident.
 from __future__ import annotations
 
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import onnx
 from onnx import AttributeProto
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.importer.signature import TensorSpec
 from graphkiln.importer.source import Source, dtype_of
 from graphkiln.ir.module import Value
-from graphkiln.ir.types import Array, DType
+from graphkiln.ir.types import Array, BoxType, DType
 from graphkiln.ops import Builder
 
 Ints: TypeAlias = tuple[int, ...]
@@ -32,10 +34,20 @@ Strings: TypeAlias = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Subgraph(Protocol):
+Boxable: TypeAlias = Annotated[Value, "a tensor, a sequence, an optional or a map"]
+"""An input that is annotated as a plain `Value` takes only tensors."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
     """A graph attribute. Calling it records the graph's nodes, and returns its outputs."""
 
-    def __call__(self, b: Builder, *inputs: Value) -> Sequence[Value]: ...
+    record: Callable[[Builder, Sequence[Value]], Sequence[Value]]
+    outputs: tuple[TensorSpec, ...]
+    """As the file declares them."""
+
+    def __call__(self, b: Builder, *inputs: Value) -> Sequence[Value]:
+        return self.record(b, inputs)
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,7 @@ class Node:
     position: int
     """A number that no other node of the model has."""
     entropy: Callable[[], Value]
-    """Gives uint64[2]: the model's seed, and how many runs came before this one."""
+    """Gives uint64[2]: the model's seed, and a number that differs for each run and each trip of a loop."""
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""
@@ -60,11 +72,23 @@ _READERS: dict[Any, dict[int, Callable[[AttributeProto, Source], Any]]] = {
     Floats: {AttributeProto.FLOATS: lambda a, _: tuple(a.floats)},
     Strings: {AttributeProto.STRINGS: lambda a, _: tuple(s.decode(errors="replace") for s in a.strings)},
     DType: {AttributeProto.INT: lambda a, _: dtype_of(a.i)},
+    TensorSpec: {AttributeProto.TYPE_PROTO: lambda a, _: TensorSpec.read(a.name, a.tp)},
     Array: {
         AttributeProto.TENSOR: lambda a, source: source.array(a.t),
         AttributeProto.SPARSE_TENSOR: lambda a, source: source.dense_array(a.sparse_tensor),
     },
 }
+
+
+def _kinds(p: inspect.Parameter) -> Sequence[Any]:
+    is_union = typing.get_origin(p.annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(p.annotation) if is_union else [p.annotation]
+
+
+def _checked(p: inspect.Parameter, value: Value | None) -> Value | None:
+    if value is not None and isinstance(value.type, BoxType) and Boxable not in _kinds(p):
+        raise ModelError(f"the input {p.name!r} must be a tensor, but is {value.type}")
+    return value
 
 
 @dataclass(frozen=True)
@@ -85,14 +109,13 @@ class Operator:
         """For each attribute that the function takes, the types that it may have."""
         found = {}
         for p in self._parameters:
-            is_union = typing.get_origin(p.annotation) in (typing.Union, types.UnionType)
-            options = typing.get_args(p.annotation) if is_union else [p.annotation]
-            if kinds := [option for option in options if option not in (Value, Node, types.NoneType)]:
+            if kinds := [kind for kind in _kinds(p) if kind not in (Value, Boxable, Node, types.NoneType)]:
                 found[p.name] = kinds
         return found
 
-    def takes_input(self, position: int) -> bool:
-        return position < len(self._inputs) or any(p.kind is p.VAR_POSITIONAL for p in self._inputs)
+    @property
+    def most_inputs(self) -> int:
+        return sys.maxsize if any(p.kind is p.VAR_POSITIONAL for p in self._inputs) else len(self._inputs)
 
     def read(
         self, attribute: AttributeProto, source: Source, subgraph: Callable[[onnx.GraphProto], Subgraph]
@@ -118,14 +141,14 @@ class Operator:
         keywords = {}
         for position, p in enumerate(self._parameters):
             if p.kind is p.VAR_POSITIONAL:
-                if p.annotation is Value and any(value is None for value in inputs[position:]):
+                if types.NoneType not in _kinds(p) and any(value is None for value in inputs[position:]):
                     raise ModelError(f"one of the inputs {p.name!r} is missing")
-                positional += inputs[position:]
+                positional += [_checked(p, value) for value in inputs[position:]]
                 continue
             is_input = p.kind is not p.KEYWORD_ONLY
-            given = inputs[position] if is_input and position < len(inputs) else None
+            given = _checked(p, inputs[position]) if is_input and position < len(inputs) else None
             found = node if p.annotation is Node else given or attributes.get(p.name, p.default)
-            if found is p.empty and types.NoneType in typing.get_args(p.annotation):
+            if found is p.empty and types.NoneType in _kinds(p):
                 found = None  # An optional input that comes before a required one cannot have a default.
             if found is p.empty:
                 raise ModelError(f"the {'input' if is_input else 'attribute'} {p.name!r} is missing")

@@ -10,7 +10,9 @@ import onnx
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.importer.source import dtype_of
-from graphkiln.ir.types import DType, dtype_name, show
+from graphkiln.ir.types import Container, DType, dtype_name, show
+
+_NESTINGS = {("optional",), ("sequence",), ("map",), ("optional", "sequence"), ("sequence", "map")}
 
 
 @dataclass(frozen=True)
@@ -19,17 +21,51 @@ class TensorSpec:
 
     A size is an integer, the name of a size that varies, or None if it varies and has no name. The whole
     shape is None if even the rank is open. The element type is None for an output that declares none.
+    If the tensors come inside `containers`, such as `("optional", "sequence")`, type and shape are theirs.
     """
 
     name: str
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
+    containers: tuple[Container, ...] = ()
+
+    @classmethod
+    def read(cls, name: str, declared: onnx.TypeProto, dims: Mapping[str, int] | None = None) -> TensorSpec:
+        containers, tensor = _unwrap(name, declared)
+        shape = (
+            tuple(_size(dim, dims or {}) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
+        )
+        return cls(name, dtype_of(tensor.elem_type) if tensor.elem_type else None, shape, containers)
 
     def __str__(self) -> str:
-        shape = (
-            "[...]" if self.shape is None else show(["?" if size is None else size for size in self.shape])
-        )
-        return f"{self.name}: {'?' if self.dtype is None else dtype_name(self.dtype)}{shape}"
+        shape = "[...]" if self.shape is None else show(["?" if n is None else n for n in self.shape])
+        tensor = ("?" if self.dtype is None else dtype_name(self.dtype)) + shape
+        return f"{self.name}: {' of '.join([*self.containers, tensor])}"
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension, dims: Mapping[str, int]) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return int(dims[dim.dim_param]) if dim.dim_param in dims else dim.dim_param or None
+
+
+def _unwrap(name: str, declared: onnx.TypeProto) -> tuple[tuple[Container, ...], onnx.TypeProto.Tensor]:
+    container: Container
+    match kind := declared.WhichOneof("value"):
+        case "tensor_type" | None:
+            return (), declared.tensor_type
+        case "optional_type":
+            container, inner = "optional", declared.optional_type.elem_type
+        case "sequence_type":
+            container, inner = "sequence", declared.sequence_type.elem_type
+        case "map_type":
+            container, inner = "map", declared.map_type.value_type
+        case _:
+            raise UnsupportedError(f"{name!r} is of the kind '{kind}', which is not supported")
+    containers, tensor = _unwrap(name, inner)
+    if (containers := (container, *containers)) not in _NESTINGS:
+        raise UnsupportedError(f"{name!r} is a {' of '.join(containers)}, which no operator takes")
+    return containers, tensor
 
 
 @dataclass(frozen=True)
@@ -50,28 +86,12 @@ class Signature:
                 raise InputError(f"the size {name!r} must be a whole number, not {size!r}")
         initialized = {tensor.name for tensor in graph.initializer}
         initialized |= {sparse.values.name for sparse in graph.sparse_initializer}
-        inputs = [_spec(info, dims) for info in graph.input]
+        inputs = [TensorSpec.read(info.name, info.type, dims) for info in graph.input]
         for spec in inputs:
             if spec.dtype is None:
                 raise ModelError(f"the input {spec.name!r} has no element type")
         return cls(
             tuple(spec for spec in inputs if spec.name not in initialized),
             tuple(spec for spec in inputs if spec.name in initialized),
-            tuple(_spec(info, dims) for info in graph.output),
+            tuple(TensorSpec.read(info.name, info.type, dims) for info in graph.output),
         )
-
-
-def _spec(info: onnx.ValueInfoProto, dims: Mapping[str, int]) -> TensorSpec:
-    if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise UnsupportedError(f"{info.name!r} is of the kind '{kind}', but only tensors are supported")
-    tensor = info.type.tensor_type
-    shape = tuple(
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else int(dims[dim.dim_param])
-        if dim.dim_param in dims
-        else dim.dim_param or None
-        for dim in tensor.shape.dim
-    )
-    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    return TensorSpec(info.name, dtype, shape if tensor.HasField("shape") else None)
