@@ -183,6 +183,12 @@ class Builder(NestingRecorder):
         starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
         return self.slice(x, starts, replaced(x.shape, axis, length), steps)
 
+    def repeat(self, x: Value, axis: int, times: Size) -> Value:
+        """`np.repeat`: each element along one axis appears several times in a row."""
+        axis = self.axis(axis, x.rank)
+        copies = self.broadcast(self.unsqueeze(x, axis + 1), replaced(x.shape, axis, x.shape[axis], times))
+        return self.reshape(copies, replaced(x.shape, axis, x.shape[axis] * times))
+
     def pad(self, x: Value, before: Sequence[Size], shape: Sequence[Size], fill: Operand = 0) -> Value:
         """Place `x` at `before` within a tensor of this shape. What falls outside is cut off."""
         op = self.facts.resolve(Pad(tuple(before), tuple(shape)))
@@ -254,6 +260,9 @@ class Builder(NestingRecorder):
 
     def max(self, x: Operand, y: Operand) -> Value:
         return self.map("max", x, y)
+
+    def clamp(self, x: Value, low: Operand, high: Operand) -> Value:
+        return self.min(self.max(x, low), high)
 
     def eq(self, x: Operand, y: Operand) -> Value:
         return self.map("eq", x, y)

@@ -35,7 +35,7 @@ def _add_bias(b: Builder, x: Value, bias: Value | None) -> Value:
     return x if bias is None else b.add(x, per_channel(b, b.widen(bias), x, "the bias"))
 
 
-def _window_of(b: Builder, x: Value, weights: Value, kernel_shape: Ints | None, group: int) -> Shape:
+def window_of(b: Builder, x: Value, weights: Value, kernel_shape: Ints | None, group: int) -> Shape:
     """The size of the kernel, once it is checked that the weights divide into groups."""
     expect(weights.rank == len(image_of(x)) + 2, f"the weights {weights.type} do not suit the input {x.type}")
     expect(group >= 1, f"'group' is {group}, but must be at least 1")
@@ -73,7 +73,7 @@ def conv(
     strides: Ints | None = None,
 ) -> Value:
     expect_same_dtype(*(operand.type for operand in (x, weights, bias) if operand))
-    window = _window_of(b, x, weights, kernel_shape, group)
+    window = window_of(b, x, weights, kernel_shape, group)
     x = _with_channels(b, x, weights.shape[1] * group, weights, group)
     sliding = slide(b, x, window, auto_pad, pads, strides, dilations)
     op = Conv(sliding.positions, sliding.before, sliding.strides, sliding.dilations, group)
@@ -135,7 +135,7 @@ def causal_conv_with_state(
         raise ModelError(f"the input {x.type} and the weights {weights.type} must each have three axes")
     expect_same_dtype(*(operand.type for operand in (x, weights, bias, past_state) if operand))
     expect(dilation >= 1, f"'dilation' is {dilation}, but must be at least 1")
-    weights = b.conform(weights, (x.shape[1], 1, *_window_of(b, x, weights, None, 1)))
+    weights = b.conform(weights, (x.shape[1], 1, *window_of(b, x, weights, None, 1)))
     batch, channels, length = x.shape
     history = span_of(weights.shape[2], dilation) - 1
     if past_state is None:
@@ -165,7 +165,7 @@ def conv_transpose(
     strides: Ints | None = None,
 ) -> Value:
     expect_same_dtype(*(operand.type for operand in (x, weights, bias) if operand))
-    window = _window_of(b, x, weights, kernel_shape, group)
+    window = window_of(b, x, weights, kernel_shape, group)
     x = _with_channels(b, x, weights.shape[0], weights, group)
     strides, dilations = per_axis(x, "strides", strides, 1), per_axis(x, "dilations", dilations, 1)
     extra = per_axis(x, "output_padding", output_padding, 0)

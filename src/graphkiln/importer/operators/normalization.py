@@ -23,7 +23,7 @@ def _softmax(b: Builder, x: Value, axes: Ints) -> Value:
     return b.emit(Softmax(axes), x)
 
 
-def _log_softmax(b: Builder, x: Value, axes: Ints) -> Value:
+def log_softmax(b: Builder, x: Value, axes: Ints) -> Value:
     shifted = b.sub(x, b.reduce("max", x, axes))
     # One peak's term, which is exactly 1, stays out of the sum, or it would swallow the small ones.
     is_peak = b.eq(shifted, 0)
@@ -49,7 +49,7 @@ def _register(name: str, function: Callable[[Builder, Value, Ints], Value]) -> N
 
 
 _register("Softmax", _softmax)
-_register("LogSoftmax", _log_softmax)
+_register("LogSoftmax", log_softmax)
 _register("Hardmax", _hardmax)
 
 # ---------------------------------------------------------------- mean and variance
