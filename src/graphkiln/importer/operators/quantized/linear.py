@@ -1,0 +1,107 @@
+"""Linear quantisation: a code stands for `(code - zero_point) * scale`."""
+
+from graphkiln.importer.operators.activations import wide_float
+from graphkiln.importer.operators.casts import convert
+from graphkiln.importer.registry import operator
+from graphkiln.importer.source import dtype_of
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import ceil_div
+from graphkiln.ir.types import FLOAT32, INT32, UINT8, DType, dtype_name, extremes, is_float, is_integer
+from graphkiln.ops import Builder
+from graphkiln.ops.rules import expect, expect_same_dtype
+from graphkiln.ops.views import replaced
+
+MICROSOFT = "com.microsoft"
+
+
+def centred(b: Builder, codes: Value, zero_point: Value | None) -> Value:
+    """The codes less their zero point, exactly: as int32, or as float32 if they are floats."""
+    wide = b.cast(codes, FLOAT32 if is_float(codes.dtype) else INT32)
+    if zero_point is None:
+        return wide
+    expect_same_dtype(codes.type, zero_point.type)
+    return b.sub(wide, b.broadcast(b.cast(zero_point, wide.dtype), codes.shape))
+
+
+def to_codes(
+    b: Builder, scaled: Value, zero_point: Value | None, dtype: DType, saturate: bool = True
+) -> Value:
+    """Round values that are already divided by their scale, and only then add the zero point."""
+    if is_integer(dtype):
+        scaled = b.map("round", scaled)
+    if zero_point is not None:
+        # Subtracting the opposite of a zero keeps the sign of -0.0.
+        scaled = b.sub(scaled, b.sub(0, b.cast(zero_point, scaled.dtype)))
+    return convert(b, b.clamp(scaled, *extremes(dtype)) if is_integer(dtype) else scaled, dtype, saturate)
+
+
+def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """Shape a scale or a zero point, for the tensor, an axis or blocks along it, to broadcast against `x`."""
+    expect(block_size >= 0, f"'block_size' is {block_size}, but must not be negative")
+    if all(size == 1 for size in parameter.shape):
+        return b.reshape(parameter, ())
+    axis = b.axis(axis, x.rank)
+    length = x.shape[axis]
+    if not block_size:
+        return b.reshape(b.broadcast(parameter, [length]), replaced([1] * x.rank, axis, length))
+    complaint = f"{parameter.type} does not have a value for each block of {block_size} in {x.type}"
+    parameter = b.conform(parameter, replaced(x.shape, axis, ceil_div(length, block_size)), complaint)
+    return b.narrow(b.repeat(parameter, axis, block_size), axis, 0, length)
+
+
+@operator("QuantizeLinear", since=10)
+@operator("QuantizeLinear", domain=MICROSOFT)
+def quantize(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: bool = True,
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else UINT8
+    if zero_point is not None:
+        expect(
+            zero_point.dtype == dtype,
+            f"the output is {dtype_name(dtype)}, but the zero point {zero_point.type}",
+        )
+        zero_point = spread(b, zero_point, x, axis, block_size)
+    working = dtype_of(precision) if precision else _precision_of(scale)
+    scaled = b.div(b.cast(x, working), spread(b, b.cast(scale, working), x, axis, block_size))
+    return to_codes(b, wide_float(b, scaled), zero_point, dtype, saturate)
+
+
+def _precision_of(scale: Value) -> DType:
+    """Integers and bare exponents can be scales, but cannot hold a quotient or a product."""
+    return scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize > 1 else FLOAT32
+
+
+@operator("DequantizeLinear", since=10)
+@operator("DequantizeLinear", domain=MICROSOFT)
+def dequantize(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    steps = centred(b, x, zero_point and spread(b, zero_point, x, axis, block_size))
+    values = b.mul(b.cast(steps, FLOAT32), spread(b, b.cast(scale, FLOAT32), x, axis, block_size))
+    return b.cast(values, dtype_of(output_dtype) if output_dtype else _precision_of(scale))
+
+
+@operator("DynamicQuantizeLinear", since=11)
+def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+    x = wide_float(b, x)
+    low = b.min(b.reshape(b.reduce("min", x, range(x.rank)), ()), 0)
+    high = b.max(b.reshape(b.reduce("max", x, range(x.rank)), ()), 0)
+    scale = b.select(b.eq(low, high), 1, b.div(b.sub(high, low), 255))
+    zero_point = to_codes(b, b.div(b.map("neg", low), scale), None, UINT8)
+    return quantize(b, x, scale, zero_point), scale, zero_point
