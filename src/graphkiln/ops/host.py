@@ -1,14 +1,16 @@
 """Primitives that are too rare to deserve a kernel. Every target runs their NumPy meaning."""
 
+import io
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Literal
 
 import numpy as np
 
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
-from graphkiln.ir.types import FLOAT64, INT64, STRING, Array, DType, TensorType, is_float
+from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, STRING, UINT8, Array, DType, TensorType, is_float
 from graphkiln.ops.rules import expect
 
 
@@ -86,3 +88,48 @@ class Parse(Op):
         except (ValueError, ArithmeticError):
             pass
         raise InputError(f"the text {text!r} is not a number that fits in {self.dtype.name}")
+
+
+@dataclass(frozen=True)
+class Fourier(Op):
+    """The fast Fourier transform of `[*batch, N, 2]`, whose last axis holds real and imaginary parts."""
+
+    inverse: bool
+
+    def infer(self, x: TensorType) -> TensorType:
+        fits = x.rank >= 2 and x.shape[-1] == 2 and x.dtype in (FLOAT32, FLOAT64)
+        expect(fits, f"{x} does not hold complex signals")
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        signals = np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")
+        return (np.fft.ifft if self.inverse else np.fft.fft)(signals, axis=-2).view(x.dtype)
+
+
+@dataclass(frozen=True)
+class DecodeImage(Op):
+    """The bytes of an image file as `[height, width, channels]`. What cannot be decoded has no pixels."""
+
+    height: Symbol
+    width: Symbol
+    channels: Literal[1, 3]
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect(x.dtype == UINT8 and x.rank == 1, f"{x} is not a vector of bytes")
+        return x.with_shape((self.height, self.width, self.channels))
+
+    def evaluate(self, x: Array) -> Array:
+        try:
+            from PIL import Image
+        except ImportError:
+            raise UnsupportedError("decoding needs Pillow: pip install 'graphkiln[images]'") from None
+        formats = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+        try:
+            with Image.open(io.BytesIO(x.tobytes()), formats=formats) as image:
+                return np.atleast_3d(np.array(image.convert("L" if self.channels == 1 else "RGB")))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+            return np.zeros((0, 0, self.channels), UINT8)
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.height, self.width
