@@ -20,6 +20,7 @@ from graphkiln.ir.types import (
     DType,
     TensorType,
     dtype_name,
+    extremes,
     is_float,
     is_integer,
 )
@@ -143,7 +144,8 @@ class Cast(Op):
     """Convert between number types. Floats round to nearest even, and integers wrap around.
 
     A float becomes an integer by dropping its fraction on the way to `integer_step(dtype)`. ONNX leaves
-    values beyond that type open; here they, and NaN, give its lowest value.
+    values beyond that type open; here they, and NaN, give its lowest value. An integer of less than a
+    byte is its own step, and they give 0.
     """
 
     dtype: DType
@@ -156,9 +158,11 @@ class Cast(Op):
         if x.dtype.isbuiltin != 1 or x.dtype == np.float16:
             x = x.astype(FLOAT32 if is_float(x.dtype) else INT32)
         if is_float(x.dtype) and is_integer(self.dtype):
-            info = np.iinfo(integer_step(self.dtype))
-            fits = (x >= float(info.min)) & (x < float(info.max + 1))
-            x = np.where(fits, x, float(info.min)).astype(info.dtype)
+            step, whole = integer_step(self.dtype), np.trunc(x)
+            is_tiny = self.dtype.kind not in "iu"
+            low, high = extremes(self.dtype if is_tiny else step)
+            fits = (whole >= float(low)) & (whole < float(high + 1))
+            x = np.where(fits, whole, 0.0 if is_tiny else float(low)).astype(step)
         return x.astype(self.dtype)
 
 
