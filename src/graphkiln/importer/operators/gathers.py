@@ -7,9 +7,9 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.importer.operators.shapes import as_scalar, lengths_from
 from graphkiln.importer.registry import Node, operator
-from graphkiln.ir.condition import at_most, equal, less
+from graphkiln.ir.condition import at_most, less
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size
+from graphkiln.ir.size import Size
 from graphkiln.ir.types import INT64
 from graphkiln.ops import Builder, Constant, Gather, Sizes
 from graphkiln.ops.indexing import Axes
@@ -83,13 +83,6 @@ def gather_nd(b: Builder, data: Value, indices: Value, *, batch_dims: int = 0) -
     return b.emit(Gather(axes), data, *coordinates)
 
 
-def require_within(b: Builder, x: Value, low: Size, high: Size, complaint: str) -> None:
-    """Stop the run unless every element of an integer vector lies between two sizes."""
-    outside = b.map("or", b.lt(x, low), b.lt(high, x))
-    (count,) = b.sizes(b.reduce("add", b.cast(outside, INT64), [0]), 0, LONGEST_AXIS)
-    b.require(equal(count, 0), complaint)
-
-
 @operator("ReverseSequence")
 def reverse_sequence(
     b: Builder, x: Value, sequence_lens: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
@@ -97,7 +90,7 @@ def reverse_sequence(
     expect(x.rank >= 2 and batch_axis != time_axis, f"{x.type} needs one axis for the batch and one for time")
     complaint = f"'sequence_lens' must hold a length from 0 to {x.shape[time_axis]} for each row of {x.type}"
     lengths = b.conform(b.index(sequence_lens), [x.shape[batch_axis]], complaint)
-    require_within(b, lengths, 0, x.shape[time_axis], complaint)
+    b.require_all(b.map("and", b.le(0, lengths), b.le(lengths, x.shape[time_axis])), complaint)
     lengths = b.reshape(lengths, replaced([1] * x.rank, batch_axis, *lengths.shape))
     time = b.iota(x.shape[time_axis], time_axis, x.rank)
     source = b.select(b.lt(time, lengths), b.sub(b.sub(lengths, 1), time), time)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from graphkiln.importer.operators.arithmetic import floor_divide, mod
-from graphkiln.importer.operators.gathers import element_axes, require_within, tuple_axes
+from graphkiln.importer.operators.gathers import element_axes, tuple_axes
 from graphkiln.importer.registry import operator
 from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Value
@@ -87,7 +87,8 @@ def tensor_scatter(
     if write_indices is not None:
         starts = b.conform(b.index(write_indices), past_cache.shape[:1], "each row needs one write index")
         if mode == "linear":
-            require_within(b, starts, 0, capacity - length, f"{complaint} at these write indices")
+            fits = b.map("and", b.le(0, starts), b.le(starts, capacity - length))
+            b.require_all(fits, f"{complaint} at these write indices")
         positions = b.add(b.unsqueeze(starts, *range(1, rank)), positions)
         if mode == "circular":
             positions = b.map("rem", positions, capacity)
