@@ -1,7 +1,7 @@
 """The primitives that carry all of ONNX, each with its type rule and its meaning in NumPy."""
 
 from graphkiln.ops.builder import Builder
-from graphkiln.ops.composite import Attention, Composite, Normalize, Softmax
+from graphkiln.ops.composite import Attention, Composite, LogSoftmax, Normalize, Softmax
 from graphkiln.ops.control import Bind, Check, If, Loop
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather, Scatter
@@ -28,6 +28,7 @@ __all__ = [
     "Gather",
     "If",
     "Iota",
+    "LogSoftmax",
     "Loop",
     "Map",
     "MatMul",

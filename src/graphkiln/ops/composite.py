@@ -41,6 +41,20 @@ class Softmax(Composite):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Composite):
+    axes: tuple[int, ...]
+
+    def decompose(self, b: Builder, *args: Value) -> Value:
+        (x,) = args
+        shifted = b.sub(x, b.reduce("max", x, self.axes))
+        # One peak's term, which is exactly 1, stays out of the sum, or it would swallow the small ones.
+        is_peak = b.eq(shifted, 0)
+        ties = b.sub(b.reduce("add", b.cast(is_peak, x.dtype), self.axes), 1)
+        others = b.reduce("add", b.select(is_peak, 0, b.map("exp", shifted)), self.axes)
+        return b.sub(shifted, b.map("log1p", b.add(ties, others)))
+
+
+@dataclass(frozen=True)
 class Normalize(Composite):
     """Divide by the root mean square along `axes`. If `centered`, subtract the mean first."""
 

@@ -11,7 +11,7 @@ from graphkiln.passes.driver import Pass, run_passes
 OPTIMISATIONS = (
     # Afterwards, a value that repeats along an axis is a Broadcast or a Constant.
     Pass("simplify", (*simplify.RULES, *broadcasts.RULES)),
-    Pass("recognise", (recognise.softmax, recognise.normalize, recognise.gelu)),
+    Pass("recognise", (recognise.softmax, recognise.log_softmax, recognise.normalize, recognise.gelu)),
     # This looks for batched products, so it comes before they are folded.
     Pass("attention", (attention.fuse_attention,)),
     Pass("weights", (weights.fold_scale, weights.fold_shift)),

@@ -5,7 +5,7 @@ import math
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
 from graphkiln.ir.types import FLOAT32, FLOAT64
-from graphkiln.ops import Broadcast, Cast, Map, Normalize, Reduce, Sizes, Softmax, View, scalar_of
+from graphkiln.ops import Broadcast, Cast, LogSoftmax, Map, Normalize, Reduce, Sizes, Softmax, View, scalar_of
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order, scaled
 
@@ -40,6 +40,16 @@ def _mean(value: Value) -> tuple[Value, tuple[int, ...]] | None:
     return None
 
 
+def _reduced(value: Value, combine: str) -> tuple[Value, tuple[int, ...]] | None:
+    """The operand and the axes of a reduction, which is made in float32 if the operand is narrower."""
+    match value:
+        case Value(Reduce(found, axes), [x]) if found == combine:
+            return x, axes
+        case Value(Cast(dtype), [Value(Reduce(found, axes), [Value(Cast(wide), [x])])]):
+            return (x, axes) if (found, dtype, wide) == (combine, x.dtype, FLOAT32) else None
+    return None
+
+
 def softmax(b: Rewriter, value: Value) -> Value | None:
     """Only the form that subtracts the maximum. The plain one overflows where this does not."""
     match _quotient(value):
@@ -50,6 +60,18 @@ def softmax(b: Rewriter, value: Value) -> Value | None:
             is_softmax = summed is weights and peak.op == Reduce("max", axes) and peak.args[0] is x
             if is_softmax and x.dtype in (FLOAT32, FLOAT64):
                 return b.emit(Softmax(axes), x)
+    return None
+
+
+def log_softmax(b: Rewriter, value: Value) -> Value | None:
+    """As exporters spell it, a log-probability close to zero rounds to zero. The composite keeps it."""
+    match value:
+        case Value(Map("sub"), [Value(Map("sub"), [x, peak]) as shifted, spread]):
+            logarithm = _spread(spread)
+            match logarithm.op == Map("log") and _reduced(logarithm.args[0], "add"):
+                case Value(Map("exp"), [exponent]), tuple(axes) if exponent is shifted:
+                    if _reduced(_spread(peak), "max") == (x, axes):
+                        return b.cast(b.emit(LogSoftmax(axes), b.widen(x)), x.dtype)
     return None
 
 

@@ -12,24 +12,19 @@ from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
 from graphkiln.ir.types import FLOAT32, FLOAT64, DType
-from graphkiln.ops import Builder, Normalize, Softmax, Windows
+from graphkiln.ops import Builder, LogSoftmax, Normalize, Softmax, Windows
 from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
 
 # ---------------------------------------------------------------- softmax and its kin
 
 
-def _softmax(b: Builder, x: Value, axes: Ints) -> Value:
+def softmax(b: Builder, x: Value, axes: Ints) -> Value:
     return b.emit(Softmax(axes), x)
 
 
 def log_softmax(b: Builder, x: Value, axes: Ints) -> Value:
-    shifted = b.sub(x, b.reduce("max", x, axes))
-    # One peak's term, which is exactly 1, stays out of the sum, or it would swallow the small ones.
-    is_peak = b.eq(shifted, 0)
-    ties = b.sub(b.reduce("add", b.cast(is_peak, x.dtype), axes), 1)
-    others = b.reduce("add", b.select(is_peak, 0, b.map("exp", shifted)), axes)
-    return b.sub(shifted, b.map("log1p", b.add(ties, others)))
+    return b.emit(LogSoftmax(axes), x)
 
 
 def _hardmax(b: Builder, x: Value, axes: Ints) -> Value:
@@ -48,7 +43,7 @@ def _register(name: str, function: Callable[[Builder, Value, Ints], Value]) -> N
         return b.cast(function(b, wide_float(b, x), (b.axis(axis, x.rank),)), x.dtype)
 
 
-_register("Softmax", _softmax)
+_register("Softmax", softmax)
 _register("LogSoftmax", log_softmax)
 _register("Hardmax", _hardmax)
 
