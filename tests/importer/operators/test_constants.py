@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
-from support import Const, assert_close, normal, parse, run_node
+from support import Const, assert_close, assert_native, normal, parse, run_node
 
 import graphkiln as gk
 
@@ -39,7 +39,7 @@ def test_constant_of_a_fed_shape(target):
     )
     for shape in [(2, 3), (0, 4), (1, 70)]:
         assert_close(model.run({"shape": shape})["y"], np.full(shape, 7, np.int32))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
     with pytest.raises(gk.InputError, match="ConstantOfShape 'y': the value -1 is too small"):
         model.run({"shape": [2, -1]})
 
@@ -68,7 +68,7 @@ def test_range_with_fed_arguments(target, name, dtype):
     for case in [(3, 9, 3), (3, 10, 3), (10, 4, -2), (4, 4, 1), (1, 5, -1), (-30000, 30000, 7000)]:
         feeds = dict(zip(("start", "limit", "delta"), np.array(case, dtype)))
         assert_close(model.run(feeds)["y"], np.arange(*case).astype(dtype))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
     with pytest.raises(gk.InputError, match="Range 'y'"):
         model.run({"start": dtype(0), "limit": dtype(5), "delta": dtype(0)})
 

@@ -1,6 +1,16 @@
 import numpy as np
 import pytest
-from support import Const, assert_close, node_model, normal, onnxruntime_outputs, parse, run, run_node
+from support import (
+    Const,
+    assert_close,
+    assert_native,
+    node_model,
+    normal,
+    onnxruntime_outputs,
+    parse,
+    run,
+    run_node,
+)
 
 import graphkiln as gk
 
@@ -33,7 +43,7 @@ def test_top_k_with_a_fed_k_keeps_ties_in_order(target, largest):
         values, indices = model.run({"x": x, "k": [k]}).values()
         assert_close(indices, order[:k])
         assert_close(values, np.take_along_axis(x, order[:k], 0))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
     with pytest.raises(gk.InputError, match=r"TopK 'y'.*more than axis 0"):
         model.run({"x": x, "k": [41]})
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import Const, assert_close, normal, parse, run_node
+from support import Const, assert_close, assert_native, normal, parse, run_node
 
 import graphkiln as gk
 
@@ -30,7 +30,7 @@ def test_fed_pads_and_axes_compile_once(target, mode):
     ]:
         x = normal(*shape)
         assert_close(model.run({"x": x, "pads": pads, "axes": axes})["y"], naive_pad(x, pads, mode, axes))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
     with pytest.raises(gk.InputError, match=r"Pad 'y'.*remove more than"):
         model.run({"x": normal(2, 2, 2), "pads": [-2, 0, -1, 0], "axes": [0, 1]})
     with pytest.raises(gk.InputError, match="Pad 'y': the index 3 is out of range"):
@@ -69,7 +69,7 @@ def test_tile_with_fed_repeats(target):
     for shape, repeats in [((2, 3), [2, 7]), ((1, 20), [3, 1]), ((2, 2), [0, 1]), ((0, 2), [2, 2])]:
         x = normal(*shape)
         assert_close(model.run({"x": x, "repeats": repeats})["y"], np.tile(x, repeats))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
 
 
 @pytest.mark.parametrize(("upper", "function"), [(1, np.triu), (0, np.tril)])

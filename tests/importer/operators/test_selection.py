@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import assert_close, normal, parse, run_node
+from support import assert_close, assert_native, normal, parse, run_node
 
 import graphkiln as gk
 
@@ -10,8 +10,7 @@ def test_non_zero_compiles_once_and_is_native(target):
     sparse = np.maximum(normal(3, 4, 37), 0)
     for x in (sparse, sparse * 0, sparse + 1, normal(2, 0, 3), np.float32([[[np.nan, -0.0]]])):
         assert_close(model.run({"x": x})["y"], np.array(np.nonzero(x)))
-    assert model.stats.compilations == 1
-    assert target == "ref" or model.stats.host_steps == 0
+    assert_native(model, target)
 
 
 @pytest.mark.parametrize("truth", [False, True])
@@ -32,7 +31,7 @@ def test_a_boolean_mask_selects_and_updates(target):
         picked, y = model.run({"x": x}).values()
         assert_close(picked, x[x > 0])
         assert_close(y, -abs(x))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
@@ -43,6 +42,6 @@ def test_compress(target, axis):
     x = normal(3, 4)
     for keep in ([True, False, True], [False], [], [False, True] + [False] * 20):
         assert_close(model.run({"x": x, "keep": keep})["y"], np.compress(keep, x, axis))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
     with pytest.raises(gk.InputError, match="Compress 'y': the index 12 is out of range"):
         model.run({"x": x, "keep": [False] * 12 + [True]})

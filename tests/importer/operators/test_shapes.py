@@ -1,14 +1,25 @@
 import numpy as np
 import pytest
-from support import Const, assert_close, node_model, normal, onnxruntime_outputs, parse, run, run_node
+from support import (
+    Const,
+    assert_close,
+    assert_native,
+    node_model,
+    normal,
+    onnxruntime_outputs,
+    parse,
+    run,
+    run_node,
+)
 
 import graphkiln as gk
 
 
 def test_shape_arithmetic_vanishes():
     graph = """(float[B, S, 12] x) => (y) {
-        shape = Shape(x)  b = Gather(shape, zero)  rows = Unsqueeze(b, first)  s = Shape<start = 1, end = -1>(x)
-        twice = Mul(s, two)  target = Concat<axis = 0>(rows, twice, rest)  y = Reshape(x, target) }"""
+        shape = Shape(x)  b = Gather(shape, zero)  rows = Unsqueeze(b, first)
+        s = Shape<start = 1, end = -1>(x)  twice = Mul(s, two)
+        target = Concat<axis = 0>(rows, twice, rest)  y = Reshape(x, target) }"""
     program = gk.parse_onnx(parse(graph, zero=0, first=[0], two=2, rest=[-1]))
     assert program.outputs[0].shape == ("B", "2*S", 6)
     assert len(str(program).splitlines()) == 3
@@ -24,7 +35,7 @@ def test_reshape_to_a_fed_shape(target):
     for asked in ([2, 3, 5], [-1, -1, 2], [-1, 5, 1], [4, 6, 0], [-2, -3, 4], [2**32, 2**32, -1]):
         with pytest.raises(gk.InputError, match="Reshape 'y'"):
             model.run({"x": x, "shape": asked})
-    assert model.stats.compilations == 1
+    assert_native(model, target)
 
 
 def test_a_shape_whose_product_wraps_around_is_refused(target):
@@ -45,7 +56,7 @@ def test_expand_to_a_fed_shape(target):
         assert_close(model.run({"x": x, "shape": shape})["y"], x * np.ones(shape, np.float32))
     with pytest.raises(gk.InputError, match=r"Expand 'y'.*cannot be broadcast"):
         model.run({"x": normal(3, 1), "shape": [1, 2, 1]})
-    assert model.stats.compilations == 1
+    assert_native(model, target)
 
 
 def test_squeeze_without_axes_compiles_once_for_each_rank(target):

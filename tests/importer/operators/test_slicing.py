@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import Const, assert_close, node_model, normal, parse, run_node
+from support import Const, assert_close, assert_native, node_model, normal, parse, run_node
 
 import graphkiln as gk
 
@@ -24,7 +24,7 @@ def test_every_fed_slice_compiles_once(target):
         x, axis = normal(*[(5, 3), (1, 5), (0, 2), (5, 21), (2, 0)][n % 5]), n // 7 % 4 - 2
         feeds = {"x": x, "start": [start], "end": [end], "axis": [axis], "step": [step]}
         assert_close(model.run(feeds)["y"], naive_slice(x, start, end, step, axis))
-    assert model.stats.compilations == 1
+    assert_native(model, target)
     with pytest.raises(gk.InputError, match="Slice 'y': a step must not be 0"):
         model.run(feeds | {"step": [0]})
 

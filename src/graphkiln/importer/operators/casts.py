@@ -41,13 +41,13 @@ def convert(b: Builder, x: Value, to: DType, saturate: bool = True, rounding: Ro
         return _to_power_of_two(b, b.map("abs", b.cast(x, FLOAT64)), saturate, rounding)
     if saturate and to.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(to).max)
-        x = b.min(b.max(b.cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32), -largest), largest)
+        x = b.clamp(b.cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32), -largest, largest)
     return b.cast(x, to)
 
 
 def _to_power_of_two(b: Builder, x: Value, saturate: bool, rounding: Rounding) -> Value:
     """The result is just an exponent: that of the float64 `x`, once its fraction has been carried in."""
-    clamped = b.min(b.max(x, 2.0**-127), 2.0**127)
+    clamped = b.clamp(x, 2.0**-127, 2.0**127)
     carry = {"down": 0, "nearest": 2**51, "up": 2**52 - 1}[rounding]
     exponent = b.sub(b.map("shr", b.add(b.bitcast(clamped, INT64), carry), 52), 1023 - 127)
     is_number = b.eq(x, x if saturate else clamped)

@@ -57,7 +57,7 @@ def pad(
 def _fold_into(b: Builder, position: Value, length: Size, mode: str) -> Value:
     """The position within an axis that stands in for one that may lie outside it."""
     if mode == "edge":
-        return b.min(b.max(position, 0), length - 1)
+        return b.clamp(position, 0, length - 1)
     if mode == "wrap":
         return b.map("rem", b.add(b.map("rem", position, length), length), length)
     period = maximum(2 * length - 2, 1)

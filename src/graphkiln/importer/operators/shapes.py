@@ -29,7 +29,7 @@ def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
     if not isinstance(given, Value):
         return given
     if not isinstance(given.op, Constant | Sizes):
-        given = b.min(b.max(b.index(given), -_FAR), _FAR)
+        given = b.clamp(b.index(given), -_FAR, _FAR)
     return b.sizes(given, -_FAR, _FAR)
 
 
