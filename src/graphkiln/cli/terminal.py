@@ -1,6 +1,7 @@
 """All that the command prints passes through here, so that text from a model cannot steer the terminal."""
 
 import sys
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -19,6 +20,12 @@ def printable(text: object) -> str:
 
 def say(text: str = "") -> None:
     print(*map(printable, text.split("\n")), sep="\n")
+
+
+def say_more(prose: str) -> None:
+    """Show a piece of running text at once. It keeps its line breaks, tabs and invisible joiners."""
+    kept = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else printable(c) for c in prose)
+    print(*kept, sep="", end="", flush=True)
 
 
 def note(text: str) -> None:

@@ -1,0 +1,49 @@
+import numpy as np
+from support import assert_close
+from support.language_model import CONTEXT, MULTI_HEAD, VOCABULARY, next_logits, write_folder
+
+import graphkiln as gk
+from graphkiln.generate.decoder import CHUNK, LEAST_CAPACITY, Decoder
+from graphkiln.generate.folder import Config
+from graphkiln.runtime.options import Options
+
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, CONTEXT).tolist()
+
+
+def follows(folder, target, ends, oracle=None):
+    decoder = Decoder(Config.read(folder), Options(target))
+    cache = decoder.empty_cache()
+    for end in ends:
+        logits = decoder.extend(cache, TOKENS[cache.length : end])
+        assert_close(logits, next_logits(oracle or folder, TOKENS[:end]), atol=2e-4)
+    assert decoder.model.stats.compilations == 1
+    assert target == "ref" or decoder.model.stats.host_steps == 0
+
+
+def test_chunks_and_a_cache_that_outgrows_its_capacity(target, tmp_path):
+    ends = [1, 2, LEAST_CAPACITY, LEAST_CAPACITY + 1, LEAST_CAPACITY + CHUNK + 9, CONTEXT]
+    follows(write_folder(tmp_path), target, ends)
+
+
+def test_a_model_that_would_evict_from_its_cache(target, tmp_path_factory):
+    window = ", local_window_size = 5"
+    evicting, keeping = (
+        write_folder(tmp_path_factory.mktemp("model"), options=options)
+        for options in (window + ", sliding_window_cache = 1", window)
+    )
+    follows(evicting, target, [3, 4, LEAST_CAPACITY, LEAST_CAPACITY + 1], keeping)
+
+
+def test_a_model_whose_cache_has_no_spare_room(target, tmp_path):
+    follows(write_folder(tmp_path, MULTI_HEAD), target, [5, 6, 9])
+
+
+def test_the_file_runs_with_explicit_pasts(target, tmp_path):
+    model = gk.compile(write_folder(tmp_path) / "model.onnx", target=target)
+    pasts = {spec.name: np.zeros((1, 2, 0, 16), np.float32) for spec in model.inputs[2:]}
+    for start, end in (0, 5), (5, 6), (6, 9):
+        feeds = {"input_ids": [TOKENS[start:end]], "attention_mask": [[1] * end]}
+        logits, *presents = model.run(feeds | pasts).values()
+        assert_close(logits[0, -1], next_logits(tmp_path, TOKENS[:end]), atol=2e-4)
+        pasts = dict(zip(pasts, presents))
+    assert model.stats.compilations == 1

@@ -1,0 +1,114 @@
+"""A tiny language model with random weights, in a folder like those of onnxruntime-genai's builder."""
+
+import itertools
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from support import normal, parse
+from support.attention import rotary_tables
+
+VOCABULARY, CONTEXT, LAYERS = 259, 600, 2
+BEGIN, TURN, END = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+)
+
+GROUP_QUERY = """
+    a@, "present.@.key", "present.@.value" = com.microsoft.GroupQueryAttention
+        <num_heads = 4, kv_num_heads = 2, do_rotary = 1 OPTIONS>
+        (qkv@, "", "", "past_key_values.@.key", "past_key_values.@.value", seqlens, total, cos, sin)
+"""
+MULTI_HEAD = """
+    q@, k@, v@ = Split<axis = 2>(qkv@, widths)
+    turned@ = com.microsoft.RotaryEmbedding(k@, position_ids, cos, sin)
+    narrow@, "present.@.key", "present.@.value" = com.microsoft.MultiHeadAttention
+        <num_heads = 2, unidirectional = 1>
+        (q@, turned@, v@, "", "", "", "past_key_values.@.key", "past_key_values.@.value")
+    a@ = Concat<axis = 2>(narrow@, narrow@)
+"""
+
+
+def _model(attention):
+    inputs = ["int64[batch,tokens] input_ids", "int64[batch,total] attention_mask"]
+    inputs += ["int64[batch,tokens] position_ids"] * ("position_ids" in attention)
+    outputs = ["float[batch,tokens,259] logits"]
+    weights = {"embedding": normal(VOCABULARY, 64), "head": normal(64, VOCABULARY) / 4, "gamma": normal(64)}
+    weights |= dict(zip(("cos", "sin"), rotary_tables(CONTEXT, 8)))
+    body = """
+        sum = ReduceSum<keepdims = 0>(attention_mask, ones)  last = Sub(sum, ones)
+        seqlens = Cast<to = 6>(last)
+        shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
+        x0 = Gather(embedding, input_ids)  h0 = SimplifiedLayerNormalization(x0, gamma)
+    """
+    for n in range(LAYERS):
+        for part in "key", "value":
+            inputs.append(f'float[batch,2,past,kv_cache_dim] "past_key_values.{n}.{part}"')
+            outputs.append(f'float[batch,2,total,kv_cache_dim] "present.{n}.{part}"')
+        weights[f"w{n}"] = normal(64, 96 if "MultiHead" in attention else 128, seed=n) / 5
+        body += f"""qkv@ = MatMul(h@, w@) {attention}
+            h{n + 1}, "", "", x{n + 1} = com.microsoft.SkipSimplifiedLayerNormalization(x@, a@, gamma)
+        """.replace("@", str(n))
+    graph = f"({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {body} logits = MatMul(h{LAYERS}, head) }}"
+    return parse(graph, one=1, ones=[1], widths=[32] * 3, **weights)
+
+
+def write_tokenizer(folder, pieces, special, merges=(), **steps):
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    added = [{"id": n, "content": token, **flags} for n, token in enumerate(special, len(pieces))]
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": "<0x00>" in vocabulary}
+    definition = {"version": "1.0", "added_tokens": added, "model": model, **steps}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
+def _write_byte_tokenizer(folder):
+    """The id of a token is the byte that it stands for, so most characters take several."""
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = itertools.count(256)
+    pieces = [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    begin, text = {"SpecialToken": {"id": "<begin>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    template = {
+        "type": "TemplateProcessing",
+        "single": [begin, text],
+        "pair": [begin, text, {"Sequence": {"id": "B", "type_id": 0}}],
+        "special_tokens": {"<begin>": {"id": "<begin>", "ids": [BEGIN], "tokens": ["<begin>"]}},
+    }
+    steps = {"pre_tokenizer": byte_level, "decoder": byte_level, "post_processor": template}
+    write_tokenizer(folder, pieces, ["<begin>", "<turn>", "<end>"], **steps)
+
+
+def write_folder(folder, attention=GROUP_QUERY, options="", **settings):
+    onnx.save(_model(attention.replace("OPTIONS", options)), folder / "model.onnx")
+    _write_byte_tokenizer(folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<begin>"}))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    model = {"context_length": CONTEXT, "vocab_size": VOCABULARY, "eos_token_id": END}
+    model["decoder"] = {"filename": "model.onnx", "head_size": 16}
+    (folder / "genai_config.json").write_text(json.dumps({"model": model | settings}))
+    return folder
+
+
+def next_logits(folder, tokens):
+    """From ONNX Runtime, which reads the whole sequence anew and so needs no cache."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    feeds = {
+        "input_ids": [tokens],
+        "attention_mask": [[1] * len(tokens)],
+        "position_ids": [[*range(len(tokens))]],
+    }
+    empty = np.zeros((1, 2, 0, 16), np.float32)
+    return session.run(["logits"], {i.name: feeds.get(i.name, empty) for i in session.get_inputs()})[0][0, -1]
+
+
+def greedy(folder, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(next_logits(folder, tokens).argmax()))
+    return tokens[len(prompt) :]
