@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 import numpy as np
 
@@ -97,7 +98,8 @@ class Slice(View):
             for start, step in zip(starts, steps)
         )
         stepped = x[(*cuts, ...)]
-        return np.broadcast_to(stepped[(*(slice(size) for size in shape), ...)], shape)
+        lengths: tuple[slice | EllipsisType, ...] = (*map(slice, shape), ...)
+        return np.broadcast_to(stepped[lengths], shape)
 
     def source_index(self, index: Index, source: Shape) -> Index:
         return tuple(start + position * step for position, start, step in zip(index, self.starts, self.steps))

@@ -3,9 +3,9 @@
 from graphkiln import ops
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, Symbol, index_symbol, typical
-from graphkiln.ir.types import INT64
+from graphkiln.ir.types import INT64, TensorType
 from graphkiln.ops.views import replaced, unflatten
-from graphkiln.planner.body import Accumulator
+from graphkiln.planner.body import Accumulator, Load
 from graphkiln.planner.fusion import loop_index, loops_in
 from graphkiln.planner.kernels import RunningFold, Sort, TiledAttention, Update
 from graphkiln.planner.layout import strides_for
@@ -60,7 +60,10 @@ def plan_sort(storage: Storage, value: Value, op: ops.ArgSort) -> Place:
     writer, place = storage.writer(value.instruction), storage.allocate(value, strides_for(value.shape))
     index, rows, step = _along(value, op.axis)
     store, keys = writer.store(place, index, Accumulator(INT64)), writer.read(value.args[0], index)
-    storage.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending)))
+    shape = (*(row.extent for row in rows), 4 * step.extent)
+    spare = storage.scratch(TensorType(INT64, shape), strides_for(shape))
+    room = Load(INT64, writer.slot(spare.buffer), spare.offset(rows), (), ())
+    storage.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending, room)))
     return place
 
 

@@ -192,6 +192,8 @@ class Sort(Sequential):
 
     keys: Node
     descending: bool
+    room: Load
+    """Where the row has four int64 for each step to itself."""
 
     @property
     def kind(self) -> str:
@@ -199,4 +201,4 @@ class Sort(Sequential):
 
     @property
     def roots(self) -> tuple[Node, ...]:
-        return self.store, self.keys
+        return self.store, self.keys, self.room

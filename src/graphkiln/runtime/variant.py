@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import loky
 import numpy as np
 
 from graphkiln.errors import InputError
@@ -10,9 +11,11 @@ from graphkiln.importer.model import sizes_of
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
+from graphkiln.passes import lower, optimize
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import inferred_outputs
 from graphkiln.targets import Executable
+from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.ref import Reference
 
 
@@ -59,4 +62,9 @@ class Variant:
 
 
 def _build(imported: Imported, signature: Signature, options: Options) -> Executable:
-    return Reference(imported.module)
+    if options.target == "ref":
+        return Reference(imported.module)
+    inputs, outputs = list(imported.shapes), [spec.name for spec in signature.outputs]
+    donations = {outputs.index(output): inputs.index(input_) for output, input_ in options.donations.items()}
+    threads = int(options.threads or loky.cpu_count())
+    return CpuExecutable(lower(optimize(imported.module)), threads, donations, options.progress)

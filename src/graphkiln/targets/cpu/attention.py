@@ -1,0 +1,218 @@
+"""The attention kernel: a block of queries meets the keys a block at a time, with a running softmax.
+
+Vectors run across queries, and both products are computed transposed:
+
+    scores[key][query]     = keys[key][depth]         @ queries[depth][query]
+    result[feature][query] += values[key][feature].T  @ weights[key][query]
+
+So keys and values are the product tile's left side, read where they lie, in any layout and never repeated
+for the heads that share them. The softmax needs no sum across lanes. Only the queries and the result are
+transposed, once each. A unit of work is one block of queries.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+from graphkiln.ir.size import Symbol, ceil_div, product, stride_of
+from graphkiln.ops.rules import integers
+from graphkiln.planner.body import Load, position
+from graphkiln.planner.kernels import TiledAttention
+from graphkiln.targets.cpu.approximations import decay, tanh
+from graphkiln.targets.cpu.arithmetic import across_lanes
+from graphkiln.targets.cpu.frame import Code, Frame
+from graphkiln.targets.cpu.function import Function
+from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
+from graphkiln.targets.cpu.registers import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
+from graphkiln.targets.cpu.scope import Scope
+from graphkiln.targets.cpu.tile import Left, multiply, tile
+
+KEY_BLOCK = 96
+
+
+def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
+    root = Scope(Frame(kernel, isa))
+    vectors = ceil_div(kernel.row.extent, isa.lanes)
+    counts = (*(loop.extent for loop in kernel.batch), ceil_div(vectors, isa.widest_tile))
+    sizes = [root.size(count) for count in counts]
+    for batch, first, stop in root.frame.runs(*sizes):
+        scope = root.at(dict(zip(kernel.batch, batch)))
+        for block in root.fn.range(first, stop):
+            start, end = ((block + n) * scope.size(vectors) // sizes[-1] for n in (0, 1))
+            _QueryBlock(kernel, scope, start, end - start).emit()
+    steps = product(counts[:-1]) * vectors * (kernel.key.extent + isa.lanes)
+    return Code(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))
+
+
+class _QueryBlock:
+    def __init__(self, kernel: TiledAttention, scope: Scope, first_vector: Reg, vectors: Reg) -> None:
+        self.kernel, self.scope, self.fn = kernel, scope, scope.fn
+        self.first_vector, self.vectors = first_vector, vectors
+        self.lanes = lanes = scope.isa.lanes
+        self.width = vectors * lanes
+        self.depth, self.features = integers([kernel.depth.extent, kernel.feature.extent])
+        self.is_windowed = (kernel.first, kernel.stop) != (position(0), position(kernel.key.extent))
+
+        def rows(count: int) -> Pointer:
+            """Room for a matrix with a column for each query."""
+            return scope.frame.scratch(F32, count * scope.isa.widest_tile * lanes)
+
+        self.padded_features = self.features + -self.features % lanes
+        self.queries, self.scores = rows(self.depth + -self.depth % lanes), rows(KEY_BLOCK)
+        self.result, self.finished = rows(self.padded_features), rows(self.padded_features)
+        self.peak, self.mass = rows(1), rows(1)
+        self.starts = scope.frame.scratch(PTR, max(lanes, TALLEST_TILE))
+
+    def emit(self) -> None:
+        first, stop = self._begin()
+        for start in self.fn.range(first, stop, KEY_BLOCK):
+            count = (stop - start).at_most(KEY_BLOCK)
+            kernel, at_start = self.kernel, self.scope.at({self.kernel.key: start})
+            keys = at_start.at({kernel.depth: 0}), kernel.keys, kernel.key, kernel.depth
+            self._multiply(*keys, count, self.depth, self.queries, self.scores, adding=False)
+            for scope, column in self._each_vector():
+                self._soften(scope, column, start, count)
+            values = at_start.at({kernel.feature: 0}), kernel.values, kernel.feature, kernel.key
+            self._multiply(*values, self.features, count, self.scores, self.result, adding=True)
+        self._finish()
+
+    def _each_vector(self) -> Iterator[tuple[Scope, Reg]]:
+        for number in self.fn.range(0, self.vectors):
+            yield (
+                self.scope.vector(self.kernel.row, self.lanes, self.first_vector + number),
+                number * self.lanes,
+            )
+
+    def _cell(self, matrix: Pointer, row: Int, column: Reg) -> Pointer:
+        return matrix + (self.width * row + column)
+
+    def _begin(self) -> tuple[Reg, Reg]:
+        """Transpose the queries and clear the sums. Returns the range of keys that any of them sees."""
+        kernel, fn, lanes = self.kernel, self.fn, self.lanes
+        keys, last_row = self.scope.size(kernel.key.extent), self.scope.size(kernel.row.extent - 1)
+        first, stop = fn.variable(keys), fn.variable(0)
+        for scope, column in self._each_vector():
+            for lane in fn.range(0, lanes):
+                row = (column + lane + self.first_vector * lanes).at_most(last_row)
+                self.starts[lane] = (
+                    self.scope.at({kernel.row: row, kernel.depth: 0}).pointer(kernel.queries)[0].address
+                )
+            fn.run(_transpose(lanes), self.starts, self.depth, self.queries + column, self.width)
+            for feature in fn.range(0, self.features):
+                self._cell(self.result, feature, column).store(fn.constant(0, F32.times(lanes)))
+            sink = scope.value(kernel.sink).spread(lanes)
+            (self.peak + column).store(sink)
+            (self.mass + column).store(decay(sink - _finite_or_zero(sink)))
+            low, high = scope.value(kernel.first), scope.value(kernel.stop)
+            if scope.active is not None:
+                low, high = scope.active.select(low, keys), scope.active.select(high, 0)
+            first.value = first.value.at_most(across_lanes("min", low))
+            stop.value = stop.value.at_least(across_lanes("max", high))
+        return first.value.at_least(0), stop.value.at_most(keys)
+
+    def _multiply(
+        self,
+        scope: Scope,
+        left: Load,
+        down: Symbol,
+        along: Symbol,
+        rows: Int,
+        length: Int,
+        right: Pointer,
+        sums: Pointer,
+        adding: bool,
+    ) -> None:
+        """Multiply a matrix in memory, which starts where `scope` is, by one with a column a query."""
+        fn, isa = self.fn, scope.isa
+        routine, height = fn.address_of(tile(isa, F32, 1)), fn.integer(isa.tile_height(1))
+        for vectors in range(2, isa.widest_tile + 1):
+            routine = self.vectors.eq(vectors).select(fn.address_of(tile(isa, F32, vectors)), routine)
+            height = self.vectors.eq(vectors).select(isa.tile_height(vectors), height)
+        row_stride, stride = (scope.size(stride_of(left.offset, loop) or 0) for loop in (down, along))
+        corner, _ = scope.pointer(left)
+        for top in fn.range(0, rows, height):
+            for row in range(TALLEST_TILE):
+                self.starts[row] = (corner + (top + row) * row_stride).address
+            part = Left(self.starts, height.at_most(rows - top), 1, length, stride)
+            multiply(routine, part, right, sums + top * self.width, fn.constant(adding, BIT))
+
+    def _soften(self, scope: Scope, column: Reg, start: Reg, count: Reg) -> None:
+        """Turn a block of scores into weights, and rescale what was summed under a lower peak."""
+        kernel, fn, lanes, op = self.kernel, self.fn, self.lanes, self.kernel.op
+        window = (
+            scope.value(edge).at_least(start).at_most(start + count) for edge in (kernel.first, kernel.stop)
+        )
+        first, stop = ((edge - start).to(I32) for edge in window)
+        old_peak = (self.peak + column).load(lanes)
+        peak = fn.variable(old_peak)
+        for key in fn.range(0, count):
+            cell = self._cell(self.scores, key, column)
+            score, scale = cell.load(lanes), op.scale
+            if op.softcap:
+                score, scale = tanh(score * (scale / op.softcap)), op.softcap
+            score = score.times_plus(scale, scope.at({kernel.key: start + key}).value(kernel.bias))
+            if self.is_windowed:
+                score = ((first <= key.to(I32)) & (stop > key.to(I32))).select(score, -math.inf)
+            cell.store(score)
+            peak.value = peak.value.at_least(score)  # A NaN is lost here, but not from the mass.
+
+        level = _finite_or_zero(peak.value)
+        shrink = decay(old_peak - level)
+        mass = fn.variable(shrink.like(0))
+        for key in fn.range(0, count):
+            cell = self._cell(self.scores, key, column)
+            weight = decay(cell.load(lanes) - level)
+            cell.store(weight)
+            mass.value += weight
+        (self.peak + column).store(peak.value)
+        (self.mass + column).store(shrink.times_plus((self.mass + column).load(lanes), mass.value))
+        with fn.when(old_peak.ne(-math.inf).any()):
+            self._scale_result(column, shrink)
+
+    def _scale_result(self, column: Reg, factor: Reg, kept: Reg | None = None) -> None:
+        for feature in self.fn.range(0, self.features):
+            cell = self._cell(self.result, feature, column)
+            scaled = cell.load(self.lanes) * factor
+            cell.store(scaled if kept is None else kept.select(scaled, 0))
+
+    def _finish(self) -> None:
+        kernel, fn, lanes = self.kernel, self.fn, self.lanes
+        for _, column in self._each_vector():
+            mass = (self.mass + column).load(lanes)
+            kept = {"never": None, "masked": mass.ne(0), "undefined": mass > 0}[kernel.op.zero_rows]
+            self._scale_result(column, 1 / mass, kept)
+        for feature in fn.range(0, self.features, lanes):
+            for lane in fn.range(0, lanes):
+                self.starts[lane] = (self.result + (feature + lane) * self.width).address
+            fn.run(_transpose(lanes), self.starts, self.width, self.finished + feature, self.padded_features)
+        top = self.first_vector * lanes
+        for row in fn.range(top, (top + self.width).at_most(self.scope.size(kernel.row.extent))):
+            line = self.finished + (row - top) * self.padded_features
+            query = self.scope.at({kernel.row: row})
+            for scope in query.vectors(kernel.feature, lanes, 0, self.padded_features // lanes):
+                scope.write(kernel.store, (line + scope.first(kernel.feature)).load(lanes))
+
+
+def _finite_or_zero(peak: Reg) -> Reg:
+    """What to subtract from scores. While they are all -inf, subtracting their peak would give NaN."""
+    return peak.eq(-math.inf).select(0, peak)
+
+
+@cache
+def _transpose(lanes: int) -> Function:
+    """Reads `count` floats from each of `lanes` addresses, and writes them as the columns of a matrix."""
+    fn = Function("transpose", [PTR, I64, PTR, I64])
+    starts, count, target, pitch = fn.parameters
+    half = lanes // 2
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+    for first in fn.range(0, count, lanes):
+        inside = fn.vector(range(lanes), I32) < (count - first).to(I32)
+        rows = [
+            (starts.pointing_at(PTR)[n].pointing_at(F32) + first).load(lanes, inside) for n in range(lanes)
+        ]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:])
+            rows = [a.shuffle([at + side for at in zipped], b) for a, b in pairs for side in (0, half)]
+        for number, row in enumerate(rows):
+            (target.pointing_at(F32) + (first + number) * pitch).store(row)
+    return fn

@@ -1,0 +1,88 @@
+"""What all kernels share: how they are called, how they divide their work, and how they report a fault.
+
+    void kernel(int64 *registers, int64 *operands, int64 begin, int64 end, byte *scratch)
+
+`operands` lists the tape's registers that hold the kernel's sizes, and then its buffers. The work is cut
+into units, and a call does those from `begin` up to `end`. A unit's result never depends on which other
+units are in the call, so any number of threads gives the same bits.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from graphkiln.ir.size import Size, Symbol
+from graphkiln.planner.body import Load, Store, walk
+from graphkiln.planner.kernels import Kernel
+from graphkiln.targets.cpu.elements import stored_type
+from graphkiln.targets.cpu.function import Function
+from graphkiln.targets.cpu.isa import Isa
+from graphkiln.targets.cpu.memory import CACHE_LINE
+from graphkiln.targets.cpu.registers import I64, PTR, U8, Int, Pointer, Reg, Type
+
+SCRATCH_BYTES = 1 << 20
+"""Each thread has this much to itself."""
+
+FAULT_REGISTERS = range(3)
+"""The first kernel that meets a bad index leaves here its check's number plus 1, the index and the length."""
+
+
+@dataclass(frozen=True)
+class Code:
+    function: Function
+    units: Size
+    work: Size
+    """Roughly how many vector instructions all the units take."""
+
+
+class Frame:
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        self.isa = isa
+        self.fn = Function(kernel.kind, [PTR, PTR, I64, I64, PTR])
+        registers, operands, self.begin, self.end, scratch = self.fn.parameters
+        self._registers = registers.pointing_at(I64)
+        self._scratch, self._scratch_used = scratch.pointing_at(U8), 0
+
+        def operand(number: int) -> Reg:
+            return self._registers[operands.pointing_at(I64)[number]]
+
+        self.sizes: dict[Symbol, Reg] = {symbol: operand(n) for n, symbol in enumerate(kernel.symbols)}
+        self.buffers: dict[int, Pointer] = {}
+        for node in walk(*kernel.roots):
+            if isinstance(node, Load | Store) and node.slot not in self.buffers:
+                address = operand(len(self.sizes) + node.slot).bits_as(PTR)
+                is_input = node.slot != kernel.store.slot
+                self.buffers[node.slot] = Pointer(address, stored_type(node.dtype), constant=is_input)
+
+    def scratch(self, element: Type, count: int) -> Pointer:
+        start = self._scratch_used + -self._scratch_used % CACHE_LINE
+        self._scratch_used = start + count * element.bits // 8
+        assert self._scratch_used <= SCRATCH_BYTES
+        return (self._scratch + start).cast(element)
+
+    def report_fault(self, check: int, index: Reg, length: Reg) -> None:
+        with self.fn.when(self._registers.swap_if(0, check + 1)):
+            self._registers[1], self._registers[2] = index, length
+
+    def runs(self, *counts: Int) -> Iterator[tuple[list[Reg], Reg, Reg]]:
+        """Walk this call's units, which are the cells of an array of this shape.
+
+        Yields the position along each axis but the last, and the range to do along the last.
+        """
+        fn, (*outer, length) = self.fn, counts
+        if not outer:
+            yield [], self.begin, self.end
+            return
+        first, left = fn.variable(self.begin % length), fn.variable(self.end - self.begin)
+        rest, digits = self.begin // length, []
+        for count in reversed(outer):
+            digits.append(fn.variable(rest % count))
+            rest //= count
+        with fn.repeat() as leave_if:
+            stop = (first.value + left.value).at_most(length)
+            yield [digit.value for digit in reversed(digits)], first.value, stop
+            left.value -= stop - first.value
+            leave_if(left.value <= 0)
+            first.value, carry = 0, fn.integer(1)
+            for digit, count in zip(digits, reversed(outer)):
+                wraps = (digit.value + carry).eq(count)
+                digit.value, carry = wraps.select(0, digit.value + carry), wraps.to(I64)

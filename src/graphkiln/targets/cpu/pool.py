@@ -1,0 +1,210 @@
+"""The native threads that share out a kernel's units. All that is particular to POSIX is here.
+
+A launch cuts the units into tasks, and deals each thread a run of them. A thread takes its own from the
+front, so that it meets the same part of a tensor in one kernel after another. Then it takes others' from the
+back, so that a slow or sleeping thread holds nobody up. The caller is thread 0.
+"""
+
+import ctypes
+import os
+import threading
+import time
+from enum import IntEnum
+from functools import cache
+
+from graphkiln.targets.cpu.frame import SCRATCH_BYTES
+from graphkiln.targets.cpu.function import Function
+from graphkiln.targets.cpu.isa import ISAS
+from graphkiln.targets.cpu.memory import CACHE_LINE
+from graphkiln.targets.cpu.registers import I32, I64, PTR, Pointer, Reg
+
+MOST_THREADS = 256
+TASKS_PER_THREAD = 8
+SMALLEST_TASK = 3000
+"""In vector instructions. Handing over less work than this takes longer than doing it."""
+SPIN_NANOSECONDS = 2_000_000
+
+
+class Job(IntEnum):
+    """The int64 fields at the start of the pool. Those that change often have cache lines to themselves."""
+
+    KERNEL, REGISTERS, OPERANDS, UNITS, TASKS, THREADS = range(6)
+    DONE = 16
+    BUSY = 32
+    SEATS = 48
+
+
+class Seat(IntEnum):
+    """The fields that each thread has, after those of the job."""
+
+    TASKS = 0
+    """The next task in the low half, and the end of the run in the high half."""
+    ROUND = 1
+    ASLEEP = 16
+    POOL, NUMBER, SCRATCH = range(17, 20)
+    MUTEX = 32
+    CONDITION = 48
+    SIZE = 64
+
+
+def now(fn: Function) -> Reg:
+    """In nanoseconds."""
+    parts = fn.array(I64, 2)
+    fn.call("clock_gettime", I32, fn.constant(time.CLOCK_MONOTONIC, I32), parts)
+    return parts[0] * 10**9 + parts[1]
+
+
+def _seat(pool: Pointer, number: Reg) -> Pointer:
+    return pool + (number * Seat.SIZE + Job.SEATS)
+
+
+def _pause(fn: Function) -> None:
+    if ISAS[-1].llvm_cpu == "x86-64":
+        fn.run("llvm.x86.sse2.pause")
+
+
+@cache
+def _take_tasks() -> Function:
+    """Runs tasks until there are none left to claim.
+
+    The job is read only after a claim. It cannot change then, since its launch waits for that task.
+    """
+    fn = Function("take_tasks", [PTR, I64, PTR])
+    address, me, scratch = fn.parameters
+    pool, done = address.pointing_at(I64), fn.variable(0)
+    threads = (pool + Job.THREADS).read_shared()
+    for distance in fn.range(0, threads):
+        run, is_mine = _seat(pool, (me + distance) % threads) + Seat.TASKS, distance.eq(0)
+        with fn.repeat() as leave_if:
+            seen = run.read_shared()
+            first, stop = seen & 0xFFFFFFFF, seen >> 32
+            leave_if(first >= stop)
+            with fn.when(run.swap_if(seen, seen + is_mine.select(1, -(1 << 32)))):
+                task = is_mine.select(first, stop - 1)
+                share, extra = pool[Job.UNITS] // pool[Job.TASKS], pool[Job.UNITS] % pool[Job.TASKS]
+                begin, end = (n * share + n * extra // pool[Job.TASKS] for n in (task, task + 1))
+                kernel, *tables = (pool[n].bits_as(PTR) for n in (Job.KERNEL, Job.REGISTERS, Job.OPERANDS))
+                fn.run(kernel, *tables, begin, end, scratch)
+                done.value += 1
+    with fn.when(done.value > 0):
+        (pool + Job.DONE).add_shared(done.value)
+    return fn
+
+
+@cache
+def worker() -> Function:
+    """Waits for each new round: at first by spinning, which answers quickly, and then asleep."""
+    fn = Function("worker", [PTR])
+    seat = fn.parameters[0].pointing_at(I64)
+    rounds, mutex, seen = seat + Seat.ROUND, seat + Seat.MUTEX, fn.variable(0)
+    with fn.repeat():
+        deadline = now(fn) + SPIN_NANOSECONDS
+        with fn.repeat() as leave_if:
+            for _ in fn.range(0, 64):
+                leave_if(rounds.read_shared().ne(seen.value))
+                _pause(fn)
+            with fn.when(now(fn) > deadline):
+                fn.call("pthread_mutex_lock", I32, mutex)
+                (seat + Seat.ASLEEP).publish(1, "seq_cst")
+                with fn.repeat() as wake_if:
+                    wake_if(rounds.read_shared().ne(seen.value))
+                    fn.call("pthread_cond_wait", I32, seat + Seat.CONDITION, mutex)
+                (seat + Seat.ASLEEP).publish(0)
+                fn.call("pthread_mutex_unlock", I32, mutex)
+        seen.value = rounds.read_shared()
+        fn.run(
+            _take_tasks(), seat[Seat.POOL].bits_as(PTR), seat[Seat.NUMBER], seat[Seat.SCRATCH].bits_as(PTR)
+        )
+    return fn
+
+
+def launch(
+    pool: Pointer,
+    threads: Reg,
+    kernel: Reg,
+    registers: Pointer,
+    operands: Pointer,
+    units: Reg,
+    work: Reg,
+    scratch: Reg,
+) -> None:
+    """Emit code that runs a kernel. If another caller has the pool, this one does its work alone."""
+    fn = pool.fn
+    tasks = (work // SMALLEST_TASK).at_most(units).at_most(threads * TASKS_PER_THREAD)
+    threads = threads.at_most(tasks)
+    is_shared = fn.variable(threads > 1)
+    with fn.when(is_shared.value):
+        is_shared.value = (pool + Job.BUSY).swap_if(0, 1)
+    with fn.when(~is_shared.value):
+        fn.run(kernel, registers, operands, 0, units, scratch)
+    with fn.when(is_shared.value):
+        tasks -= tasks % threads
+        pool[Job.KERNEL], pool[Job.UNITS], pool[Job.TASKS] = kernel.bits_as(I64), units, tasks
+        pool[Job.REGISTERS], pool[Job.OPERANDS] = (
+            registers.address.bits_as(I64),
+            operands.address.bits_as(I64),
+        )
+        (pool + Job.THREADS).publish(threads)
+        (pool + Job.DONE).publish(0)
+        for number in fn.range(0, threads):
+            first, stop = (n * (tasks // threads) for n in (number, number + 1))
+            _deal(_seat(pool, number), stop << 32 | first)
+        fn.run(_take_tasks(), pool, 0, scratch)
+        with fn.repeat() as leave_if:
+            for _ in fn.range(0, 4096):
+                leave_if((pool + Job.DONE).read_shared().eq(tasks))
+                _pause(fn)
+            fn.call("sched_yield", I32)  # The thread that has the last task may be waiting for this core.
+        (pool + Job.BUSY).publish(0)
+
+
+def _deal(seat: Pointer, tasks: Reg) -> None:
+    fn = seat.fn
+    (seat + Seat.TASKS).publish(tasks)
+    (seat + Seat.ROUND).add_shared(1)
+    with fn.when((seat + Seat.ASLEEP).read_shared().ne(0)):
+        fn.call("pthread_mutex_lock", I32, seat + Seat.MUTEX)
+        fn.call("pthread_mutex_unlock", I32, seat + Seat.MUTEX)
+        fn.call("pthread_cond_signal", I32, seat + Seat.CONDITION)
+
+
+class Pool:
+    """The one pool of a process. Its threads and its memory last until the process ends."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        self._libc.aligned_alloc.restype = ctypes.c_void_p
+        self._fields = (ctypes.c_int64 * (Job.SEATS + MOST_THREADS * Seat.SIZE)).from_address(
+            self._libc.aligned_alloc(2 * CACHE_LINE, 8 * (Job.SEATS + MOST_THREADS * Seat.SIZE))
+        )
+        self.address = ctypes.addressof(self._fields)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # A child has none of its parent's threads.
+
+    def _reset(self) -> None:
+        ctypes.memset(self._fields, 0, ctypes.sizeof(self._fields))
+        self._lock = threading.Lock()
+        self.threads = 1
+
+    def grow(self, threads: int, worker_address: int) -> None:
+        """If the system refuses a thread, its tasks fall to the others."""
+        with self._lock:
+            for number in range(self.threads, threads):
+                seat = Job.SEATS + number * Seat.SIZE
+                own, mutex, condition = (
+                    ctypes.byref(self._fields, 8 * (seat + n)) for n in (0, Seat.MUTEX, Seat.CONDITION)
+                )
+                scratch = self._libc.aligned_alloc(CACHE_LINE, SCRATCH_BYTES)
+                self._fields[seat + Seat.POOL : seat + Seat.SCRATCH + 1] = [
+                    self.address,
+                    number,
+                    scratch or 0,
+                ]
+                self._libc.pthread_mutex_init(mutex, None)
+                self._libc.pthread_cond_init(condition, None)
+                if scratch:
+                    handle = ctypes.c_void_p()
+                    self._libc.pthread_create(
+                        ctypes.byref(handle), None, ctypes.c_void_p(worker_address), own
+                    )
+            self.threads = max(self.threads, threads)

@@ -1,0 +1,125 @@
+"""The kernel for matrix products and convolutions.
+
+    for each block of rows                  the left side's block stays in cache
+      for each panel of columns             a panel of weights is read from memory once
+        for each slab of the depth          a slab of the panel stays in the second cache
+          for each tile in the block
+            multiply, while fetching a share of the next slab
+            after the last slab, run the epilogue on the tile's sums
+
+A unit of work is one tile of one panel.
+"""
+
+from collections.abc import Iterator
+
+from graphkiln.ir.size import Size, ceil_div, clamp, floor_div, index_symbol, maximum, product, stride_of
+from graphkiln.ops.views import unflatten
+from graphkiln.planner.body import Accumulator
+from graphkiln.planner.kernels import Product, volume
+from graphkiln.targets.cpu.elements import stored_type
+from graphkiln.targets.cpu.frame import Code, Frame
+from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
+from graphkiln.targets.cpu.registers import PTR, U8, Int, Pointer, Reg
+from graphkiln.targets.cpu.scope import Scope
+from graphkiln.targets.cpu.tile import Left, multiply, tile
+
+BLOCK_TILES = 40
+SLAB_DEPTH = 1024
+SLAB_TAPS = 64
+STREAM_AHEAD = 4096
+"""How many bytes ahead to prefetch weights that are used just once."""
+
+
+def emit_product(kernel: Product, isa: Isa) -> Code:
+    return _Product(kernel, isa).emit()
+
+
+def _even_share(count: Size, most: Size) -> Size:
+    """The size of the parts when `count` is cut evenly into as few as can be, none above `most`."""
+    count = maximum(count, 1)
+    return ceil_div(count, ceil_div(count, most))
+
+
+class _Product:
+    def __init__(self, kernel: Product, isa: Isa) -> None:
+        self.kernel, self.frame = kernel, Frame(kernel, isa)
+        self.fn, self.root = self.frame.fn, Scope(self.frame)
+        self.element = stored_type(kernel.left.dtype)
+        self.row_bytes = kernel.panel * self.element.bits // 8
+        self.vectors = self.row_bytes // isa.vector_bytes
+        self.height = isa.tile_height(self.vectors)
+
+        tiles = ceil_div(kernel.row.extent, self.height)
+        self.blocks, self.block_tiles = ceil_div(tiles, BLOCK_TILES), _even_share(tiles, BLOCK_TILES)
+        *self.taps, self.channel = kernel.depth
+        self.slab_length = _even_share(self.channel.extent, SLAB_DEPTH)
+        most_taps = clamp(floor_div(SLAB_DEPTH, maximum(self.channel.extent, 1)), 1, SLAB_TAPS)
+        self.slab_taps = _even_share(volume(*self.taps), most_taps)
+        self.is_one_slab = (self.slab_taps, self.slab_length) == (volume(*self.taps), self.channel.extent)
+
+        self.sums = self.frame.scratch(self.element, BLOCK_TILES * self.height * kernel.panel)
+        self.starts = self.frame.scratch(PTR, SLAB_TAPS * TALLEST_TILE)
+
+    def emit(self) -> Code:
+        kernel, root = self.kernel, self.root
+        panels = ceil_div(kernel.column.extent, kernel.panel)
+        counts = (*(loop.extent for loop in kernel.batch), self.blocks, panels, self.block_tiles)
+        sizes = [root.size(count) for count in counts]
+        for (*batch, block, panel), first, stop in self.frame.runs(*sizes):
+            scope = root.at(dict(zip(kernel.batch, batch)))
+            self._tiles(scope, panel, block * sizes[-1] + first, stop - first)
+        # Reading a weight from memory takes about as long as multiplying it by several rows.
+        steps = volume(*kernel.batch, *kernel.depth) * panels * self.vectors
+        return Code(self.fn, product(counts), (steps + 1) * (kernel.row.extent + 4))
+
+    def _tiles(self, scope: Scope, panel: Reg, first_tile: Reg, count: Reg) -> None:
+        kernel, fn = self.kernel, self.fn
+        rows, tiles = scope.size(kernel.row.extent), scope.size(self.blocks * self.block_tiles)
+        channels, depth = scope.size(self.channel.extent), scope.size(volume(*kernel.depth))
+        routine = fn.address_of(tile(scope.isa, self.element, self.vectors))
+        weights = scope.pointer(kernel.right)[0] + panel * depth * kernel.panel
+        pace = (self.row_bytes + count - 1) // count
+        for tap, taps, channel, length in self._slabs(scope):
+            done, steps = tap * channels + channel, taps * length
+            slab = weights + done * kernel.panel
+            following = slab.cast(U8) + count.eq(1).select(STREAM_AHEAD, steps * self.row_bytes)
+            for number in fn.range(0, count):
+                # Rows are spread evenly, so that no tile has too few sums to keep the processor busy.
+                top, bottom = ((first_tile + number + n) * rows // tiles for n in (0, 1))
+                self._find_rows(scope.at({self.channel: channel}), top, tap, taps)
+                stride = stride_of(kernel.left.offset, self.channel)
+                assert stride is not None
+                left = Left(self.starts, bottom - top, taps, length, scope.size(stride))
+                sums = self.sums if self.is_one_slab else self.sums + number * (self.height * kernel.panel)
+                multiply(routine, left, slab, sums, done > 0, (following + number * steps * pace, pace))
+                with fn.when(done + steps >= depth):
+                    self._epilogue(scope, panel, top, bottom, sums)
+
+    def _slabs(self, scope: Scope) -> Iterator[tuple[Reg, Reg, Reg, Reg]]:
+        """Several whole taps, or a part of one. Even an empty depth has a slab, which zeroes the sums."""
+        taps, channels = scope.size(volume(*self.taps)), scope.size(self.channel.extent)
+        slab_taps, slab_length = scope.size(self.slab_taps), scope.size(self.slab_length)
+        for tap in self.fn.range(0, taps.at_least(1), slab_taps):
+            for channel in self.fn.range(0, channels.at_least(1), slab_length):
+                yield tap, slab_taps.at_most(taps - tap), channel, slab_length.at_most(channels - channel)
+
+    def _find_rows(self, scope: Scope, top: Reg, first_tap: Reg, taps: Int) -> None:
+        """Note where each row of a tile starts for each tap. A row in the padding reads zeros."""
+        left, flat = self.kernel.left, index_symbol("tap", volume(*self.taps))
+        for row in self.fn.range(0, self.height):
+            pixel = scope.at({self.kernel.row: top + row})
+            for number in self.fn.range(0, taps):
+                counted = pixel.at({flat: first_tap + number})
+                positions = unflatten(flat, tuple(tap.extent for tap in self.taps))
+                tap = counted.at({loop: counted.size(at) for loop, at in zip(self.taps, positions)})
+                start, inside = tap.pointer(left)[0], tap.holds(left.mask)
+                self.starts[number * TALLEST_TILE + row] = (
+                    start if inside is None else start.or_zeros(inside)
+                ).address
+
+    def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
+        kernel = self.kernel
+        for columns in scope.vectors(kernel.column, kernel.panel, panel, panel + 1):
+            for row in self.fn.range(top, bottom):
+                total = (sums + (row - top) * kernel.panel).load(kernel.panel)
+                columns.at({kernel.row: row}).at({Accumulator(kernel.left.dtype): total}).write(kernel.store)

@@ -1,0 +1,101 @@
+"""Kernels whose steps must be taken in order: scatters, running folds and sorts."""
+
+from functools import cache
+
+from graphkiln.ir.size import stride_of
+from graphkiln.ops.reductions import identity_of
+from graphkiln.planner.kernels import RunningFold, Sequential, Sort, Update, volume
+from graphkiln.targets.cpu.arithmetic import apply
+from graphkiln.targets.cpu.elements import register_type, rounded
+from graphkiln.targets.cpu.frame import Code, Frame
+from graphkiln.targets.cpu.function import Function
+from graphkiln.targets.cpu.isa import Isa
+from graphkiln.targets.cpu.nest import each_row, row_units
+from graphkiln.targets.cpu.registers import F64, I64, PTR, U64, Reg
+from graphkiln.targets.cpu.scope import Scope
+
+STEP_WORK = 4
+SORT_WORK = 100
+
+
+def _lanes(kernel: Sequential, isa: Isa) -> int:
+    """Rows share a vector if they lie side by side."""
+    return isa.lanes if kernel.rows and stride_of(kernel.store.offset, kernel.rows[-1]) == 1 else 1
+
+
+def _code(root: Scope, kernel: Sequential, lanes: int, work: int) -> Code:
+    units = row_units(kernel.rows, lanes)
+    return Code(root.fn, units, units * volume(*kernel.steps) * work)
+
+
+def emit_update(kernel: Update, isa: Isa) -> Code:
+    root, lanes, store = Scope(Frame(kernel, isa)), _lanes(kernel, isa), kernel.store
+    for row in each_row(root, kernel.rows, lanes):
+        for step in row.nest(kernel.steps):
+            value = step.value(store.value)
+            if kernel.combine:
+                not_empty = tuple(symbol.extent - 1 for symbol in store.binds)
+                value = apply(kernel.combine, step.read(store, not_empty), value)
+            step.write(store, value)
+    return _code(root, kernel, lanes, STEP_WORK)
+
+
+def emit_running_fold(kernel: RunningFold, isa: Isa) -> Code:
+    root, lanes, store = Scope(Frame(kernel, isa)), _lanes(kernel, isa), kernel.store
+    identity = root.fn.constant(identity_of(kernel.combine, store.dtype), register_type(store.dtype))
+    for row in each_row(root, kernel.rows, lanes):
+        total = root.fn.variable(identity.spread(lanes))
+        for step in row.nest(kernel.steps):
+            total.value = rounded(
+                apply(kernel.combine, total.value, step.value(store.value)), store.dtype, isa
+            )
+            step.write(store, total.value)
+    return _code(root, kernel, lanes, STEP_WORK)
+
+
+def emit_sort(kernel: Sort, isa: Isa) -> Code:
+    root, (loop,) = Scope(Frame(kernel, isa)), kernel.steps
+    for row in each_row(root, kernel.rows, 1):
+        pairs, _ = row.pointer(kernel.room)
+        pairs.constant = False
+        for step in row.nest(kernel.steps):
+            key, position = _as_ordered_integer(step.value(kernel.keys)), step.size(loop)
+            pairs[2 * position], pairs[2 * position + 1] = ~key if kernel.descending else key, position
+        ordered = root.fn.call(_merge_sort(), PTR, pairs, row.size(loop.extent)).pointing_at(I64)
+        for step in row.nest(kernel.steps):
+            step.write(kernel.store, ordered[2 * step.size(loop) + 1])
+    return _code(root, kernel, 1, SORT_WORK)
+
+
+def _as_ordered_integer(key: Reg) -> Reg:
+    """An int64 that sorts as the key does. The two zeros are equal, and NaN comes last."""
+    if key.type.kind != "float":
+        return key.to(I64) ^ (-(2**63) if key.type == U64 else 0)
+    magnitude = abs(key).to(F64).bits_as(I64)
+    return key.ne(key).select(2**63 - 1, (key < 0).select(-magnitude, magnitude))
+
+
+@cache
+def _merge_sort() -> Function:
+    """Sorts `count` pairs by their first halves. It needs as much room again, and says where they end."""
+    fn = Function("merge_sort", [PTR, I64], PTR)
+    address, count = fn.parameters
+    filled, spare = fn.variable(address), fn.variable((address.pointing_at(I64) + 2 * count).address)
+    width = fn.variable(1)
+    with fn.repeat() as leave_if:
+        leave_if(width.value >= count)
+        source, target = filled.value.pointing_at(I64), spare.value.pointing_at(I64)
+        for start in fn.range(0, count, 2 * width.value):
+            middle, stop = (start + width.value).at_most(count), (start + 2 * width.value).at_most(count)
+            left, right = fn.variable(start), fn.variable(middle)
+            for position in fn.range(start, stop):
+                is_lower = source[2 * right.value.at_most(stop - 1)] < source[2 * left.value]
+                from_right = (right.value < stop) & ((left.value >= middle) | is_lower)
+                chosen = source + 2 * from_right.select(right.value, left.value)
+                (target + 2 * position).store(chosen.load(2))
+                right.value += from_right.to(I64)
+                left.value += (~from_right).to(I64)
+        filled.value, spare.value = spare.value, filled.value
+        width.value *= 2
+    fn.finish(filled.value)
+    return fn
