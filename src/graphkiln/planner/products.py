@@ -108,7 +108,7 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
         place = storage.write(padded, lambda strides: storage.scratch(padded.type, strides))
         buffer, mask = place.buffer, ()
         offset = place.offset((*index[:2], *source(pixel, [0] * len(pixel))))
-        depth = sorted((loop for loop in depth if loop.extent != 1), key=lambda loop: -step_of(offset, loop))
+        depth.sort(key=lambda loop: (loop.extent != 1, -step_of(offset, loop)))
     elif stride_of(offset, channel) != 1 and channels != 1:
         place = storage.copy(x, channels_last(x.shape))
         buffer, offset = place.buffer, place.offset(index)
