@@ -3,13 +3,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format clean
+.PHONY: demo test bench lint format clean
 
 demo: .venv/has-llm
 	$(BIN)/python examples/search.py
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+bench: .venv/has-bench .venv/has-export
+	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
+	$(BIN)/python -m benchmarks.models
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,41 @@
+"""Each engine as a function that loads a model, and returns a call that runs it on fixed feeds."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+Feeds = Mapping[str, np.ndarray]
+Call = Callable[[], list[np.ndarray]]
+
+
+def graphkiln(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
+    import graphkiln as gk
+
+    compiled = gk.compile(model, threads=threads)
+    return lambda: list(compiled.run(feeds).values())
+
+
+def onnxruntime(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)
+
+
+def openvino(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
+    """It is given the shapes of the feeds, and held to float32, which it would otherwise leave by itself."""
+    import openvino as ov
+
+    core = ov.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in feeds.items()})
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda: list(request.infer(dict(feeds), share_inputs=True).values())

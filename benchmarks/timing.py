@@ -1,0 +1,70 @@
+"""Times rivals fairly on a machine whose speed drifts, and prints the results."""
+
+import argparse
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.targets.cpu.isa import chosen_isa
+
+PAUSE = 0.15
+"""Long enough for one rival's spinning threads to fall asleep before the next one starts."""
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--threads", type=int, default=2)
+    arguments.add_argument("--rounds", type=int, default=7)
+    return arguments
+
+
+def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.3) -> dict[str, float]:
+    """The median seconds of a call. In each round every rival has a turn, whose first call is not counted."""
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, call in rivals.items():
+            time.sleep(PAUSE)
+            call()
+            times, end = [], time.perf_counter() + turn
+            while len(times) < 2 or time.perf_counter() < end:
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+            samples[name].append(statistics.median(times))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def check(
+    name: str, outputs: Iterable[np.ndarray], expected: Iterable[np.ndarray], tolerance: float
+) -> float:
+    """The largest relative L2 error among the outputs. A wrong answer is not worth timing."""
+    errors = []
+    for output, reference in zip(outputs, expected, strict=True):
+        if output.shape != reference.shape:
+            raise SystemExit(f"{name}: an output has the shape {output.shape}, not {reference.shape}")
+        wide = reference.astype(np.float64)
+        errors.append(np.linalg.norm(output - wide) / np.linalg.norm(wide))
+    if not np.max(errors) <= tolerance:
+        raise SystemExit(f"{name}: the relative error is {np.max(errors):.1e}, above {tolerance:.0e}")
+    return float(np.max(errors))
+
+
+def describe_machine(threads: int) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, {chosen_isa().name}, {threads} threads"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In Markdown, a row at a time."""
+    print(f"| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:#.3g}".rstrip(".") if seconds < 0.1 else f"{seconds * 1e3:.0f}"
