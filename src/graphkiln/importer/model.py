@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+
 from graphkiln.importer.graph import GraphImporter
 from graphkiln.importer.signature import TensorSpec
 from graphkiln.importer.source import Source
@@ -11,9 +13,10 @@ from graphkiln.ir.condition import equal
 from graphkiln.ir.facts import Example, Facts, FeedsNeeded, SizeConflict
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.size import Shape, Size, Symbol
-from graphkiln.ir.types import UINT64, Array, TensorType
+from graphkiln.ir.types import UINT64, Array, BoxType, TensorType
 from graphkiln.ops import Builder
 from graphkiln.ops.recorder import Context
+from graphkiln.ops.sequences import Ranks
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,7 @@ def import_model(
         if facts.possible(equal(symbol, namesake)):
             facts.assume(equal(symbol, namesake))
     b = Builder(Context(facts))
-    values = {}
-    for spec in inputs:
-        assert spec.dtype is not None
-        values[spec.name] = b.input(spec.name, TensorType(spec.dtype, shapes[spec.name]))
+    values = {spec.name: _add_input(b, spec, shapes[spec.name]) for spec in inputs}
 
     @cache
     def entropy() -> Value:
@@ -62,6 +62,19 @@ def import_model(
     return Imported(b.finish(outputs), facts, shapes)
 
 
+def _add_input(b: Builder, spec: TensorSpec, shape: Shape) -> Value:
+    assert spec.dtype is not None
+    if not spec.containers:
+        return b.input(spec.name, TensorType(spec.dtype, shape))
+    type_ = BoxType(containers=spec.containers, element=spec.dtype)
+    boxed = b.input(spec.name, type_)
+    if "map" not in spec.containers:
+        # Files rarely declare the ranks within a sequence, or declare them wrongly, so the feed decides.
+        ranks = np.flatnonzero(b.known(b.emit(Ranks(), boxed)))
+        boxed.type = type_.admitting(*([None] * rank for rank in ranks))
+    return boxed
+
+
 def sizes_of(shapes: Mapping[str, Shape], feeds: Sequence[Array]) -> dict[str, int]:
     """The value of each input symbol, by name."""
     pairs = (pair for shape, feed in zip(shapes.values(), feeds) for pair in zip(shape, feed.shape))
@@ -73,8 +86,12 @@ def _name_sizes(
 ) -> tuple[dict[str, Shape], list[tuple[Symbol, Symbol]]]:
     """The shape of each input, and the pairs of symbols to which the file gives one name."""
     symbols: dict[str, Symbol] = {}
-    shapes, namesakes = {}, []
+    shapes: dict[str, Shape] = {}
+    namesakes = []
     for position, spec in enumerate(inputs):
+        if spec.containers:
+            shapes[spec.name] = ()
+            continue
         if spec.shape is None and feeds is None:
             raise FeedsNeeded
         declared = spec.shape if feeds is None or spec.shape is not None else (None,) * feeds[position].ndim

@@ -99,24 +99,32 @@ class BoxType(TensorType):
     outlines: tuple[Outline, ...] = ()
     """For each rank that the tensors inside may have, what all of that rank have in common."""
 
-    def holding(self, *shapes: Sequence[Size | None]) -> BoxType:
-        """This type, with room for tensors of these shapes too."""
+    def holding(self, *items: TensorType) -> BoxType:
+        """This type, with room for these tensors too."""
+        found = self
+        for item in items:
+            alone = replace(self, element=item.dtype, outlines=())
+            found = found.joined(alone.admitting(item.shape))
+        return found
+
+    def admitting(self, *shapes: Sequence[Size | None]) -> BoxType:
         by_rank = {len(outline): outline for outline in self.outlines}
         for shape in shapes:
             # A box may outlive the symbols that a loop or a branch binds.
             lasting = [
-                n if n is None or all(s.kind == "input" for s in symbols_of(n)) else None for n in shape
+                None if n is None or any(s.kind == "data" for s in symbols_of(n)) else n for n in shape
             ]
             others = by_rank.get(len(shape), lasting)
             by_rank[len(shape)] = tuple(n if n == other else None for n, other in zip(lasting, others))
         return replace(self, outlines=tuple(by_rank[rank] for rank in sorted(by_rank)))
 
     def joined(self, other: BoxType) -> BoxType:
-        """The type of a box that has either type."""
-        if self.element != other.element or self.containers[-1] != other.containers[-1]:
-            raise ModelError(f"a value cannot be {self} on one path and {other} on another")
+        """The type of a box that has either type. One that is certainly empty suits any element type."""
+        elements = {type_.element for type_ in (self, other) if type_.outlines} or {self.element}
+        if len(elements) > 1 or self.containers[-1] != other.containers[-1]:
+            raise ModelError(f"{self} and {other} do not go together")
         widest = max(self.containers, other.containers, key=len)
-        return replace(self, containers=widest).holding(*other.outlines)
+        return replace(self, containers=widest, element=elements.pop()).admitting(*other.outlines)
 
     def __repr__(self) -> str:
         shapes = " or ".join(show(["?" if n is None else n for n in outline]) for outline in self.outlines)

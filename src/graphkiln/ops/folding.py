@@ -10,7 +10,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Op, Value, symbols_in
 from graphkiln.ir.size import Expr, Size, floor_div, maximum, minimum, never_negative, product, total
-from graphkiln.ir.types import BOOL, INT32, INT64, Array, TensorType
+from graphkiln.ir.types import BOOL, INT32, INT64, Array, BoxType, TensorType
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
 from graphkiln.ops.interpreter import apply
@@ -28,6 +28,8 @@ def fold(op: Op, args: Sequence[Value], types: Sequence[TensorType]) -> list[Op]
     if isinstance(op, Constant | Sizes) or op.has_effect or op.binds or op.modules:
         return None
     if not all(isinstance(arg.op, Constant | Sizes) for arg in args) or symbols_in((op, *types)):
+        return None
+    if any(isinstance(type_, BoxType) for type_ in types):
         return None
     try:
         arrays = [arg.op.array for arg in args if isinstance(arg.op, Constant)]

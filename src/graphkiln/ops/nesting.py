@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias, TypeVar
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.condition import equal
@@ -15,6 +15,7 @@ from graphkiln.ir.types import BOOL, BoxType, TensorType
 from graphkiln.ops.control import If, Loop
 from graphkiln.ops.leaves import Constant, Sizes, scalar_of
 from graphkiln.ops.recorder import Recorder, StructureVaries
+from graphkiln.ops.views import Reshape
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Trip:
     emitted: Sequence[Value] = ()
     again: Value | None = None
     """A boolean scalar: whether the loop goes on. Without it, only the limit ends the loop."""
+
+
+R = TypeVar("R")
+Body: TypeAlias = Callable[[R, Size, Sequence[Value]], Trip]
 
 
 class NestingRecorder(Recorder):
@@ -57,7 +62,7 @@ class NestingRecorder(Recorder):
         if len(first.outputs) != len(second.outputs):
             raise ModelError(f"one branch has {len(first.outputs)} outputs, the other {len(second.outputs)}")
         symbols: list[Symbol] = []
-        inner = _bound_by([*first.instructions, *second.instructions])
+        inner = bound_by([*first.instructions, *second.instructions])
         types = tuple(
             self._join(a.type, b.type, symbols, inner) for a, b in zip(first.outputs, second.outputs)
         )
@@ -65,52 +70,87 @@ class NestingRecorder(Recorder):
 
     def loop(
         self,
-        record: Callable[[Self, Size, Sequence[Value]], Trip],
+        record: Body[Self],
         initial: Sequence[Value],
         limit: Size = LONGEST_AXIS,
         enter: Value | None = None,
     ) -> tuple[Sequence[Value], Sequence[Value]]:
         """The carried values after the last trip, and the emitted ones stacked along a new first axis.
 
-        `record` gets a recorder, the number of the trip from 0, and the carried values. It is called
-        again until their types are general enough for what it returns; if a rank changes, this raises
-        `StructureVaries`. The loop makes at most `limit` trips, and none unless `enter` is true.
+        `record` gets a recorder, the number of the trip from 0, and the carried values. It may be called
+        several times. The loop makes at most `limit` trips, and none unless `enter` is true. Raises
+        `StructureVaries` if a carried value changes its rank.
         """
-        counter, limit = self.fresh_symbol(), maximum(limit, 0)
-        symbols: list[Symbol] = []
-        types = tuple(value.type for value in initial)
-        while True:
-            body = type(self)(self.context, self)
-            body.varying = (counter, *symbols)
-            trip = record(body, counter, [body.input("carried", type_) for type_ in types])
-            assumed = self.facts.resolve(types)
-            types = tuple(self._join(t, v.type, symbols) for t, v in zip(assumed, trip.carried, strict=True))
-            if types == assumed:
-                break
-
-        carried = list(trip.carried)
+        if limit == 1 and enter is None:
+            trip = record(self, 0, initial)
+            return trip.carried, [self.emit(Reshape((1, *row.shape)), row) for row in trip.emitted]
+        body, trip = self._record_trip(record, initial)
+        if unchanged := {k: initial[k] for k, value in enumerate(trip.carried) if value is body.inputs[k]}:
+            return self._loop_without(unchanged, record, initial, limit, enter)
+        (counter, *symbols), limit = body.varying, maximum(limit, 0)
+        carried = trip.carried
         conditional = any(flag is not None and scalar_of(flag) is not True for flag in (enter, trip.again))
         if conditional:
             true = self.emit(Sizes((1,), (), BOOL))
             initial, carried = [enter or true, *initial], [trip.again or true, *carried]
-            types = (true.type, *types)
             body.inputs.insert(0, parameter("running", true.type))
-
-        changing = {*body.varying, *_bound_by(body.instructions)}
-        stacked: list[Symbol] = []
+        types = [value.type for value in body.inputs]
         for value in trip.emitted:
-            if isinstance(value.type, BoxType):
-                raise ModelError(f"only tensors can be stacked, but a trip gives {value.type}")
-            element = self._join(value.type, value.type, stacked, changing)
-            for before, now in zip(element.shape, value.shape):
-                complaint = "what the loop stacks must have the same shape on every trip"
-                body.require(equal(minimum(counter, 1) * (now - before), 0), complaint)
-            types += (element.with_shape((counter if conditional else limit, *element.shape)),)
-
+            element, sizes = body._stackable(value)
+            types.append(element.with_shape((counter if conditional else limit, *element.shape)))
+            symbols += sizes
         (module,), captured = self._close([(body, [*carried, *trip.emitted])])
-        op = Loop(types, (*symbols, *stacked), module, counter, limit, len(carried), conditional)
+        op = Loop(tuple(types), tuple(symbols), module, counter, limit, len(carried), conditional)
         results = self.emit_all(op, *initial, *captured)
         return results[conditional : len(carried)], results[len(carried) :]
+
+    def _record_trip(self, record: Body[Self], initial: Sequence[Value]) -> tuple[Self, Trip]:
+        """Record a body until the types that it takes are general enough for those that it gives."""
+        symbols = [self.fresh_symbol()]
+        types = tuple(value.type for value in initial)
+        while True:
+            body = type(self)(self.context, self)
+            body.varying = tuple(symbols)
+            trip = record(body, symbols[0], [body.input("carried", type_) for type_ in types])
+            assumed = self.facts.resolve(types)
+            types = tuple(self._join(t, v.type, symbols) for t, v in zip(assumed, trip.carried, strict=True))
+            if types == assumed:
+                return body, trip
+
+    def _loop_without(
+        self,
+        unchanged: dict[int, Value],
+        record: Body[Self],
+        initial: Sequence[Value],
+        limit: Size,
+        enter: Value | None,
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        """A body can read from outside what it never changes, which keeps weights constant."""
+
+        def without(values: Sequence[Value]) -> list[Value]:
+            return [value for k, value in enumerate(values) if k not in unchanged]
+
+        def restored(values: Sequence[Value]) -> list[Value]:
+            rest = iter(values)
+            return [unchanged.get(k) or next(rest) for k in range(len(initial))]
+
+        def record_rest(body: Self, number: Size, carried: Sequence[Value]) -> Trip:
+            trip = record(body, number, restored(carried))
+            return replace(trip, carried=without(trip.carried))
+
+        finals, stacks = self.loop(record_rest, without(initial), limit, enter)
+        return restored(finals), stacks
+
+    def _stackable(self, value: Value) -> tuple[TensorType, list[Symbol]]:
+        """The type that an emitted value has outside this body, and the new symbols in that type."""
+        if isinstance(value.type, BoxType):
+            raise ModelError(f"only tensors can be stacked, but a trip gives {value.type}")
+        symbols: list[Symbol] = []
+        element = self._join(value.type, value.type, symbols, {*self.varying, *bound_by(self.instructions)})
+        for before, now in zip(element.shape, value.shape):
+            complaint = "what the loop stacks must have the same shape on every trip"
+            self.require(equal(minimum(self.varying[0], 1) * (now - before), 0), complaint)
+        return element, symbols
 
     def truth(self, condition: Value) -> Size:
         """A boolean scalar as a size, 0 or 1."""
@@ -162,5 +202,5 @@ class NestingRecorder(Recorder):
         return closed, captured
 
 
-def _bound_by(instructions: Sequence[Instruction]) -> set[Symbol]:
+def bound_by(instructions: Sequence[Instruction]) -> set[Symbol]:
     return {symbol for instruction in instructions for symbol in instruction.op.binds}

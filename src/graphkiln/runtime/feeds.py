@@ -1,6 +1,8 @@
 """Checks what a caller feeds, and turns it into arrays that generated code can read."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from graphkiln.ir.types import (
     STRING,
     Array,
     DType,
+    box,
     dtype_name,
     extremes,
     is_float,
@@ -26,21 +29,22 @@ def fed_inputs(signature: Signature, feeds: Mapping[str, Any]) -> tuple[TensorSp
     if not isinstance(feeds, Mapping):
         raise InputError(f"feeds must be a dict from input names to arrays, not {type(feeds).__name__}")
     specs = signature.inputs
-    if len(feeds) != len(specs):
-        specs += tuple(spec for spec in signature.defaulted if spec.name in feeds)
     if len(feeds) == len(specs) and all(spec.name in feeds for spec in specs):
         return specs
-    known = {spec.name for spec in (*signature.inputs, *signature.defaulted)}
+    known = {spec.name for spec in (*specs, *signature.defaulted)}
+    required = [spec.name for spec in specs if "optional" not in spec.containers]
     problems = [f"the model has no input {name!r}" for name in feeds if name not in known]
-    problems += [f"the input {spec.name!r} is not fed" for spec in signature.inputs if spec.name not in feeds]
-    raise InputError(
-        f"{'; '.join(problems)}. It takes {', '.join(map(str, signature.inputs)) or 'no inputs'}"
-    )
+    problems += [f"the input {name!r} is not fed" for name in required if name not in feeds]
+    if problems:
+        raise InputError(f"{'; '.join(problems)}. It takes {', '.join(map(str, specs)) or 'no inputs'}")
+    return specs + tuple(spec for spec in signature.defaulted if spec.name in feeds)
 
 
 def to_array(spec: TensorSpec, feed: Any) -> Array:
     """A contiguous, aligned array of the input's element type. It is `feed` itself where that will do."""
     assert spec.dtype is not None
+    if spec.containers:
+        return box(_contents(spec, feed))
     if type(feed) is not np.ndarray or feed.dtype != spec.dtype or spec.dtype == STRING:
         feed = _convert(spec.name, feed, spec.dtype)
     flags = feed.flags
@@ -48,8 +52,36 @@ def to_array(spec: TensorSpec, feed: Any) -> Array:
     return array
 
 
+def _contents(spec: TensorSpec, feed: Any) -> object:
+    """What the box of a sequence, an optional or a map holds for a feed."""
+    inner = replace(spec, containers=spec.containers[1:])
+    match spec.containers:
+        case ("optional", *_) if feed is None:
+            return None
+        case ("optional",):
+            return [to_array(inner, feed)]
+        case ("optional", *_):
+            return _contents(inner, feed)
+        case ("sequence", *nested) if isinstance(feed, list | tuple):
+            return [(_contents if nested else to_array)(inner, item) for item in feed]
+        case ("map",) if isinstance(feed, Mapping):
+            values = to_array(inner, list(feed.values()))
+            if values.ndim == 1:
+                return dict(zip(feed, values.tolist()))
+    wanted = "a dict of single values" if spec.containers[0] == "map" else "a list"
+    raise InputError(f"the input {spec.name!r} is a {spec.containers[0]}, so it must be {wanted}")
+
+
+def from_box(spec: TensorSpec, boxed: Array) -> Any:
+    """A sequence, an optional or a map as the caller gets it, sharing no memory with anything."""
+    if (contents := boxed.item()) is None or "map" in spec.containers:
+        return copy.deepcopy(contents)
+    items = [item.copy() for item in contents]
+    return items if "sequence" in spec.containers else items[0]
+
+
 def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
-    if spec.shape is None:
+    if spec.shape is None or spec.containers:
         return
     if len(shape) != len(spec.shape):
         problem = f"rank {len(shape)} where the model takes rank {len(spec.shape)}"

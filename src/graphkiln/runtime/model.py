@@ -70,21 +70,22 @@ class Model:
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
         into: Mapping[str, Array] | None = None,
-    ) -> dict[str, Array]:
+    ) -> dict[str, Any]:
         """Run the model, and return its outputs by name, in its own order.
 
+        A sequence is a list of arrays and an empty optional is None, among feeds and outputs alike.
         `outputs` names those to return. `into` gives arrays that some of them are written to.
         """
         variant, arrays, sizes = self._prepare(feeds)
         if outputs is not None or into is not None:
             return self._run_selected(variant, arrays, sizes, outputs, {} if into is None else into)
-        results = variant.executable.run(arrays, sizes, [None] * len(self._output_names))
+        results = variant.run(arrays, sizes, [None] * len(self._output_names))
         return dict(zip(self._output_names, results))
 
     def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
         """The variant that serves these feeds, its inputs, and the value of each of its input symbols."""
         specs = fed_inputs(self._signature, feeds)
-        arrays = [to_array(spec, feeds[spec.name]) for spec in specs]
+        arrays = [to_array(spec, feeds.get(spec.name)) for spec in specs]
         key = (*feeds, *[array.shape for array in arrays])
         found = self._by_shapes.get(key)
         if found is None or not found[0].accepts_contents(arrays, found[1]):
@@ -134,13 +135,15 @@ class Model:
                 raise InputError(f"the model has no output {name!r}; it has {self._output_names}")
         direct = {}
         for name, array in into.items():
+            if variant.outputs[self._output_names.index(name)].containers:
+                raise InputError(f"the output {name!r} is not a plain tensor, so it cannot go into an array")
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
                 raise InputError(f"the output {name!r} can only go into a writable NumPy array")
             others = [*arrays, *(other for key, other in into.items() if key != name)]
             if array.flags.carray and not any(np.may_share_memory(array, other) for other in others):
                 direct[name] = array
         offered = [direct.pop(name, None) for name in self._output_names]
-        results = dict(zip(self._output_names, variant.executable.run(arrays, sizes, offered)))
+        results = dict(zip(self._output_names, variant.run(arrays, sizes, offered)))
         for name, array in into.items():
             result = results[name]
             if (result.dtype, result.shape) != (array.dtype, array.shape):

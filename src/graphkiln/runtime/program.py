@@ -9,7 +9,8 @@ import onnx
 from graphkiln.importer import Imported, Signature, Source, TensorSpec, check_supported, import_model
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.printer import print_module
-from graphkiln.ir.size import Expr
+from graphkiln.ir.size import Expr, Size
+from graphkiln.ir.types import BoxType, TensorType
 
 OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -61,13 +62,16 @@ def open_source(source: OnnxSource | Program) -> Source:
 
 def inferred_outputs(declared: Sequence[TensorSpec], imported: Imported) -> tuple[TensorSpec, ...]:
     """The outputs as they really are. What a file declares for them is often wrong."""
+    return tuple(_spec_for(spec.name, value.type) for spec, value in zip(declared, imported.module.outputs))
 
-    def describe(size: Expr) -> str | None:
+
+def _spec_for(name: str, type_: TensorType) -> TensorSpec:
+    def describe(size: Size | None) -> int | str | None:
+        if not isinstance(size, Expr):
+            return size
         return str(size) if all(symbol.kind == "input" for symbol in size.symbols) else None
 
-    return tuple(
-        TensorSpec(
-            spec.name, value.dtype, tuple(describe(n) if isinstance(n, Expr) else n for n in value.shape)
-        )
-        for spec, value in zip(declared, imported.module.outputs)
-    )
+    if not isinstance(type_, BoxType):
+        return TensorSpec(name, type_.dtype, tuple(map(describe, type_.shape)))
+    shape = tuple(map(describe, type_.outlines[0])) if len(type_.outlines) == 1 else None
+    return TensorSpec(name, type_.element, shape, type_.containers)

@@ -1,6 +1,7 @@
 """One compilation of a model, and the guards that say which calls it serves."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import loky
 import numpy as np
@@ -12,6 +13,7 @@ from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
 from graphkiln.passes import lower, optimize
+from graphkiln.runtime.feeds import from_box
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import inferred_outputs
 from graphkiln.targets import Executable
@@ -30,11 +32,18 @@ class Variant:
     ) -> None:
         imported = import_model(source, specs, feeds)
         self.outputs = inferred_outputs(signature.outputs, imported)
+        self._boxed_outputs = [position for position, spec in enumerate(self.outputs) if spec.containers]
         self.is_random = imported.is_random
         self.guards = imported.facts.guards
         self._probes = imported.facts.probes
         self._shapes = imported.shapes
         self.executable = _build(imported, signature, options)
+
+    def run(self, feeds: Sequence[Array], sizes: dict[str, int], into: Sequence[Array | None]) -> list[Any]:
+        results = self.executable.run(feeds, sizes, into)
+        for position in self._boxed_outputs:
+            results[position] = from_box(self.outputs[position], results[position])
+        return results
 
     def bind(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> dict[str, int] | None:
         """The value of each input symbol, or None if feeds of these shapes need another variant."""

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.importer.operators.activations import one_value
+from graphkiln.importer.operators.sequences import chunks_of
 from graphkiln.importer.registry import Boxable, Ints, Subgraph, operator
 from graphkiln.importer.signature import TensorSpec
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import LONGEST_AXIS, Size, symbols_of
 from graphkiln.ir.types import BOOL, FLOAT32, INT64
-from graphkiln.ops import Builder, Sizes, Trip
+from graphkiln.ops import Builder, Loop, Sizes, Trip
+from graphkiln.ops.nesting import bound_by
 from graphkiln.ops.recorder import StructureVaries
 from graphkiln.ops.rules import expect
+from graphkiln.ops.sequences import Collect, Insert
 
 MOST_UNROLLED_TRIPS = 64
 
@@ -64,13 +67,31 @@ class _Loop:
     def run(self, b: Builder, start: int, enter: Value, carried: Sequence[Value]) -> list[Value]:
         """The results of the trips from `start` on."""
         try:
-            finals, stacks = b.loop(
-                lambda b, n, carried: self.trip(b, start + n, carried), carried, self.limit - start, enter
-            )
+            finals, stacks = self._loop(b, start, enter, carried, {})
         except (ModelError, InputError, StructureVaries):
             return self._unroll(b, start, enter, carried)
+        if lists := {
+            k: carried[k]
+            for k, final in enumerate(finals)
+            if final is not carried[k] and _is_list_of_equals(final)
+        }:
+            finals, stacks = self._loop(b, start, enter, carried, lists)
         specs = self.body.outputs[1 + len(carried) :]
         return [*finals, *(_as_declared_if_empty(b, stack, spec) for stack, spec in zip(stacks, specs))]
+
+    def _loop(
+        self, b: Builder, start: int, enter: Value, initial: Sequence[Value], lists: dict[int, Value]
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        """Each trip gets the empty `lists`. What it appends is stacked, which needs no host step."""
+
+        def record(b: Builder, number: Size, carried: Sequence[Value]) -> Trip:
+            trip = self.trip(b, start + number, [lists.get(k, x) for k, x in enumerate(carried)])
+            kept = [carried[k] if k in lists else x for k, x in enumerate(trip.carried)]
+            return Trip(kept, [*(trip.carried[k].args[0] for k in lists), *trip.emitted], trip.again)
+
+        finals, stacks = b.loop(record, initial, self.limit - start, enter)
+        filled = {k: chunks_of(b, stack, 0, None) for k, stack in zip(lists, stacks)}
+        return [filled.get(k, x) for k, x in enumerate(finals)], stacks[len(lists) :]
 
     def _unroll(self, b: Builder, start: int, enter: Value, carried: Sequence[Value]) -> list[Value]:
         """No one body suits every trip. The first may never be made, or may leave values that do suit one."""
@@ -86,6 +107,21 @@ class _Loop:
                 rest = b.full((0, *row.shape), 0, row.dtype)
             results[position] = b.concat([b.unsqueeze(row, 0), rest], 0)
         return results
+
+
+def _is_list_of_equals(final: Value) -> bool:
+    """Whether a loop's result starts as an empty sequence, which only grows by one shape on every trip."""
+    if (
+        not isinstance(loop := final.op, Loop)
+        or (k := final.instruction.results.index(final)) >= loop.carried
+    ):
+        return False
+    before, uses = loop.body.inputs[k], loop.body.uses()
+    match final.args[k], loop.body.outputs[k]:
+        case Value(Collect(), []), Value(Insert(), [sequence, item]) as after if sequence is before:
+            changing = {*loop.binds, *bound_by(loop.body.instructions)}
+            return uses[before] == uses[after] == 1 and changing.isdisjoint(symbols_of(*item.shape))
+    return False
 
 
 def _declared(spec: TensorSpec) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.importer.registry import Ints, operator
+from graphkiln.importer.registry import Boxable, Ints, operator
 from graphkiln.ir.condition import at_most, equal
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Value
@@ -64,7 +64,7 @@ def as_scalar(b: Builder, x: Value, name: str) -> Value:
 
 
 @operator("Identity")
-def identity(b: Builder, x: Value) -> Value:
+def identity(b: Builder, x: Boxable) -> Value:
     return x
 
 
