@@ -21,7 +21,7 @@ class LocalFunctions:
 def function_schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
     """The node's schema, if it comes with a body."""
     domain = canonical_domain(node.domain)
-    if not onnx.defs.has(node.op_type, opsets.get(domain, 1), domain):
+    if not onnx.defs.has(str(node.op_type), opsets.get(domain, 1), str(domain)):
         return None
     schema = onnx.defs.get_schema(node.op_type, opsets.get(domain, 1), domain)
     return schema if _body_opsets(schema) else None

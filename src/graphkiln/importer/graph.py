@@ -100,7 +100,7 @@ class GraphImporter:
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope, b: Builder
     ) -> list[Value | None]:
         defined = {"", *(name for node in nodes for name in node.output)}
-        for name in sorted(set(outputs).union(*map(_reads, nodes)) - defined):
+        for name in sorted(set(outputs).union(*map(_reads, nodes)) - defined, key=str):
             if name not in scope.values:
                 raise ModelError(f"nothing defines the value {name!r}")
         for node in _in_order(nodes):

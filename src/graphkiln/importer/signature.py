@@ -46,7 +46,7 @@ class TensorSpec:
 def _size(dim: onnx.TensorShapeProto.Dimension, dims: Mapping[str, int]) -> int | str | None:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
-    return int(dims[dim.dim_param]) if dim.dim_param in dims else dim.dim_param or None
+    return int(dims[dim.dim_param]) if dim.dim_param in dims else str(dim.dim_param) or None
 
 
 def _unwrap(name: str, declared: onnx.TypeProto) -> tuple[tuple[Container, ...], onnx.TypeProto.Tensor]:
@@ -78,7 +78,7 @@ class Signature:
     @classmethod
     def read(cls, graph: onnx.GraphProto, dims: Mapping[str, int]) -> Signature:
         """`dims` fixes named sizes."""
-        named = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
+        named = {str(dim.dim_param) for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
         for name, size in dims.items():
             if name not in named:
                 raise InputError(f"no input has a size named {name!r}; the names are {sorted(named)}")

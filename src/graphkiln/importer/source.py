@@ -44,8 +44,8 @@ class Source:
         path = Path(model).absolute()
         try:
             contents = path.read_bytes()
-        except OSError as error:
-            raise ModelError(f"cannot read '{model}': {error.strerror}") from None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read '{model}': {_reason(error)}") from None
         return cls(_parse(contents, f"'{model}'"), path)
 
     def array(self, tensor: onnx.TensorProto) -> Array:
@@ -73,9 +73,10 @@ class Source:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         try:
             dense = np.full(tuple(sparse.dims), "" if values.dtype.kind == "O" else 0, values.dtype)
-            flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
-            dense.reshape(-1)[flat] = values
-        except (ValueError, IndexError) as error:
+            coordinates = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
+            flat = np.ravel_multi_index(coordinates, dense.shape)
+            dense.reshape(-1)[flat] = values.reshape(flat.shape)
+        except (ValueError, TypeError) as error:
             raise ModelError(f"the sparse tensor {sparse.values.name!r} is damaged: {error}") from None
         return dense
 
@@ -91,8 +92,9 @@ class Source:
                 return np.empty(0, np.uint8)
             return np.asarray(np.memmap(file, np.uint8, "r", offset, length))
         except (OSError, ValueError, OverflowError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise ModelError(f"cannot read the data of {tensor.name!r} from '{file}': {reason}") from None
+            raise ModelError(
+                f"cannot read the data of {tensor.name!r} from '{file}': {_reason(error)}"
+            ) from None
 
     def _locate(self, location: str) -> Path:
         if self.path is None:
@@ -107,9 +109,13 @@ class Source:
         return file
 
 
+def _reason(error: Exception) -> object:
+    return error.strerror if isinstance(error, OSError) else error
+
+
 def _is_packed(dtype: DType) -> bool:
     """Whether files hold several elements of this type in a byte, or parts of them."""
-    return dtype.name.removeprefix("u").startswith(("int4", "int2", "float4", "float6"))
+    return dtype.name.removeprefix("u").startswith(("int4", "int2", "float4_", "float6_"))
 
 
 def _parse(contents: bytes, name: str) -> onnx.ModelProto:

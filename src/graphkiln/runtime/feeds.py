@@ -97,11 +97,11 @@ def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
 
 def _convert(name: str, feed: Any, dtype: DType) -> Array:
     try:
-        array = np.asarray(feed)
+        array = np.asarray(feed, STRING if dtype == STRING else None)
     except (ValueError, TypeError) as error:
         raise InputError(f"the input {name!r} is not an array: {error}") from None
-    if dtype == STRING and array.dtype.kind in "UOT" and all(isinstance(item, str) for item in array.flat):
-        return array.astype(STRING)
+    if dtype == STRING and all(isinstance(item, str) for item in array.flat):
+        return array
     # Python's numbers have no element type of their own, so `[1, 2]` will do for floats.
     untyped = isinstance(feed, list | tuple | int)
     if untyped and array.size == 0:

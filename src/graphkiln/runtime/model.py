@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -127,7 +127,11 @@ class Model:
         outputs: Sequence[str] | None,
         into: Mapping[str, Array],
     ) -> dict[str, Array]:
-        if isinstance(outputs, str) or not isinstance(into, Mapping):
+        if (
+            isinstance(outputs, str)
+            or not isinstance(outputs, Iterable | None)
+            or not isinstance(into, Mapping)
+        ):
             raise InputError("'outputs' must be a list of names, and 'into' a dict from names to arrays")
         wanted = self._output_names if outputs is None else list(outputs)
         for name in (*wanted, *into):

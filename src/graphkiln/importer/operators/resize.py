@@ -19,7 +19,7 @@ from graphkiln.importer.operators.interpolation import (
 from graphkiln.importer.registry import Floats, Ints, operator
 from graphkiln.ir.condition import at_most, equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, maximum, minimum
+from graphkiln.ir.size import LONGEST_AXIS, Size, floor_div, maximum, minimum
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, is_float
 from graphkiln.ops import Builder, Concat, scalar_of
 from graphkiln.ops.rules import expect
@@ -66,7 +66,7 @@ class _Stretch:
 
     @property
     def whole_scale(self) -> int | None:
-        times = self.new // self.old
+        times = floor_div(self.new, self.old)
         if isinstance(times, int) and self.new == times * self.old:
             return times if self.scale is None or scalar_of(self.scale) == times else None
         return None
