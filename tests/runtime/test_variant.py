@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from support import assert_close, normal, parse
+
+import graphkiln as gk
+from graphkiln.runtime.model import MOST_VARIANTS
+
+ADD = "(float[{}] a, float[{}] b) => (y) {{ y = Add(a, b) }}"
+
+
+@pytest.mark.parametrize("names", [("N", "M"), ("N", "N"), ("?", "?")])
+def test_a_broadcast_compiles_one_more_variant_whatever_the_sizes_are_called(target, names):
+    model = gk.compile(parse(ADD.format(*names)), target=target)
+    for first, second, compilations in [(3, 3, 1), (1, 1, 1), (0, 0, 1), (1, 4, 2), (9, 9, 2), (1, 7, 2)]:
+        a, b = normal(first), normal(second, seed=1)
+        assert_close(model.run({"a": a, "b": b})["y"], a + b)
+        assert model.stats.compilations == compilations
+    with pytest.raises(gk.InputError, match=r"Add 'y': the shapes .* cannot be broadcast.* = 3"):
+        model.run({"a": normal(2), "b": normal(3)})
+    assert model.stats.compilations == 2
+
+
+def test_sizes_that_the_model_cannot_accept_compile_nothing(target):
+    graph = "(float[N, K] x) => (y) { y = MatMul(x, w) }"
+    model = gk.compile(parse(graph, w=normal(4, 2)), target=target)
+    with pytest.raises(gk.InputError, match=r"MatMul 'y'.*cannot be multiplied.*K = 5"):
+        model.run({"x": normal(1, 5)})
+    assert_close(model.run({"x": normal(3, 4)})["y"], normal(3, 4) @ normal(4, 2))
+    assert model.stats.compilations == 1
+
+
+def test_a_sequence_beyond_a_table_of_positions_is_an_input_error(target):
+    graph = "(float[S] x) => (y) { n = Shape(x)  p = Slice(table, zero, n)  y = Add(x, p) }"
+    model = gk.compile(parse(graph, table=normal(8), zero=[0]), target=target)
+    assert_close(model.run({"x": np.zeros(8, np.float32)})["y"], normal(8))
+    with pytest.raises(gk.InputError, match=r"Add 'y'.*S = 9"):
+        model.run({"x": normal(9)})
+
+
+def test_an_open_rank_compiles_at_the_first_call_for_each_rank(target):
+    model = gk.compile(parse("(float[] x) => (y) { y = Neg(x) }"), target=target)
+    assert model.stats.compilations == 0
+    for shape, compilations in [((2,), 1), ((2, 3), 2), ((5,), 2), ((), 3)]:
+        assert_close(model.run({"x": normal(*shape)})["y"], -normal(*shape))
+        assert model.stats.compilations == compilations
+
+
+def test_contents_that_decide_the_structure_are_guarded(target):
+    model = gk.compile(parse("(float[N] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }"), target=target)
+    axes = np.zeros(1, np.int64)
+    for axes[0], shape, compilations in [(0, (1, 3), 1), (1, (3, 1), 2), (0, (1, 3), 2)]:
+        assert model.run({"x": normal(3), "axes": axes})["y"].shape == shape
+        assert model.stats.compilations == compilations
+    with pytest.raises(gk.InputError, match="Unsqueeze 'y': the axis 2 is out of range"):
+        model.run({"x": normal(3), "axes": [2]})
+
+
+def test_the_variant_that_was_needed_longest_ago_is_dropped():
+    model = gk.compile(parse("(float[] x) => (y) { y = Neg(x) }"), target="ref")
+
+    def compiles(rank):
+        before = model.stats.compilations
+        model.run({"x": np.ones([1] * rank, np.float32)})
+        return model.stats.compilations > before
+
+    assert all(compiles(rank) for rank in range(MOST_VARIANTS))
+    assert [compiles(rank) for rank in (0, MOST_VARIANTS, 0, 1)] == [False, True, False, True]
+
+
+def test_an_initializer_is_a_default_that_a_feed_replaces_for_one_run(target):
+    graph = "(float[2] x, float[2] v, float[2] w) => (y) { s = Mul(x, v)  y = Add(s, w) }"
+    model = gk.compile(parse(graph, v=np.float32([2, 2]), w=np.float32([10, 20])), target=target)
+    assert [spec.name for spec in model.inputs] == ["x"]
+    for extra, expected in [
+        ({}, [12, 22]),
+        ({"w": [0, 1]}, [2, 3]),
+        ({"v": [0, 1]}, [10, 21]),
+        ({}, [12, 22]),
+    ]:
+        assert model.run({"x": [1, 1]} | extra)["y"].tolist() == expected
+    assert model.stats.compilations == 3
+    with pytest.raises(gk.InputError, match="the input 'x' is not fed"):
+        model.run({"w": [0, 1]})
+    with pytest.raises(gk.InputError, match="the input 'w' has size 3"):
+        model.run({"x": [1, 1], "w": [0, 1, 2]})
