@@ -12,17 +12,22 @@ from graphkiln.planner.plan import Buffer, Jump, Plan
 def lifetimes(plan: Plan) -> dict[Buffer, tuple[int, int]]:
     """The first and the last step that needs each buffer, in the order of the first."""
     spans: dict[Buffer, tuple[int, int]] = {}
+    loops = []
     positions = {step: position for position, step in enumerate(plan.steps)}
     for position, step in enumerate(plan.steps):
         for buffer in step.buffers:
             spans[buffer] = spans.get(buffer, (position,))[0], position
         if isinstance(step, Jump) and (start := positions[step.target]) < position:
-            # What a loop reads from before its start must last through every trip.
-            spans |= {b: (first, position) for b, (first, last) in spans.items() if first < start <= last}
+            loops.append((start, position))
     for buffer, _ in plan.outputs:
         if buffer in spans:
             spans[buffer] = spans[buffer][0], len(plan.steps)
-    return spans
+    for start, end in loops:
+        for buffer, (first, last) in spans.items():
+            # What a loop shares with the steps before or after it must last through every trip.
+            if first < start <= last or first <= end < last:
+                spans[buffer] = min(first, start), max(last, end)
+    return dict(sorted(spans.items(), key=lambda item: item[1][0]))
 
 
 def plan_memory(plan: Plan) -> None:

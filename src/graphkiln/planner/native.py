@@ -20,7 +20,9 @@ _ANCHORS = (ops.MatMul, ops.Conv, ops.Attention, ops.Concat, ops.Scatter, ops.Cu
 
 def is_native(instruction: Instruction) -> bool:
     if isinstance(instruction.op, ops.If):
-        values = instruction.results  # Its operands only pass through to the branches.
+        return True
+    if isinstance(instruction.op, ops.Loop):
+        values = instruction.results[instruction.op.carried :]  # The loop itself touches only what it stacks.
     elif isinstance(instruction.op, (*INLINABLE, *_ANCHORS, ops.Bind, ops.Check)):
         values = instruction.results + instruction.args
     else:

@@ -47,9 +47,11 @@ class Place:
 
     buffer: Buffer
     strides: Shape
+    start: Size = 0
+    """Only a place that a kernel writes to may start anywhere but at 0."""
 
     def offset(self, index: Shape) -> Size:
-        return total(position * stride for position, stride in zip(index, self.strides))
+        return self.start + total(position * stride for position, stride in zip(index, self.strides))
 
 
 Tensor: TypeAlias = tuple[Buffer, TensorType]

@@ -4,19 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 
 from graphkiln import ops
 from graphkiln.ir.module import Instruction, Module, Value
-from graphkiln.ir.size import Shape, Size, Symbol, bounds
+from graphkiln.ir.size import Shape, bounds
 from graphkiln.planner import anchors
+from graphkiln.planner.control import plan_branches, plan_loop
 from graphkiln.planner.epilogues import find_epilogues
 from graphkiln.planner.fusion import stored_values
 from graphkiln.planner.layout import channels_last, strides_for
 from graphkiln.planner.memory import plan_memory
 from graphkiln.planner.native import NATIVE_TYPES, is_native
 from graphkiln.planner.plan import (
-    Assign,
     Buffer,
     HostStep,
-    Jump,
-    Label,
     Place,
     Plan,
     ReadSizes,
@@ -24,7 +22,7 @@ from graphkiln.planner.plan import (
     Tensor,
 )
 from graphkiln.planner.products import FEW_CHANNELS, plan_product
-from graphkiln.planner.storage import Machine, Storage, known_at_start, temporary
+from graphkiln.planner.storage import Machine, Storage, known_at_start
 
 
 def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | None = None) -> Plan:
@@ -82,7 +80,9 @@ def schedule(
                 ReadSizes(storage.row_major(instruction.args[0])[0], op.symbols, instruction)
             )
         elif isinstance(op, ops.If):
-            _plan_branches(storage, instruction, op)
+            plan_branches(storage, instruction, op, schedule)
+        elif isinstance(op, ops.Loop):
+            plan_loop(storage, instruction, op, schedule)
         elif (value := instruction.results[0]) in epilogues:
             plan_product(storage, epilogues[value])
         elif value in stored:
@@ -138,34 +138,5 @@ def _plan_host_step(storage: Storage, instruction: Instruction) -> None:
     args = tuple(storage.row_major(arg) for arg in instruction.args)
     results = tuple(Buffer("host", value.dtype, value.type.count) for value in instruction.results)
     storage.steps.append(HostStep(instruction, args, results))
-    for value, buffer in zip(instruction.results, results):
-        storage.places[value] = Place(buffer, strides_for(value.shape))
-
-
-def place_in_memory(storage: Storage, value: Value) -> Place:
-    return storage.place_of(value) or storage.write(
-        value, lambda strides: storage.scratch(value.type, strides)
-    )
-
-
-def _plan_branches(storage: Storage, instruction: Instruction, op: ops.If) -> None:
-    condition, _ = storage.row_major(instruction.args[0])
-    args = [place_in_memory(storage, arg) for arg in instruction.args[1:]]
-    results = [
-        storage.destinations.get(value) or temporary(value.dtype, value.type.count)
-        for value in instruction.results
-    ]
-    otherwise, end = Label(), Label()
-    storage.steps.append(Jump(otherwise, unless=condition))
-    for module, closing in ((op.chosen, [Jump(end), otherwise]), (op.otherwise, [end])):
-        schedule(storage, module, args, results)
-        sizes: dict[Symbol, Size] = {}
-        for outer, inner in zip(instruction.results, module.outputs):
-            sizes |= {
-                symbol: size
-                for symbol, size in zip(outer.shape, inner.shape)
-                if isinstance(symbol, Symbol) and symbol in op.symbols
-            }
-        storage.steps += [Assign(sizes), *closing]
     for value, buffer in zip(instruction.results, results):
         storage.places[value] = Place(buffer, strides_for(value.shape))

@@ -14,7 +14,7 @@ from graphkiln.planner.bodies import BodyWriter
 from graphkiln.planner.fusion import loop_index, loops_in
 from graphkiln.planner.layout import strides_for
 from graphkiln.planner.loops import make_nest, preferred_order
-from graphkiln.planner.plan import Buffer, Place, Reserve, Step, Tensor
+from graphkiln.planner.plan import Buffer, HostStep, Place, Reserve, Step, Tensor
 
 
 class Machine(Protocol):
@@ -85,6 +85,10 @@ class Storage:
         return self.write(value, lambda _: self.scratch(value.type, strides))
 
     def copy_into(self, value: Value, buffer: Buffer) -> None:
+        if buffer.kind == "host":  # Only a host step can provide it.
+            move = Instruction(ops.Reshape(value.shape), [value], [value.type], value.instruction.origins)
+            self.steps.append(HostStep(move, (self.row_major(value),), (buffer,)))
+            return
         self.write(value, lambda _: Place(self.reserve(buffer, value.type.count), strides_for(value.shape)))
 
     def row_major(self, value: Value) -> Tensor:
