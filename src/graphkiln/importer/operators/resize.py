@@ -19,7 +19,7 @@ from graphkiln.importer.operators.interpolation import (
 from graphkiln.importer.registry import Floats, Ints, operator
 from graphkiln.ir.condition import at_most, equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, floor_div, maximum, minimum
+from graphkiln.ir.size import LONGEST_AXIS, Size, floor_div, maximum, minimum, typical
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, is_float
 from graphkiln.ops import Builder, Concat, scalar_of
 from graphkiln.ops.rules import expect
@@ -65,6 +65,12 @@ class _Stretch:
         return b.div(distances, b.cast(self.scale, FLOAT64))
 
     @property
+    def turn(self) -> tuple[bool, int]:
+        """Inner axes are the slowest to gather along, so they go when the tensor is smallest."""
+        grows = typical(self.new) >= typical(self.old)
+        return grows, -self.axis if grows else self.axis
+
+    @property
     def whole_scale(self) -> int | None:
         times = floor_div(self.new, self.old)
         if isinstance(times, int) and self.new == times * self.old:
@@ -98,8 +104,7 @@ def resize(
         crops = list(zip(ends, ends[len(resized) :]))
     y = x if mode == "nearest" else as_float(b, x)
     outside = []
-    # The last axis is the slowest to gather along, so it goes first, before the others have grown.
-    for stretch, crop in sorted(zip(stretches, crops), key=lambda pair: -pair[0].axis):
+    for stretch, crop in sorted(zip(stretches, crops), key=lambda pair: pair[0].turn):
         keeps_points = crop is None or tuple(map(scalar_of, crop)) == (0, 1)
         if (
             stretch.whole_scale == 1
@@ -239,7 +244,10 @@ def _source_points(
 
 def _round(b: Builder, stretch: _Stretch, points: Value, rounding: Rounding) -> Value:
     if stretch.scale is not None:
-        points = b.cast(points, FLOAT32)  # The scale is no finer than this, and 3 / 0.6 must be 5.
+        # 3 / 0.6 must be 5, so a point that misses a tie by no more than the scale's own rounding is one.
+        ties = b.mul(b.map("round", b.mul(points, 2)), 0.5)
+        slack = b.mul(b.add(points, 1), 2.0**-24)
+        points = b.select(b.le(b.map("abs", b.sub(points, ties)), slack), ties, points)
     if rounding == "round_prefer_floor":
         return b.map("ceil", b.sub(points, 0.5))
     return b.map("floor", b.add(points, 0.5)) if rounding == "round_prefer_ceil" else b.map(rounding, points)

@@ -77,21 +77,21 @@ class _Blocks:
         return result
 
 
-_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {}
+FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {}
 
 
 def _format(elements: int, size: int) -> Callable[[Callable[[_Blocks], Value]], None]:
     """Register the format that has the function's name, whose blocks hold `elements` in `size` bytes."""
-    return lambda decode: _FORMATS.update({f"gguf:{decode.__name__}": (elements, size, decode)})
+    return lambda decode: FORMATS.update({f"gguf:{decode.__name__}": (elements, size, decode)})
 
 
 @operator("DequantizePacked", since=29)
 def dequantize_packed(
     b: Builder, x: Value, *, format: str, shape: Ints, output_dtype: DType = FLOAT32
 ) -> Value:
-    if format not in _FORMATS:
-        raise UnsupportedError(f"'format' is {format!r}, but must be one of {list(_FORMATS)}")
-    elements, size, decode = _FORMATS[format]
+    if format not in FORMATS:
+        raise UnsupportedError(f"'format' is {format!r}, but must be one of {list(FORMATS)}")
+    elements, size, decode = FORMATS[format]
     complaint = f"{x.type} does not hold a tensor {show(shape)} in blocks of {elements} in {size} bytes"
     expect(x.dtype == UINT8 and min(shape, default=-1) >= 0 and shape[-1] % elements == 0, complaint)
     count = product(shape) // elements
