@@ -98,6 +98,7 @@ FUNCTIONS: dict[str, tuple[Callable[[DType], bool], Callable[..., Any]]] = {
     "div": (_number, _divide),  # Integers round towards zero, and a division by zero gives 0.
     "rem": (_number, np.fmod),  # The result has the sign of the dividend.
     "pow": (_number, _power),
+    "logaddexp": (is_float, np.logaddexp),
     "min": (_ordered, np.minimum),  # NaN wins, here and in max.
     "max": (_ordered, np.maximum),
     "not": (_bits, np.invert),

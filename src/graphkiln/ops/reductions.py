@@ -10,12 +10,12 @@ from graphkiln.ir.types import FLOAT64, INT64, Array, DType, TensorType, extreme
 from graphkiln.ops.elementwise import FUNCTIONS
 from graphkiln.ops.rules import expect
 
-Combiner = Literal["add", "mul", "min", "max"]
+Combiner = Literal["add", "mul", "min", "max", "logaddexp"]
 
 
 def identity_of(combine: Combiner, dtype: DType) -> float:
     lowest, highest = extremes(dtype)
-    return {"add": 0, "mul": 1, "min": highest, "max": lowest}[combine]
+    return {"add": 0, "mul": 1, "min": highest, "max": lowest, "logaddexp": lowest}[combine]
 
 
 @dataclass(frozen=True)

@@ -72,3 +72,12 @@ def test_unique_like_onnxruntime(target, x, attributes, is_sorted):
 def test_unique_of_an_empty_tensor(target, shape, count):
     results = run_node(target, "Unique", normal(*shape), outputs=4, axis=0)
     assert [result.shape for result in results] == [(count, shape[1]), (count,), shape[:1], (count,)]
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_log_cum_sum_exp_spans_any_range(target, axis):
+    inf, nan, two = np.inf, np.nan, np.log(2)
+    x = np.float32([[-inf, -inf, -1000, -1000, 1000], [0, inf, inf, nan, 0]])
+    expected = np.float32([[-inf, -inf, -1000, -1000 + two, 1000], [0, inf, inf, nan, nan]])
+    x, expected = (x, expected) if axis else (x.T, expected.T)
+    assert_close(run_node(target, "LogCumSumExp", x, axis=axis, opset=29, symbolic=True), expected)

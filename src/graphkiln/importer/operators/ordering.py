@@ -1,10 +1,12 @@
 """Operators that accumulate or sort along an axis."""
 
+from graphkiln.importer.operators.activations import wide_float
 from graphkiln.importer.operators.shapes import as_scalar, known_ints, lengths_from
 from graphkiln.importer.registry import operator
 from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
+from graphkiln.ir.types import FLOAT64
 from graphkiln.ops import ArgSort, Builder, Cumulative, Gather
 from graphkiln.ops.host import DistinctRows
 from graphkiln.ops.reductions import Combiner, identity_of
@@ -29,6 +31,13 @@ def _register_cumulative(name: str, combine: Combiner) -> None:
 
 _register_cumulative("CumSum", "add")
 _register_cumulative("CumProd", "mul")
+
+
+@operator("LogCumSumExp", since=29)
+def log_cum_sum_exp(b: Builder, x: Value, *, axis: int = 0) -> Value:
+    """Each step adds little to a large total, so in float32 a long axis would stall."""
+    terms = b.cast(wide_float(b, x), FLOAT64)
+    return b.cast(b.emit(Cumulative("logaddexp", b.axis(axis, x.rank)), terms), x.dtype)
 
 
 @operator("TopK")

@@ -91,6 +91,11 @@ def _sigmoid(x: Reg) -> Reg:
     return (x < 0).select(falling, 1) / (1 + falling)
 
 
+def _log_add_exp(x: Reg, y: Reg) -> Reg:
+    gap = x.eq(y).select(0, abs(x - y))  # Infinity less itself would be NaN.
+    return apply("max", x, y) + apply("log1p", apply("exp", -gap))
+
+
 Table = dict[str, Callable[..., Reg]]
 
 _ANY_TYPE: Table = {
@@ -124,6 +129,7 @@ _FLOAT: Table = {
     "round": lambda x: x.fn.intrinsic("rint", x),
     "sqrt": lambda x: x.fn.intrinsic("sqrt", x),
     "sigmoid": _sigmoid,
+    "logaddexp": _log_add_exp,
     "gelu": lambda x: 0.5 * x * _from_c_library("erfc", x * -math.sqrt(0.5)),
 }
 """Every other function of floats has the same name in the C library."""
