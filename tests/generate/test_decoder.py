@@ -1,5 +1,6 @@
 import numpy as np
-from support import assert_close
+import onnx
+from support import assert_close, normal
 from support.language_model import CONTEXT, MULTI_HEAD, VOCABULARY, next_logits, write_folder
 
 import graphkiln as gk
@@ -47,3 +48,23 @@ def test_the_file_runs_with_explicit_pasts(target, tmp_path):
         assert_close(logits[0, -1], next_logits(tmp_path, TOKENS[:end]), atol=2e-4)
         pasts = dict(zip(pasts, presents))
     assert model.stats.compilations == 1
+
+
+def test_a_new_token_copies_no_cache_and_changes_no_shape(tmp_path):
+    decoder = Decoder(Config.read(write_folder(tmp_path)), Options())
+    cache = decoder.empty_cache()
+    decoder.extend(cache, TOKENS[:5])
+    before = dict(cache.tensors)
+    decoder.extend(cache, TOKENS[5:6])
+    assert all(cache.tensors[name] is tensor for name, tensor in before.items())
+    assert "attention_mask" not in [spec.name for spec in decoder.model.inputs]
+
+
+def test_a_prompt_needs_no_room_for_the_logits_of_other_positions(tmp_path):
+    proto = onnx.load(path := write_folder(tmp_path) / "model.onnx")
+    head = next(tensor for tensor in proto.graph.initializer if tensor.name == "head")
+    head.CopyFrom(onnx.numpy_helper.from_array(normal(64, 8192), "head"))
+    onnx.save(proto, path)
+    decoder = Decoder(Config.read(tmp_path), Options())
+    logits = decoder.extend(decoder.empty_cache(), TOKENS[:100])
+    assert 0 < decoder.model.stats.arena_bytes < 20 * logits.nbytes
