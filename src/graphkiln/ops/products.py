@@ -43,6 +43,8 @@ class Conv(Op):
     strides: Shape
     dilations: Shape
     groups: int = 1
+    tile: int = 1
+    """How many outputs along each axis Winograd's method computes together. It changes only the rounding."""
 
     def infer(self, x: TensorType, weights: TensorType) -> TensorType:
         _expect_accumulable(x, weights)

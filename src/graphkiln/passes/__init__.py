@@ -5,7 +5,17 @@ an instruction is emitted, and the driver drops dead code after each pass.
 """
 
 from graphkiln.ir.module import Module
-from graphkiln.passes import attention, batching, broadcasts, lowering, recognise, siblings, simplify, weights
+from graphkiln.passes import (
+    attention,
+    batching,
+    broadcasts,
+    lowering,
+    recognise,
+    siblings,
+    simplify,
+    weights,
+    winograd,
+)
 from graphkiln.passes.driver import Pass, run_passes
 
 OPTIMISATIONS = (
@@ -24,6 +34,7 @@ OPTIMISATIONS = (
 LOWERING = (
     # Afterwards, the only composites and products left are those that have a kernel.
     Pass("decompose", (lowering.decompose, lowering.thin_product, lowering.thin_convolution), optional=False),
+    Pass("winograd", (winograd.choose_tile,), repeat=False),
     Pass("split", (lowering.split_reduction,), repeat=False),
 )
 

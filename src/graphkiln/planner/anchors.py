@@ -33,7 +33,7 @@ def plan_scatter(storage: Storage, value: Value, op: ops.Scatter, in_place: bool
     place = storage.places[data] if in_place else storage.write(data, lambda s: storage.allocate(value, s))
     writer, index = storage.writer(value.instruction), loop_index(updates.shape)
     target, picks = writer.pick(value.instruction, op.axes, indices, index)
-    store = writer.store(place, target, writer.read(updates, index), picks)
+    store = writer.store(place, target, writer.read(updates, index), picks=picks)
     # Updates that differ in a coordinate which passes straight through cannot collide.
     loops = loops_in(*index)
     rows = tuple(loop for loop in loops if loop in target)

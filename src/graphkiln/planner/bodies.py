@@ -61,8 +61,8 @@ class BodyWriter:
             self.slots.append(buffer)
         return self.slots.index(buffer)
 
-    def store(self, place: Place, index: Index, value: Node, picks: Picks = ()) -> Store:
-        return Store(place.buffer.dtype, self.slot(place.buffer), place.offset(index), value, picks)
+    def store(self, place: Place, index: Index, value: Node, mask: Mask = (), picks: Picks = ()) -> Store:
+        return Store(place.buffer.dtype, self.slot(place.buffer), place.offset(index), value, mask, picks)
 
     def read(self, value: Value, index: Index, mask: Mask = ()) -> Node:
         """The element of `value` at `index`. Outside the mask the index may be invalid: junk results."""

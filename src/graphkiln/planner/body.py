@@ -121,7 +121,7 @@ class Checked(Node):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Node):
-    """One of the functions of `Map`, or "cast" or "bitcast" to `dtype`."""
+    """One of the functions of `Map`, "cast" or "bitcast" to `dtype`, or "fma" for `a * b + c`."""
 
     function: str
     args: tuple[Node, ...]
@@ -152,11 +152,12 @@ class Accumulator(Node):
 
 @dataclass(frozen=True, eq=False)
 class Store(Node):
-    """The root of a body. It writes `value` to the kernel's buffer number `slot`."""
+    """The root of a body. Inside the mask, it writes `value` to the kernel's buffer number `slot`."""
 
     slot: int
     offset: Size
     value: Node
+    mask: Mask
     picks: tuple[tuple[Symbol, Node], ...]
 
     @property

@@ -55,6 +55,12 @@ class Nest(Kernel):
     inner: tuple[Symbol, ...]
     across_rows: bool
     """Whether memory runs along the last row loop, rather than along the folds and the inner loops."""
+    more_stores: tuple[Store, ...] = ()
+    """Further elements of the same buffer, which share most of their arithmetic with the first."""
+
+    @property
+    def roots(self) -> tuple[Store, ...]:
+        return self.store, *self.more_stores
 
     @cached_property
     def folds(self) -> tuple[Fold, ...]:
@@ -72,12 +78,12 @@ class Nest(Kernel):
     def cost(self) -> Size:
         """Roughly, how many loads and operations the whole kernel does."""
 
-        def operations(node: Node, loops: tuple[Symbol, ...]) -> Size:
-            nodes = walk(node, using=frozenset(loops or self.rows))
+        def operations(loops: tuple[Symbol, ...], *roots: Node) -> Size:
+            nodes = walk(*roots, using=frozenset(loops or self.rows))
             return volume(*loops) * (1 + sum(isinstance(node, Apply | Load) for node in nodes))
 
-        folding = total(operations(fold.value, fold.loops) for fold in self.folds)
-        return volume(*self.rows) * (folding + operations(self.store, self.inner))
+        folding = total(operations(fold.loops, fold.value) for fold in self.folds)
+        return volume(*self.rows) * (folding + operations(self.inner, *self.roots))
 
 
 @dataclass(frozen=True)

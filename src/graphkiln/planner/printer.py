@@ -93,13 +93,15 @@ class _BodyPrinter:
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.roots[1:])
             lines.append(f"acc = {describe(kernel.op)}({operands})")
-        return [*lines, self._texts[kernel.store]]
+        return [*lines, *(self._texts[root] for root in kernel.roots if isinstance(root, body.Store))]
+
+    def _element(self, access: body.Load | body.Store) -> str:
+        picks = ", ".join(f"{symbol} = {self._texts[index]}" for symbol, index in access.picks)
+        clauses = (f" with {picks}" if picks else "") + (f" if {_mask(access.mask)}" if access.mask else "")
+        return f"{self._buffers[access.slot]}[{access.offset}{clauses}]"
 
     def _text(self, node: body.Node) -> str:
         texts = self._texts
-        picks = ""
-        if isinstance(node, body.Load | body.Store) and node.picks:
-            picks = " with " + ", ".join(f"{symbol} = {texts[index]}" for symbol, index in node.picks)
         match node:
             case body.Literal():
                 return f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value)
@@ -107,8 +109,8 @@ class _BodyPrinter:
                 return str(size)
             case body.Inside(mask=mask):
                 return _mask(mask)
-            case body.Load(slot=slot, offset=offset, mask=mask):
-                return f"{self._buffers[slot]}[{offset}{picks}{' if ' + _mask(mask) if mask else ''}]"
+            case body.Load():
+                return self._element(node)
             case body.Checked(index=index, length=length):
                 return f"checked({texts[index]}, {length})"
             case body.Apply(function=function, args=args):
@@ -116,6 +118,6 @@ class _BodyPrinter:
                 return f"{name}({', '.join(texts[arg] for arg in args)})"
             case body.Fold(combine=combine, loops=loops, value=value):
                 return f"{combine} over {_loops(loops)} of {texts[value]}"
-            case body.Store(slot=slot, offset=offset, value=value):
-                return f"{self._buffers[slot]}[{offset}{picks}] = {texts[value]}"
+            case body.Store(value=value):
+                return f"{self._element(node)} = {texts[value]}"
         return "acc"

@@ -25,17 +25,17 @@ from graphkiln.ir.types import TensorType
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import Index, flatten, unflatten
 from graphkiln.planner.bodies import BodyWriter, narrowed, within
-from graphkiln.planner.body import Load, Store
+from graphkiln.planner.body import Load, Mask, Store
 from graphkiln.planner.epilogues import Epilogue
 from graphkiln.planner.fusion import loop_index, loops_in
 from graphkiln.planner.kernels import Product, volume
 from graphkiln.planner.layout import channels_last, strides_for
-from graphkiln.planner.loops import make_nest, merge_loops, step_of
+from graphkiln.planner.loops import make_nest, merge_loops
 from graphkiln.planner.plan import Buffer
 from graphkiln.planner.storage import Storage, temporary
 
 FEW_CHANNELS = 8
-"""With fewer input channels than this, the window's last axis makes a better innermost loop."""
+"""With fewer input channels than this, an image is padded first, so that a row of the window is one run."""
 
 
 def plan_product(storage: Storage, epilogue: Epilogue) -> None:
@@ -59,7 +59,7 @@ def _matmul(storage: Storage, writer: BodyWriter, epilogue: Epilogue) -> Product
     )
     lhs = linear_load(storage, writer, left, (*batch, row, depth), [depth])
     rhs, panel = _pack(storage, writer, right, (*batch, depth, column), loops_in(*batch), [depth], column)
-    store = _store(storage, writer, epilogue, (*batch, row, column))
+    store = epilogue_store(storage, writer, epilogue, (*batch, row, column))
     return Product(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
 
 
@@ -75,12 +75,17 @@ def linear_load(
 
     The value is copied first if its views do not allow that.
     """
-    buffer, offset = writer.locate(value, index)
-    strides = [stride_of(offset, loop) for loop in loops]
+    strides = [stride_of(writer.locate(value, index)[1], loop) for loop in loops]
     if None in strides or (dense and strides[-1] != 1 and loops[-1].extent != 1):
-        place = storage.copy(value, strides_for(value.shape))
-        buffer, offset = place.buffer, place.offset(index)
-    return Load(value.dtype, writer.slot(buffer), offset, (), ())
+        value = storage.stand_in(value, strides_for(value.shape))
+    return writer.load(value, index)
+
+
+def with_channels_last(storage: Storage, x: Value) -> Value:
+    index = loop_index(x.shape)
+    _, offset = storage.writer().locate(x, index)
+    is_dense = all(stride_of(offset, channel) == 1 for channel in loops_in(index[1]))
+    return x if is_dense else storage.stand_in(x, channels_last(x.shape))
 
 
 def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv: ops.Conv) -> Product:
@@ -100,23 +105,19 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
     axes = loop_index(conv.positions, "o")
     by_row: dict[Atom, Size] = {loop: at for loop, at in zip(axes, pixel) if isinstance(loop, Symbol)}
     mask = tuple(substitute(size, by_row) for size in within(source(axes, conv.before), x.shape[2:]))
-    index = (image, group * channels + channel, *source(pixel, conv.before))
-    buffer, offset = writer.locate(x, index)
-    depth = [*loops_in(*taps), channel]
+    depth, before = [*loops_in(*taps), channel], conv.before
     if bounds(channels)[1] < FEW_CHANNELS and loops_in(*taps):
         padded = _padded(x, conv, tuple(window))
-        place = storage.write(padded, lambda strides: storage.scratch(padded.type, strides))
-        buffer, mask = place.buffer, ()
-        offset = place.offset((*index[:2], *source(pixel, [0] * len(pixel))))
-        depth.sort(key=lambda loop: (loop.extent != 1, -step_of(offset, loop)))
-    elif stride_of(offset, channel) != 1 and channels != 1:
-        place = storage.copy(x, channels_last(x.shape))
-        buffer, offset = place.buffer, place.offset(index)
+        x, before, mask = storage.stand_in(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
+        depth.sort(key=lambda loop: loop.extent != 1)
+    else:
+        x = with_channels_last(storage, x)
+    element = writer.load(x, (image, group * channels + channel, *source(pixel, before)), mask)
 
     at = (group * maps + column, channel, *taps)
     rhs, panel = _pack(storage, writer, weights, at, loops_in(group), depth, column)
-    lhs, merged = merge_loops(Load(x.dtype, writer.slot(buffer), offset, mask, ()), depth)
-    store = _store(storage, writer, epilogue, (image, group * maps + column, *pixel))
+    lhs, merged = merge_loops(element, depth)
+    store = epilogue_store(storage, writer, epilogue, (image, group * maps + column, *pixel))
     return Product(store, "conv", loops_in(group), row, column, merged, lhs, rhs, panel)
 
 
@@ -126,12 +127,14 @@ def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
     return Instruction(pad, (x, *zero.results), [x.type.with_shape(pad.shape)]).results[0]
 
 
-def _store(storage: Storage, writer: BodyWriter, epilogue: Epilogue, index: Index) -> Store:
+def epilogue_store(
+    storage: Storage, writer: BodyWriter, epilogue: Epilogue, index: Index, mask: Mask = ()
+) -> Store:
     stored, index = epilogue.values[-1], epilogue.stored_index(index)
     writer.product = epilogue.product
-    element = writer.read(stored, index)
+    element = writer.read(stored, index, mask)
     storage.places[stored] = storage.allocate(stored, epilogue.strides)
-    return writer.store(storage.places[stored], index, element)
+    return writer.store(storage.places[stored], index, element, mask)
 
 
 def _pack(
@@ -172,6 +175,6 @@ def _pack(
         element = Load(value.dtype, packer.slot(source), substitute(offset, {column: at}), mask, ())
         inner = (panel, *depth, lane)
         target = start + flatten(inner, tuple(loop.extent for loop in inner))
-        store = Store(value.dtype, packer.slot(packed), target, element, ())
+        store = Store(value.dtype, packer.slot(packed), target, element, (), ())
         storage.steps.append(packer.launch(make_nest(store, [*batch, *inner])))
     return Load(value.dtype, writer.slot(packed), start, (), ()), width

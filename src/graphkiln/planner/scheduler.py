@@ -23,6 +23,7 @@ from graphkiln.planner.plan import (
 )
 from graphkiln.planner.products import FEW_CHANNELS, plan_product
 from graphkiln.planner.storage import Machine, Storage, known_at_start
+from graphkiln.planner.winograd import plan_winograd
 
 
 def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | None = None) -> Plan:
@@ -84,7 +85,11 @@ def schedule(
         elif isinstance(op, ops.Loop):
             plan_loop(storage, instruction, op, schedule)
         elif (value := instruction.results[0]) in epilogues:
-            plan_product(storage, epilogues[value])
+            anchor = epilogues[value].product.op
+            if isinstance(anchor, ops.Conv) and anchor.tile > 1:
+                plan_winograd(storage, epilogues[value], anchor)
+            else:
+                plan_product(storage, epilogues[value])
         elif value in stored:
             storage.places[value] = _plan_value(storage, value, wanted.get(value), value in in_place)
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from graphkiln import ops
-from graphkiln.ir.module import Instruction, Value
+from graphkiln.ir.module import Instruction, Value, parameter
 from graphkiln.ir.size import Shape, Size, symbols_of
 from graphkiln.ir.types import DType, TensorType
 from graphkiln.ops.rules import compact
@@ -83,6 +83,12 @@ class Storage:
 
     def copy(self, value: Value, strides: Shape) -> Place:
         return self.write(value, lambda _: self.scratch(value.type, strides))
+
+    def stand_in(self, value: Value, strides: Shape) -> Value:
+        """A copy of `value` in another layout, for a kernel that cannot read it where it is."""
+        copy = parameter("copy", value.type)
+        self.places[copy] = self.copy(value, strides)
+        return copy
 
     def copy_into(self, value: Value, buffer: Buffer) -> None:
         if buffer.kind == "host":  # Only a host step can provide it.

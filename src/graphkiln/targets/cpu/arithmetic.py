@@ -104,6 +104,7 @@ _ANY_TYPE: Table = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "fma": Reg.times_plus,
     "min": partial(_extreme, Reg.at_most),
     "max": partial(_extreme, Reg.at_least),
     "eq": Reg.eq,

@@ -33,7 +33,8 @@ def emit_nest(kernel: Nest, isa: Isa) -> Code:
             row = row.at({fold: _fold(row, fold)})
         if row.lanes > 1 or not kernel.inner:
             for element in row.nest(kernel.inner):
-                element.write(kernel.store)
+                for store in kernel.roots:
+                    element.write(store)
             continue
         *outer, last = kernel.inner
         for line in row.nest(outer):

@@ -19,7 +19,7 @@ from graphkiln.planner.kernels import Product, volume
 from graphkiln.targets.cpu.elements import stored_type
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
-from graphkiln.targets.cpu.registers import PTR, U8, Int, Pointer, Reg
+from graphkiln.targets.cpu.registers import I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.tile import Left, multiply, tile
 
@@ -106,16 +106,14 @@ class _Product:
     def _find_rows(self, scope: Scope, top: Reg, first_tap: Reg, taps: Int) -> None:
         """Note where each row of a tile starts for each tap. A row in the padding reads zeros."""
         left, flat = self.kernel.left, index_symbol("tap", volume(*self.taps))
-        for row in self.fn.range(0, self.height):
-            pixel = scope.at({self.kernel.row: top + row})
-            for number in self.fn.range(0, taps):
-                counted = pixel.at({flat: first_tap + number})
-                positions = unflatten(flat, tuple(tap.extent for tap in self.taps))
-                tap = counted.at({loop: counted.size(at) for loop, at in zip(self.taps, positions)})
-                start, inside = tap.pointer(left)[0], tap.holds(left.mask)
-                self.starts[number * TALLEST_TILE + row] = (
-                    start if inside is None else start.or_zeros(inside)
-                ).address
+        pixels = scope.at({self.kernel.row: top + self.fn.vector(range(TALLEST_TILE), I64)})
+        for number in self.fn.range(0, taps):
+            counted = pixels.at({flat: first_tap + number})
+            positions = unflatten(flat, tuple(tap.extent for tap in self.taps))
+            tap = counted.at({loop: counted.size(at) for loop, at in zip(self.taps, positions)})
+            start, inside = tap.pointer(left)[0], tap.holds(left.mask)
+            start = start if inside is None else start.or_zeros(inside)
+            (self.starts + number * TALLEST_TILE).store(start.address.spread(TALLEST_TILE))
 
     def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
         kernel = self.kernel

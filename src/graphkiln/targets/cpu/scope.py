@@ -172,9 +172,9 @@ class Scope:
         pointer, count = self.pointer(store)
         valid = [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
         if pointer.address.lanes == count == 1:
-            pointer.store(stored, self.holds((), *valid))
+            pointer.store(stored, self.holds(store.mask, *valid))
         else:
-            pointer.store(stored.spread(self.lanes), self.holds((), *valid, self.active))
+            pointer.store(stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
 
     # ------------------------------------------------------------ nodes
 
