@@ -1,8 +1,8 @@
 """The native threads that share out a kernel's units. All that is particular to POSIX is here.
 
 A launch cuts the units into tasks, and deals each thread a run of them. A thread takes its own from the
-front, so that it meets the same part of a tensor in one kernel after another. Then it takes others' from the
-back, so that a slow or sleeping thread holds nobody up. The caller is thread 0.
+front, half of those left at a time, and so meets the same part of a tensor in one kernel after another. Then
+it takes others' from the back, so that a slow or sleeping thread holds nobody up. The caller is thread 0.
 """
 
 import ctypes
@@ -79,13 +79,14 @@ def _take_tasks() -> Function:
             seen = run.read_shared()
             first, stop = seen & 0xFFFFFFFF, seen >> 32
             leave_if(first >= stop)
-            with fn.when(run.swap_if(seen, seen + is_mine.select(1, -(1 << 32)))):
+            count = is_mine.select((stop - first + 1) // 2, 1)
+            with fn.when(run.swap_if(seen, seen + is_mine.select(count, -(1 << 32)))):
                 task = is_mine.select(first, stop - 1)
                 share, extra = pool[Job.UNITS] // pool[Job.TASKS], pool[Job.UNITS] % pool[Job.TASKS]
-                begin, end = (n * share + n * extra // pool[Job.TASKS] for n in (task, task + 1))
+                begin, end = (n * share + n * extra // pool[Job.TASKS] for n in (task, task + count))
                 kernel, *tables = (pool[n].bits_as(PTR) for n in (Job.KERNEL, Job.REGISTERS, Job.OPERANDS))
                 fn.run(kernel, *tables, begin, end, scratch)
-                done.value += 1
+                done.value += count
     with fn.when(done.value > 0):
         (pool + Job.DONE).add_shared(done.value)
     return fn

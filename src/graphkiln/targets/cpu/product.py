@@ -78,11 +78,16 @@ class _Product:
         channels, depth = scope.size(self.channel.extent), scope.size(volume(*kernel.depth))
         routine = fn.address_of(tile(scope.isa, self.element, self.vectors))
         weights = scope.pointer(kernel.right)[0] + panel * depth * kernel.panel
-        pace = (self.row_bytes + count - 1) // count
+        # The tiles that meet a slab one after another share the fetching of the next.
+        sharers = scope.size(self.block_tiles) if self.is_one_slab else count
+        pace, skipped = (
+            (self.row_bytes + sharers - 1) // sharers,
+            first_tile % sharers if self.is_one_slab else 0,
+        )
         for tap, taps, channel, length in self._slabs(scope):
             done, steps = tap * channels + channel, taps * length
             slab = weights + done * kernel.panel
-            following = slab.cast(U8) + count.eq(1).select(STREAM_AHEAD, steps * self.row_bytes)
+            following = slab.cast(U8) + sharers.eq(1).select(STREAM_AHEAD, steps * self.row_bytes)
             for number in fn.range(0, count):
                 # Rows are spread evenly, so that no tile has too few sums to keep the processor busy.
                 top, bottom = ((first_tile + number + n) * rows // tiles for n in (0, 1))
@@ -91,7 +96,9 @@ class _Product:
                 assert stride is not None
                 left = Left(self.starts, bottom - top, taps, length, scope.size(stride))
                 sums = self.sums if self.is_one_slab else self.sums + number * (self.height * kernel.panel)
-                multiply(routine, left, slab, sums, done > 0, (following + number * steps * pace, pace))
+                multiply(
+                    routine, left, slab, sums, done > 0, (following + (number + skipped) * steps * pace, pace)
+                )
                 with fn.when(done + steps >= depth):
                     self._epilogue(scope, panel, top, bottom, sums)
 
