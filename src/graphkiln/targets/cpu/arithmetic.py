@@ -34,7 +34,8 @@ def _extreme(limited: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
         return limited(x, y)
     if x.number is not None:
         x, y = y, x  # Whether a constant is NaN is settled at compile time.
-    return y.ne(y).select(y, limited(x, y))
+    # With `y` in place of the constant, LLVM would merge the two selections and lose the one instruction.
+    return y.ne(y).select(math.nan, limited(x, y))
 
 
 def _quotient(x: Reg, y: Reg) -> Reg:

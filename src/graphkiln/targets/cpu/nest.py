@@ -11,7 +11,7 @@ from graphkiln.targets.cpu.arithmetic import across_lanes, apply
 from graphkiln.targets.cpu.elements import register_type
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import Isa
-from graphkiln.targets.cpu.registers import F64, Reg
+from graphkiln.targets.cpu.registers import F64, Int, Reg
 from graphkiln.targets.cpu.scope import Scope
 
 CHAINS = 4
@@ -57,7 +57,12 @@ def each_row(root: Scope, rows: Sequence[Symbol], lanes: int) -> Iterator[Scope]
         yield root
         return
     for outer, first, stop in root.frame.runs(*map(root.size, _row_counts(rows, lanes))):
-        yield from root.at(dict(zip(rows, outer))).vectors(rows[-1], lanes, first, stop)
+        yield from _vectors(root.at(dict(zip(rows, outer))), rows[-1], lanes, first, stop)
+
+
+def _vectors(scope: Scope, loop: Symbol, lanes: int, first: Int, stop: Int) -> Iterator[Scope]:
+    """Only a short body gets several chains. Masks would be much of its work, and a second copy is cheap."""
+    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
 
 
 def _fold_lanes(loop: Symbol, *folds: Fold, isa: Isa) -> int:
@@ -90,7 +95,8 @@ def _fold(scope: Scope, fold: Fold) -> Reg:
         block = SUM_BLOCK if may_drift else vectors
         for start in fn.range(0, vectors, block):
             partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
-            for step in line.vectors(last, lanes, start, (start + block).at_most(vectors)):
+            # What a scope works out inside this loop must not be remembered beyond it.
+            for step in _vectors(line.at({}), last, lanes, start, (start + block).at_most(vectors)):
                 combined = _combined(step, fold, partial.value)
                 if lanes > 1 and step.active is not None:
                     combined = step.active.select(combined, partial.value)

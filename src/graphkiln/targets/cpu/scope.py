@@ -31,7 +31,11 @@ from graphkiln.planner.body import Mask, Node
 from graphkiln.targets.cpu import elements
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply, floor_quotient
 from graphkiln.targets.cpu.frame import Frame
-from graphkiln.targets.cpu.registers import BIT, I32, I64, U32, U64, Int, Pointer, Reg
+from graphkiln.targets.cpu.memory import CACHE_LINE
+from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg
+
+READ_AHEAD = 1024
+"""In bytes."""
 
 
 class Scope:
@@ -73,9 +77,9 @@ class Scope:
             inner.active = inner._not_negative(loop.extent - 1 - loop)
         return inner
 
-    def vectors(self, loop: Symbol, lanes: int, first: Int, stop: Int) -> Iterator[Scope]:
-        """Loop over some of a loop's vectors. Where masks are slow, only the last one has a mask."""
-        if self.isa.cheap_masks or loop.extent % lanes == 0:
+    def vectors(self, loop: Symbol, lanes: int, first: Int, stop: Int, peel: bool = False) -> Iterator[Scope]:
+        """Loop over some of a loop's vectors. With `peel`, or where masks are slow, only the last has one."""
+        if (self.isa.cheap_masks and not peel) or loop.extent % lanes == 0:
             for number in self.fn.range(first, stop):
                 yield self.vector(loop, lanes, number)
             return
@@ -163,7 +167,12 @@ class Scope:
             stored = pointer.load(1, None if inside is None else inside.any())
             stored = stored if inside is None or inside.lanes == 1 else inside.select(stored, 0)
         else:
-            stored = pointer.load(count, self.holds((), inside, self.active))
+            wanted = self.holds((), inside, self.active)
+            if count > 1 and wanted is not None and wanted.lanes > 1:
+                # The processor's own prefetcher may not follow masked loads. On Zen 4 that halves the speed.
+                for line in range(0, count * access.dtype.itemsize, CACHE_LINE):
+                    (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
+            stored = pointer.load(count, wanted)
         return elements.decode(stored, access.dtype, self.isa)
 
     def write(self, store: body.Store, value: Reg | None = None) -> None:
