@@ -22,6 +22,7 @@ from graphkiln.ops.rules import expect
 # ---------------------------------------------------------------- the generator
 
 WORD = 2**32 - 1
+ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 NODE_STEP = 0x9E3779B97F4A7C15
@@ -33,21 +34,30 @@ def _words(b: Builder, x: Value) -> tuple[Value, Value]:
     return b.map("and", x, WORD), b.map("shr", x, 32)
 
 
+def _elements(b: Builder, vector: Value, count: int) -> list[Value]:
+    return [b.reshape(b.narrow(vector, 0, position, 1), ()) for position in range(count)]
+
+
+def _round_keys(b: Builder, word: Value, step: int) -> list[Value]:
+    offsets = b.constant(step * np.arange(ROUNDS), UINT64)
+    return _elements(b, b.map("and", b.add(word, offsets), WORD), ROUNDS)
+
+
 def philox(b: Builder, counter: Sequence[Value], key: Sequence[Value]) -> Sequence[Value]:
     """Philox4x32-10 (Salmon and others, 2011): four random words from a counter of four and a key of two.
 
     Each 32-bit word is held in a uint64, which has room for the whole product of two.
     """
-    for _ in range(10):
+    schedule = [_round_keys(b, word, step) for word, step in zip(key, KEY_STEPS)]
+    for first_key, second_key in zip(*schedule):
         first_low, first_high = _words(b, b.mul(counter[0], MULTIPLIERS[0]))
         second_low, second_high = _words(b, b.mul(counter[2], MULTIPLIERS[1]))
         counter = (
-            b.map("xor", b.map("xor", second_high, counter[1]), key[0]),
+            b.map("xor", b.map("xor", second_high, counter[1]), first_key),
             second_low,
-            b.map("xor", b.map("xor", first_high, counter[3]), key[1]),
+            b.map("xor", b.map("xor", first_high, counter[3]), second_key),
             first_low,
         )
-        key = [b.map("and", b.add(word, step), WORD) for word, step in zip(key, KEY_STEPS)]
     return counter
 
 
@@ -56,8 +66,7 @@ def uniform(b: Builder, shape: Shape, node: Node, seed: float | None) -> tuple[V
 
     A node's own seed takes the place of the model's. Without one, each node has a key of its own.
     """
-    entropy = node.entropy()
-    model_seed, run = (b.reshape(b.narrow(entropy, 0, position, 1), ()) for position in range(2))
+    model_seed, run = _elements(b, node.entropy(), 2)
     if seed is None:
         key = b.add(model_seed, node.position * NODE_STEP % 2**64)
     else:
