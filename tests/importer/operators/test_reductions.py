@@ -106,6 +106,16 @@ def test_the_extremes_of_no_integers_are_those_of_their_type(target, dtype):
     assert (highest.item(), lowest.item()) == (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
+@pytest.mark.parametrize(("dtype", "length"), [(bool, 2), (np.int8, 3), (np.float16, 7), (np.float64, 4)])
+def test_many_short_rows(target, dtype, length):
+    proto, _ = node_model("ReduceMin", np.zeros((1, length), dtype), Const([1]))
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    model = gk.compile(proto, target=target)
+    for rows in 1, 64, 131:
+        x = (3 * normal(rows, length)).round().astype(dtype)
+        assert_close(model.run({"x0": x})["y0"], x.min(1, keepdims=True))
+
+
 def test_nan_propagates_from_any_place(target):
     x = np.where(np.eye(37), np.nan, 1).astype(np.float32)
     proto = reductions_model(["Max", "Min", "LogSumExp"], "float[37, 37] x", axes=[1])

@@ -37,6 +37,9 @@ from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Po
 READ_AHEAD = 1024
 """In bytes."""
 
+WIDEST_STEP = 8
+"""Elements up to this far apart are faster to load with their gaps than to gather."""
+
 
 class Scope:
     def __init__(self, frame: Frame) -> None:
@@ -148,8 +151,8 @@ class Scope:
 
     # ------------------------------------------------------------ memory
 
-    def pointer(self, access: body.Load | body.Store) -> tuple[Pointer, int]:
-        """Where an access goes, and how many neighbouring elements it takes from there."""
+    def pointer(self, access: body.Load | body.Store, widest_step: int = 1) -> tuple[Pointer, int]:
+        """Where an access goes, and how many neighbouring elements it spans from there."""
         scope = (
             self.at({symbol: self.value(index) for symbol, index in access.picks}) if access.picks else self
         )
@@ -157,22 +160,22 @@ class Scope:
         match scope._linear(access.offset):
             case first, 0:
                 return buffer + first, 1
-            case first, 1:
-                return buffer + first, self.lanes
+            case first, step if 0 < step <= widest_step:
+                return buffer + first, step * self.lanes
         return buffer + scope.size(access.offset), 1
 
     def read(self, access: body.Load | body.Store, mask: Mask = ()) -> Reg:
-        (pointer, count), inside = self.pointer(access), self.holds(mask)
+        pointer, count = self.pointer(access, WIDEST_STEP if self.isa.cheap_masks else 1)
+        inside = self.holds(mask)
         if pointer.address.lanes == count == 1:
             stored = pointer.load(1, None if inside is None else inside.any())
             stored = stored if inside is None or inside.lanes == 1 else inside.select(stored, 0)
         else:
             wanted = self.holds((), inside, self.active)
-            if count > 1 and wanted is not None and wanted.lanes > 1:
-                # The processor's own prefetcher may not follow masked loads. On Zen 4 that halves the speed.
-                for line in range(0, count * access.dtype.itemsize, CACHE_LINE):
-                    (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
-            stored = pointer.load(count, wanted)
+            if pointer.address.lanes > 1:
+                stored = pointer.load(mask=wanted)
+            else:
+                stored = _load_evenly_spaced(pointer, self.lanes, count // self.lanes, wanted)
         return elements.decode(stored, access.dtype, self.isa)
 
     def write(self, store: body.Store, value: Reg | None = None) -> None:
@@ -227,6 +230,21 @@ class Scope:
             culprit = across_lanes("max", faulty.select(index, -(2**63)))
             self.frame.report_fault(node.check, culprit, length)
         return valid.select((index < 0).select(index + length, index), 0)
+
+
+def _load_evenly_spaced(pointer: Pointer, lanes: int, step: int, wanted: Reg | None) -> Reg:
+    """Load the whole stretch of memory, with a mask over its gaps, and pick the lanes out of it."""
+    count = lanes * step
+    if step > 1:
+        yes, no = (pointer.fn.constant(truth, BIT.times(lanes)) for truth in (True, False))
+        order = [lanes if place % step else place // step for place in range(count)]
+        wanted = (yes if wanted is None else wanted.spread(lanes)).shuffle(order, no)
+    if wanted is not None and wanted.lanes > 1:
+        # The processor's own prefetcher may not follow masked loads. On Zen 4 that halves the speed.
+        for line in range(0, count * pointer.element.bits // 8, CACHE_LINE):
+            (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
+    stretch = pointer.load(count, wanted)
+    return stretch.shuffle(range(0, count, step)) if step > 1 else stretch
 
 
 def _scalars_first(combine: Callable[[Reg, Reg], Reg], operands: Sequence[Reg]) -> Reg:
