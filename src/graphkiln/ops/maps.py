@@ -1,0 +1,69 @@
+"""Primitives that look keys up, or make and take apart maps. Every target runs their NumPy meaning."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.module import Op
+from graphkiln.ir.size import Symbol
+from graphkiln.ir.types import FLOAT32, INT64, STRING, Array, BoxType, DType, TensorType, box, dtype_name
+from graphkiln.ops.rules import expect
+
+
+@dataclass(frozen=True)
+class Find(Op):
+    """The last position of each string among the keys, or -1."""
+
+    keys: tuple[str, ...] = field(repr=False)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(self.keys)}
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(INT64, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.array([self._positions.get(string, -1) for string in x.flat], INT64).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Zip(Op):
+    """A sequence of maps, one for each row, from the keys to the elements of the row."""
+
+    keys: tuple[int | str, ...] = field(repr=False)
+
+    def infer(self, x: TensorType) -> TensorType:
+        fits = x.dtype == FLOAT32 and x.shape[1:] == (len(self.keys),)
+        expect(fits, f"{x} does not have a float32 for each of {len(self.keys)} keys")
+        return BoxType(containers=("sequence", "map"), element=x.dtype).admitting(())
+
+    def evaluate(self, x: Array) -> Array:
+        return box([dict(zip(self.keys, row)) for row in x.tolist()])
+
+
+@dataclass(frozen=True)
+class Entries(Op):
+    """The keys of a map in ascending order, and their values."""
+
+    key: DType
+    value: DType
+    count: Symbol
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        return TensorType(self.key, (self.count,)), TensorType(self.value, (self.count,))
+
+    def evaluate(self, x: Array) -> tuple[Array, ...]:
+        entries = x.item()
+        for key in entries:
+            is_integer = isinstance(key, int | np.integer) and -(2**63) <= key < 2**63
+            if not (isinstance(key, str) if self.key == STRING else is_integer):
+                raise InputError(f"the map has the key {key!r}, but its keys must be {dtype_name(self.key)}")
+        keys = sorted(entries)
+        return np.array(keys, self.key), np.array([entries[key] for key in keys], self.value)
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.count,)
