@@ -20,6 +20,26 @@ def test_a_broadcast_compiles_one_more_variant_whatever_the_sizes_are_called(tar
     assert model.stats.compilations == 2
 
 
+def test_the_last_element_broadcasts_against_any_length(target):
+    graph = "(float[N] x) => (y) { last = Slice(x, start, end)  y = Sub(x, last) }"
+    model = gk.compile(parse(graph, start=[-1], end=[2**63 - 1]), target=target)
+    for length, compilations in [(5, 1), (1, 1), (9, 1), (0, 2)]:
+        x = normal(length)
+        assert_close(model.run({"x": x})["y"], x - x[-1:])
+        assert model.stats.compilations == compilations
+
+
+def test_a_size_that_could_be_negative_is_still_divided_at_import(target):
+    graph = """(float[N] x) => (y, q, r) {
+        n = Shape(x)  less = Sub(n, five)  q = Div(less, two)  r = Mod<fmod = 1>(less, two)
+        length = Add(q, two)  y = ConstantOfShape(length) }"""
+    model = gk.compile(parse(graph, five=[5], two=[2]), target=target)
+    assert model.outputs[0].shape == ("((N + 1) // 2) - 1",)
+    for n, q, r, compilations in [(9, 2, 0, 1), (6, 0, 1, 1), (2, -1, -1, 2), (4, 0, -1, 2)]:
+        y, *others = model.run({"x": normal(n)}).values()
+        assert (len(y), *others, model.stats.compilations) == (q + 2, q, r, compilations)
+
+
 def test_sizes_that_the_model_cannot_accept_compile_nothing(target):
     graph = "(float[N, K] x) => (y) { y = MatMul(x, w) }"
     model = gk.compile(parse(graph, w=normal(4, 2)), target=target)

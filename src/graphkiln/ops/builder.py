@@ -86,6 +86,10 @@ class Builder(NestingRecorder):
     def _broadcast_size(self, first: Size, second: Size, shapes: Sequence[Sequence[Size]]) -> Size:
         if first == second or 1 in (first, second):
             return second if first == 1 else first
+        for short, other in ((first, second), (second, first)):
+            # `x[-1:]` has length 1 unless `x` is empty, which is likelier than that both sides are so short.
+            if at_most(short, 1).known and self.can_decide(is_one := equal(short, 1)) and self.decide(is_one):
+                return other
         complaint = f"the shapes {' and '.join(map(show, shapes))} cannot be broadcast together"
         options = equal(first, second), equal(first, 1), equal(second, 1)
         if self.can_decide(*options):

@@ -81,7 +81,12 @@ def sizes_leaf(elements: Sequence[Size], type_: TensorType) -> Op:
 
 
 def _divide(x: Size, y: Size) -> Size | None:
-    return floor_div(x, y) if never_negative(x) and never_negative(y) else None
+    """Integers round towards zero."""
+    return floor_div(maximum(x, 0), y) - floor_div(maximum(-x, 0), y) if never_negative(y) else None
+
+
+def _remainder(x: Size, y: Size) -> Size | None:
+    return maximum(x, 0) % y - maximum(-x, 0) % y if never_negative(y - 1) else None
 
 
 _ON_SIZES: dict[str, Callable[..., Size | None]] = {
@@ -91,7 +96,7 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": _divide,
-    "rem": lambda x, y: x % y if never_negative(x) and never_negative(y - 1) else None,
+    "rem": _remainder,
     "pow": lambda x, y: product([x] * y) if isinstance(y, int) and 0 <= y <= 4 else None,
     "min": minimum,
     "max": maximum,

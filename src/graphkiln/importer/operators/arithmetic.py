@@ -5,9 +5,10 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.importer.registry import Ints, operator
+from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, INT64, is_float, is_integer
-from graphkiln.ops import Builder, scalar_of
+from graphkiln.ops import Builder, Sizes, scalar_of
 from graphkiln.ops.rules import expect
 
 _UNARY = {
@@ -44,6 +45,14 @@ def _aligned(b: Builder, x: Value, y: Value, axis: int | None) -> Value:
     return b.reshape(y, y.shape + (1,) * trailing)
 
 
+def _settle_signs(b: Builder, dividend: Value) -> None:
+    """Exporters spell out sizes such as `(height - 1) / 2 + 1`, which simplify only if the sign is known."""
+    if isinstance(dividend.op, Sizes):
+        for size in dividend.op.elements:
+            if b.can_decide(is_natural := at_most(0, size)):
+                b.decide(is_natural)
+
+
 def _register(name: str) -> None:
     """`consumed_inputs` is a hint about memory from before opset 6, and `broadcast` only ever forbade."""
 
@@ -59,6 +68,8 @@ def _register(name: str) -> None:
         broadcast: bool = True,
         consumed_inputs: Ints = (),
     ) -> Value:
+        if name == "Div":
+            _settle_signs(b, x)
         operands = x, _aligned(b, x, y, axis)
         return b.map(_BINARY[name], *(operands[::-1] if name.startswith("Greater") else operands))
 
@@ -134,6 +145,7 @@ def pow_(b: Builder, x: Value, y: Value, *, axis: int | None = None, broadcast: 
 @operator("Mod")
 def mod(b: Builder, x: Value, y: Value, *, fmod: bool = False) -> Value:
     """The result has the sign of `y`, or with `fmod` that of `x`."""
+    _settle_signs(b, x)
     remainder = b.map("rem", x, y)
     if fmod:
         return remainder
