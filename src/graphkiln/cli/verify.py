@@ -14,7 +14,7 @@ from graphkiln.cli.hub import open_model
 from graphkiln.cli.sizes import sized_inputs
 from graphkiln.cli.terminal import note, printable, say, table
 from graphkiln.importer import Source
-from graphkiln.importer.graph import _in_order, _reads
+from graphkiln.importer.order import in_order, names_read
 from graphkiln.importer.support import node_name
 from graphkiln.ir.types import Array
 from graphkiln.runtime.options import Options
@@ -55,7 +55,7 @@ def verify(
         return
 
     # The model is right up to the first `good` nodes, and wrong once it has the first `bad`.
-    nodes = _in_order(source.proto.graph.node)
+    nodes = in_order(source.proto.graph.node)
     good, bad = 0, len(nodes)
     while bad - good > 1:
         note(f"Looking among nodes {good + 1} to {bad}")
@@ -88,7 +88,7 @@ def _prefix(source: Source, nodes: Sequence[onnx.NodeProto], count: int) -> Sour
     proto = onnx.ModelProto()
     proto.CopyFrom(source.proto)
     graph = proto.graph
-    needed = {output.name for output in graph.output}.union(*map(_reads, nodes[count:]))
+    needed = {output.name for output in graph.output}.union(*map(names_read, nodes[count:]))
     del graph.node[:], graph.output[:]
     graph.node.extend(nodes[:count])
     graph.output.extend(

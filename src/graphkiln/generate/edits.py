@@ -7,7 +7,7 @@ from onnx import helper
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.generate.folder import CONFIG, Config
-from graphkiln.importer.graph import _in_order, _reads
+from graphkiln.importer.order import in_order, names_read
 
 LAST_POSITION = "graphkiln/last_position"
 """An input that `share_buffers` adds: int32[1], the position of the last new token."""
@@ -93,9 +93,9 @@ def share_buffers(graph: onnx.GraphProto, pasts: Sequence[str]) -> bool:
 def drop_unused_mask(graph: onnx.GraphProto, mask: str) -> None:
     """Most models read their mask only for its length. Without it, no shape changes from token to token."""
     needed, kept = {info.name for info in graph.output}, []
-    for node in reversed(_in_order(graph.node)):
+    for node in reversed(in_order(graph.node)):
         if not needed.isdisjoint(node.output):
-            needed |= _reads(node)
+            needed |= names_read(node)
             kept.append(node)
     inputs = [info for info in graph.input if info.name in needed or info.name != mask]
     del graph.node[:], graph.input[:]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import heapq
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ import onnx
 
 from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
 from graphkiln.importer.functions import LocalFunctions, function_schema, standard_body
+from graphkiln.importer.order import in_order, names_read
 from graphkiln.importer.registry import Node, Subgraph, canonical_domain, find_operator
 from graphkiln.importer.signature import TensorSpec
 from graphkiln.importer.source import Source
@@ -100,10 +100,10 @@ class GraphImporter:
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope, b: Builder
     ) -> list[Value | None]:
         defined = {"", *(name for node in nodes for name in node.output)}
-        for name in sorted(set(outputs).union(*map(_reads, nodes)) - defined, key=str):
+        for name in sorted(set(outputs).union(*map(names_read, nodes)) - defined, key=str):
             if name not in scope.values:
                 raise ModelError(f"nothing defines the value {name!r}")
-        for node in _in_order(nodes):
+        for node in in_order(nodes):
             self._record_node(node, scope, b)
         return [scope.find(b, name) for name in outputs]
 
@@ -176,41 +176,3 @@ class GraphImporter:
             trip = b.cast(b.size_vector([0, counter + 1]), UINT64)
             entropy = b.add(b.mul(entropy, b.constant([1, TRIP_STRIDE], UINT64)), trip)
         return entropy
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """The names that a node reads, with those that its sub-graphs take from outside."""
-    names = set(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        inner = {output.name for output in graph.output}.union(*map(_reads, graph.node))
-        defined = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
-        defined |= {sparse.values.name for sparse in graph.sparse_initializer}
-        names |= inner - defined.union(*(inner_node.output for inner_node in graph.node))
-    return names - {""}
-
-
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The nodes with every producer before its consumers, and otherwise as the file has them."""
-    producers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if producers.setdefault(name, position) != position:
-                raise ModelError(f"two nodes define the value {name!r}")
-    awaited = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
-    consumers: list[list[int]] = [[] for _ in nodes]
-    for position, needs in enumerate(awaited):
-        for producer in needs:
-            consumers[producer].append(position)
-    ready = [position for position, needs in enumerate(awaited) if not needs]
-    order = []
-    while ready:
-        position = heapq.heappop(ready)
-        order.append(nodes[position])
-        for consumer in consumers[position]:
-            awaited[consumer].remove(position)
-            if not awaited[consumer]:
-                heapq.heappush(ready, consumer)
-    if len(order) < len(nodes):
-        stuck = next(node for node, needs in zip(nodes, awaited) if needs)
-        raise ModelError(f"{stuck.op_type} {node_name(stuck)!r} depends on a cycle in the graph")
-    return order
