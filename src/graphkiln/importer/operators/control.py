@@ -18,7 +18,7 @@ from graphkiln.ops.recorder import StructureVaries
 from graphkiln.ops.rules import expect
 from graphkiln.ops.sequences import Collect, Insert
 
-MOST_UNROLLED_TRIPS = 64
+MOST_UNROLLED_TRIPS = 32
 
 
 def element_at(b: Builder, x: Value, position: Size) -> Value:
@@ -57,12 +57,10 @@ def if_(b: Builder, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph
 class _Loop:
     body: Subgraph
     limit: Size
-    heeds_condition: bool
 
     def trip(self, b: Builder, number: Size, carried: Sequence[Value]) -> Trip:
         again, *results = self.body(b, b.scalar(number, INT64), b.constant(True), *carried)
-        again = _condition(b, again)
-        return Trip(results[: len(carried)], results[len(carried) :], again if self.heeds_condition else None)
+        return Trip(results[: len(carried)], results[len(carried) :], _condition(b, again))
 
     def run(self, b: Builder, start: int, enter: Value, carried: Sequence[Value]) -> list[Value]:
         """The results of the trips from `start` on."""
@@ -147,11 +145,11 @@ def _as_declared_if_empty(b: Builder, stack: Value, spec: TensorSpec) -> Value:
 def loop(
     b: Builder, trip_count: Value | None, cond: Value | None, *initial: Boxable, body: Subgraph
 ) -> Sequence[Value]:
-    """With a trip count and no condition, the specification has the body's condition ignored."""
+    """The body's condition counts even without `cond`, since that is how ONNX Script writes a `break`."""
     expect(len(body.outputs) > len(initial), "the body must give a condition, and each carried value")
     limit = LONGEST_AXIS if trip_count is None else b.sizes(one_value(b, trip_count, "M"))[0]
     enter = b.constant(True) if cond is None else _condition(b, cond)
-    return _Loop(body, limit, cond is not None or trip_count is None).run(b, 0, enter, initial)
+    return _Loop(body, limit).run(b, 0, enter, initial)
 
 
 def _scan(

@@ -19,7 +19,7 @@ from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, Symbol, clamp, maximum, product, total
 from graphkiln.ir.types import FLOAT32, INT64, BoxType, DType, Outline, TensorType, show
-from graphkiln.ops import Builder, Trip, constant_of
+from graphkiln.ops import Builder, Trip, constant_of, scalar_of
 from graphkiln.ops.rules import expect
 from graphkiln.ops.sequences import (
     Chunks,
@@ -111,7 +111,8 @@ def split_to_sequence(
     b: Builder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> Value:
     axis = b.axis(axis, x.rank)
-    if split is None:
+    # The specification has `keepdims` ignored beside a `split`, but PyTorch writes `unbind` with both.
+    if split is None or (split.rank == 0 and scalar_of(split) == 1):
         return chunks_of(b, x, axis, 1 if keepdims else None)
     expect(split.rank <= 1, f"'split' must be a scalar or a vector, but is {split.type}")
     lengths = lengths_from(b, split)
