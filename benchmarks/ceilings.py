@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.timing import describe_machine, parser
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import chosen_isa
-from graphkiln.targets.cpu.jit import Library
+from graphkiln.targets.cpu.jit import Library, translate
 from graphkiln.targets.cpu.registers import F32, I64, PTR
 
 CHAINS = 12
@@ -50,8 +50,10 @@ def memory_bandwidth(threads: int) -> float:
 
 def _best_time(fn: Function, arrays: Sequence[np.ndarray], count: int) -> float:
     """Call the function on all the arrays at once, each in a thread of its own."""
-    library = Library([fn], chosen_isa())
-    native: Callable[[int, int], None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library[fn])
+    library = Library(translate([fn], chosen_isa()))
+    native: Callable[[int, int], None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
+        library.addresses[0]
+    )
     times = []
     with ThreadPoolExecutor(len(arrays)) as threads:
         for _ in range(15):

@@ -72,6 +72,10 @@ class Instruction:
         self.results = tuple(Value(type_, self) for type_ in types)
         self.origins = origins
 
+    def detached(self) -> Instruction:
+        """A copy that knows nothing of its operands."""
+        return Instruction(self.op, (), [result.type for result in self.results], self.origins)
+
     def blame(self, message: object) -> str:
         """Prefix a message with the node that the user knows."""
         return f"{self.origins[0]}: {message}" if self.origins else str(message)

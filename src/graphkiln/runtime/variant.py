@@ -18,6 +18,8 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import inferred_outputs
 from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
+from graphkiln.targets.cpu.compiler import compile_module
+from graphkiln.targets.cpu.weights import join
 from graphkiln.targets.ref import Reference
 
 
@@ -76,4 +78,6 @@ def _build(imported: Imported, signature: Signature, options: Options) -> Execut
     inputs, outputs = list(imported.shapes), [spec.name for spec in signature.outputs]
     donations = {outputs.index(output): inputs.index(input_) for output, input_ in options.donations.items()}
     threads = int(options.threads or loky.cpu_count())
-    return CpuExecutable(lower(optimize(imported.module)), threads, donations, options.progress)
+    module = lower(optimize(imported.module))
+    image, weights = compile_module(module, donations, lambda w: join(w.size, w.pieces()), options.progress)
+    return CpuExecutable(image, weights, threads, donations)

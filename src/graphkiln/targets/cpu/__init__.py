@@ -7,7 +7,10 @@
 | frame, scope                               | how a kernel is called, and how its body is emitted |
 | nest, product, attention, sequential, tile | the kernels                                         |
 | isa, jit, memory                           | the processor, machine code and raw memory          |
-| tape, player, pool, run, executable        | running a plan                                      |
+| player, pool                               | the code that plays a tape, and shares out its work |
+| compiler, assembler, weights               | from a module to an image and a block of weights    |
+| image, tape                                | a compiled module as plain data                     |
+| executable, run, threads                   | running an image                                    |
 """
 
 from graphkiln.targets.cpu.executable import CpuExecutable, StepTime

@@ -1,24 +1,21 @@
-"""A module compiled for this processor."""
+"""An image that has been loaded into this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.ir.module import Module, Origin
+from graphkiln.ir.module import Origin
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
-from graphkiln.planner import make_plan
 from graphkiln.planner.plan import HostStep, Launch, Tensor
-from graphkiln.targets.cpu.isa import chosen_isa
+from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.jit import Library
-from graphkiln.targets.cpu.kernels import emit
-from graphkiln.targets.cpu.memory import address_of, allocate, pack
-from graphkiln.targets.cpu.player import Fixed, player
-from graphkiln.targets.cpu.pool import MOST_THREADS
+from graphkiln.targets.cpu.memory import address_of, allocate
 from graphkiln.targets.cpu.run import Run
-from graphkiln.targets.cpu.tape import Tape
+from graphkiln.targets.cpu.tape import Fixed
+from graphkiln.targets.cpu.threads import MOST_THREADS, shared_player
 
 
 @dataclass(frozen=True)
@@ -34,36 +31,18 @@ class StepTime:
 
 
 class CpuExecutable:
-    def __init__(
-        self,
-        module: Module,
-        threads: int,
-        donations: Mapping[int, int],
-        progress: Callable[[int, int], None] | None = None,
-    ) -> None:
-        isa = chosen_isa()
-        self.plan = plan = make_plan(module, isa, donations)
-        launches = [step for step in plan.steps if isinstance(step, Launch)]
-        self.native_steps = len(launches)
+    def __init__(self, image: Image, weights: Array, threads: int, donated: Collection[int]) -> None:
+        """`donated` numbers the outputs that may be an input, overwritten."""
+        self.plan = plan = image.plan
+        self.native_steps = sum(isinstance(step, Launch) for step in plan.steps)
         self.host_steps = sum(isinstance(step, HostStep) for step in plan.steps)
         self.arena_bytes = 0
 
-        codes = {kernel: emit(kernel, isa) for kernel in dict.fromkeys(step.kernel for step in launches)}
-        self._library = Library([code.function for code in codes.values()], isa, progress)
-        self._tape = tape = Tape(plan, codes)
-        self._words = np.array(tape.words, INT64)
-        self._packed = pack([buffer for buffer in tape.addresses if buffer.kind == "packed"])
-        self._player, self._threads = player(), min(threads, MOST_THREADS)
-        for kernel, register in tape.kernels.items():
-            tape.initial[register] = self._library[codes[kernel].function]
-        for buffer, register in tape.addresses.items():
-            if buffer.contents is not None:
-                tape.initial[register] = address_of(self._packed.get(buffer, buffer.contents))
-        tape.initial[Fixed.TAPE] = address_of(self._words)
-        tape.initial[Fixed.POOL], tape.initial[Fixed.THREADS] = self._player.pool.address, self._threads
-
+        self._image, self._tape, self._weights = image, image.tape, weights
+        self._library, self._words = Library(image.kernels), np.array(image.tape.words, INT64)
+        self._player, self._threads = shared_player(image.player), min(threads, MOST_THREADS)
         self._outputs = [(n, *tensor) for n, tensor in enumerate(plan.outputs) if tensor[0].kind == "output"]
-        self._handed_over = {plan.outputs[n][0] for n in donations} | {b for _, b, _ in self._outputs}
+        self._handed_over = {plan.outputs[n][0] for n in donated} | {b for _, b, _ in self._outputs}
         self._idle: list[tuple[Run, list[tuple[int, ...]]]] = []
 
     def run(
@@ -82,11 +61,18 @@ class CpuExecutable:
         try:
             run, shapes = self._idle.pop()
         except IndexError:
-            run, shapes = Run(self.plan, self._tape), []
+            run, shapes = self._new_run(), []
         if run.sizes is not sizes:
             run.bind(sizes)
             shapes = [run.shape_of(type_.shape) for _, _, type_ in self._outputs]
         return run, shapes
+
+    def _new_run(self) -> Run:
+        run = Run(self._image, self._weights, self._player)
+        for register, address in zip(self._tape.kernels, self._library.addresses):
+            run.registers[register] = address
+        run.registers[Fixed.TAPE], run.registers[Fixed.THREADS] = address_of(self._words), self._threads
+        return run
 
     def _play(
         self,

@@ -16,14 +16,8 @@ from graphkiln.planner.kernels import Kernel
 from graphkiln.targets.cpu.elements import stored_type
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import Isa
-from graphkiln.targets.cpu.memory import CACHE_LINE
+from graphkiln.targets.cpu.memory import CACHE_LINE, SCRATCH_BYTES
 from graphkiln.targets.cpu.registers import I64, PTR, U8, Int, Pointer, Reg, Type
-
-SCRATCH_BYTES = 1 << 20
-"""Each thread has this much to itself."""
-
-FAULT_REGISTERS = range(3)
-"""The first kernel that meets a bad index leaves here its check's number plus 1, the index and the length."""
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
 """Turns functions into machine code in this process, by way of a cache of object files."""
 
+import functools
 import hashlib
 import itertools
 import os
-import tempfile
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import platformdirs
 
+from graphkiln import cache
 from graphkiln.targets.cpu.function import ZERO_BYTES, Function
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.memory import address_of, aligned_bytes
@@ -27,28 +27,43 @@ _zeros.fill(0)
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+@dataclass(frozen=True)
+class MachineCode:
+    objects: tuple[bytes, ...]
+    entries: tuple[str, ...]
+    """The names of the functions that were asked for. The other objects are for what those call."""
+
+
+def translate(
+    functions: Sequence[Function], isa: Isa, progress: Callable[[int, int], None] | None = None
+) -> MachineCode:
+    needed: dict[str, Function] = {}
+    waiting = list(functions)
+    while waiting:
+        function = waiting.pop()
+        needed[function.name] = function
+        waiting += function.callees
+    objects = []
+    for function in needed.values():
+        objects.append(_object_file(function, isa))
+        if progress:
+            progress(len(objects), len(needed))
+    return MachineCode(tuple(objects), tuple(function.name for function in functions))
+
+
 class Library:
-    """Functions, with all that they call, linked into this process for as long as this object lives."""
+    """Machine code that is linked into this process for as long as this object lives."""
 
-    def __init__(
-        self, functions: Iterable[Function], isa: Isa, progress: Callable[[int, int], None] | None = None
-    ) -> None:
-        needed: dict[str, Function] = {}
-        waiting = list(functions)
-        while waiting:
-            function = waiting.pop()
-            needed[function.name] = function
-            waiting += function.callees
+    def __init__(self, code: MachineCode) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process().import_symbol("zeros", address_of(_zeros))
-        for done, function in enumerate(needed.values(), 1):
-            builder.add_object_img(_object_file(function, isa)).export_symbol(function.name)
-            if progress:
-                progress(done, len(needed))
+        for object_file in code.objects:
+            builder.add_object_img(object_file)
+        for name in code.entries:
+            builder.export_symbol(name)
         with _lock:
-            self._linked = builder.link(_linker(), f"graphkiln{next(_library_numbers)}") if needed else {}
-
-    def __getitem__(self, function: Function) -> int:
-        return int(self._linked[function.name])
+            name = f"graphkiln{next(_library_numbers)}"
+            self._linked = builder.link(_linker(), name) if code.entries else {}
+        self.addresses = [int(self._linked[name]) for name in code.entries]
 
 
 def assembly(function: Function, isa: Isa) -> str:
@@ -57,42 +72,30 @@ def assembly(function: Function, isa: Isa) -> str:
 
 
 def _object_file(function: Function, isa: Isa) -> bytes:
-    """A cached file starts with a checksum, since a damaged one would be run all the same."""
-    folder = Path(os.environ.get("GRAPHKILN_CACHE") or platformdirs.user_cache_dir("graphkiln"))
-    path = folder / _toolchain(isa) / function.name
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == _checksum(path, stored[32:]):
-            return stored[32:]
-    with _lock, closing(_optimized(function, isa)) as module:
-        code: bytes = _machine(isa).emit_object(module)
-    with suppress(OSError):  # Without a cache all still works, only slower.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_checksum(path, code) + code)
-        os.replace(file.name, path)
+    name = cache.name_for("kernel", function.name, _toolchain(isa))
+    code = cache.read(name)
+    if code is None:
+        with _lock, closing(_optimized(function, isa)) as module:
+            code = bytes(_machine(isa).emit_object(module))
+        cache.write(name, code)
     return code
 
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
-
-
-@cache
+@functools.cache
 def _toolchain(isa: Isa) -> str:
     """A function's name covers its text. This covers all else that decides its code, this file included."""
     settings = f"{isa} {llvm.llvm_version_info} {llvm.get_process_triple()}".encode()
-    return f"{isa.name}-{hashlib.sha256(settings + Path(__file__).read_bytes()).hexdigest()[:16]}"
+    return hashlib.sha256(settings + Path(__file__).read_bytes()).hexdigest()
 
 
-@cache
+@functools.cache
 def _machine(isa: Isa) -> Any:
     _linker()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small")
 
 
-@cache
+@functools.cache
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

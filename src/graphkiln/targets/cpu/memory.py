@@ -1,4 +1,4 @@
-"""Raw memory for generated code, and weights in the order in which it reads them."""
+"""Raw memory for generated code."""
 
 import ctypes
 import math
@@ -8,10 +8,12 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.types import UINT8, Array, DType
-from graphkiln.ops.rules import integers
-from graphkiln.planner.plan import Buffer
 
 CACHE_LINE = 64
+
+SCRATCH_BYTES = 1 << 20
+"""Each thread has this much to itself."""
+
 
 DATA_FIELD = object.__basicsize__
 """NumPy's C interface puts an array's data pointer here, just after the header of a Python object."""
@@ -39,25 +41,3 @@ def copy_from(address: int, shape: Sequence[int], dtype: DType) -> Array:
     array = allocate(shape, dtype)
     ctypes.memmove(address_of(array), address, array.nbytes)
     return array
-
-
-def pack(buffers: Sequence[Buffer]) -> dict[Buffer, Array]:
-    """Fill packed buffers. They lie one after another in one block, which is large enough for huge pages."""
-    sizes = [size + -size % CACHE_LINE for size in integers([buffer.bytes for buffer in buffers])]
-    block, start, packed = aligned_bytes(sum(sizes)), 0, {}
-    for buffer, size in zip(buffers, sizes):
-        packed[buffer] = block[start : start + size].view(buffer.dtype)
-        _fill_panels(packed[buffer], buffer)
-        start += size
-    return packed
-
-
-def _fill_panels(target: Array, buffer: Buffer) -> None:
-    source, width = buffer.contents, buffer.panel
-    assert source is not None
-    batch, (*depth, columns) = source.shape[: buffer.batch_rank], source.shape[buffer.batch_rank :]
-    shape = (*batch, -(-columns // width), *depth, width)
-    for number, panel in enumerate(np.moveaxis(target[: math.prod(shape)].reshape(shape), len(batch), 0)):
-        part = source[..., number * width : (number + 1) * width]
-        panel[..., : part.shape[-1]] = part
-        panel[..., part.shape[-1] :] = 0

@@ -1,49 +1,16 @@
-"""The native loop that plays a tape, so that Python has no part in a run.
-
-A tape is a list of int64 words. An instruction is a verb and three operands, which name registers unless the
-table says otherwise. Registers hold sizes, addresses and constants alike.
-
-| verb                     | meaning                                                                     |
-|--------------------------|-----------------------------------------------------------------------------|
-| ADD, MUL, DIV, MIN, MAX  | `a = b <verb> c`. It stops if the result overflows                          |
-| LOAD                     | `a` = the int64 at the address `b + c`                                      |
-| LOAD_BYTE                | the same for one byte                                                       |
-| JUMP_IF                  | go to the word number `a` if `b <= c`                                       |
-| STOP_IF                  | stop if `b < c`                                                             |
-| LAUNCH                   | run a kernel, and add the nanoseconds that it took to `a`. The words from   |
-|                          | number `b` name its address, units and work, and then its operands          |
-
-To stop is to return to Python with the number of the instruction's first word. The player also returns, with
-the complement of the next one's number, when it has run for a while, so that Python can see Ctrl-C.
-"""
-
-import ctypes
-from enum import IntEnum
-from functools import cache
+"""The native loop that plays a tape, so that Python has no part in a run."""
 
 from graphkiln.targets.cpu import pool
 from graphkiln.targets.cpu.arithmetic import apply, floor_quotient
-from graphkiln.targets.cpu.frame import FAULT_REGISTERS
 from graphkiln.targets.cpu.function import Function
-from graphkiln.targets.cpu.isa import ISAS
-from graphkiln.targets.cpu.jit import Library
 from graphkiln.targets.cpu.registers import I64, PTR, U8, Type
+from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed, Verb
 
-INSTRUCTION_WORDS = 4
 SLICE_NANOSECONDS = 100_000_000
 
 
-class Verb(IntEnum):
-    ADD, MUL, DIV, MIN, MAX, LOAD, LOAD_BYTE, JUMP_IF, STOP_IF, LAUNCH = range(10)
-
-
-class Fixed(IntEnum):
-    """The registers that mean the same on every tape."""
-
-    TAPE, POOL, THREADS, SCRATCH, ARENA, ARENA_END = range(len(FAULT_REGISTERS), len(FAULT_REGISTERS) + 6)
-
-
-def _play() -> Function:
+def play() -> Function:
+    """Takes the address of the registers, and the word to start at."""
     fn = Function("play", [PTR, I64], I64)
     registers, position = fn.parameters[0].pointing_at(I64), fn.variable(fn.parameters[1])
     tape = registers[Fixed.TAPE].pointing_at(I64)
@@ -89,22 +56,3 @@ def _play() -> Function:
         with fn.when(clock.value - started > SLICE_NANOSECONDS):
             fn.finish(~position.value)
     return fn
-
-
-class Player:
-    def __init__(self) -> None:
-        play = _play()
-        self._library = Library([play, pool.worker()], ISAS[-1])
-        self.play = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self._library[play])
-        """Takes the address of the registers and the word to start at. It releases the GIL."""
-        self.pool = pool.Pool()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Workers run this code until the very end.
-
-    def ensure_threads(self, threads: int) -> None:
-        if threads > self.pool.threads:
-            self.pool.grow(threads, self._library[pool.worker()])
-
-
-@cache
-def player() -> Player:
-    return Player()

@@ -1,50 +1,22 @@
-"""The native threads that share out a kernel's units. All that is particular to POSIX is here.
+"""The code with which native threads share out a kernel's units.
 
 A launch cuts the units into tasks, and deals each thread a run of them. A thread takes its own from the
 front, half of those left at a time, and so meets the same part of a tensor in one kernel after another. Then
 it takes others' from the back, so that a slow or sleeping thread holds nobody up. The caller is thread 0.
 """
 
-import ctypes
-import os
-import threading
 import time
-from enum import IntEnum
 from functools import cache
 
-from graphkiln.targets.cpu.frame import SCRATCH_BYTES
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import ISAS
-from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import I32, I64, PTR, Pointer, Reg
+from graphkiln.targets.cpu.threads import Job, Seat
 
-MOST_THREADS = 256
 TASKS_PER_THREAD = 8
 SMALLEST_TASK = 3000
 """In vector instructions. Handing over less work than this takes longer than doing it."""
 SPIN_NANOSECONDS = 2_000_000
-
-
-class Job(IntEnum):
-    """The int64 fields at the start of the pool. Those that change often have cache lines to themselves."""
-
-    KERNEL, REGISTERS, OPERANDS, UNITS, TASKS, THREADS = range(6)
-    DONE = 16
-    BUSY = 32
-    SEATS = 48
-
-
-class Seat(IntEnum):
-    """The fields that each thread has, after those of the job."""
-
-    TASKS = 0
-    """The next task in the low half, and the end of the run in the high half."""
-    ROUND = 1
-    ASLEEP = 16
-    POOL, NUMBER, SCRATCH = range(17, 20)
-    MUTEX = 32
-    CONDITION = 48
-    SIZE = 64
 
 
 def now(fn: Function) -> Reg:
@@ -167,45 +139,3 @@ def _deal(seat: Pointer, tasks: Reg) -> None:
         fn.call("pthread_mutex_lock", I32, seat + Seat.MUTEX)
         fn.call("pthread_mutex_unlock", I32, seat + Seat.MUTEX)
         fn.call("pthread_cond_signal", I32, seat + Seat.CONDITION)
-
-
-class Pool:
-    """The one pool of a process. Its threads and its memory last until the process ends."""
-
-    def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
-        self._libc.aligned_alloc.restype = ctypes.c_void_p
-        self._fields = (ctypes.c_int64 * (Job.SEATS + MOST_THREADS * Seat.SIZE)).from_address(
-            self._libc.aligned_alloc(2 * CACHE_LINE, 8 * (Job.SEATS + MOST_THREADS * Seat.SIZE))
-        )
-        self.address = ctypes.addressof(self._fields)
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # A child has none of its parent's threads.
-
-    def _reset(self) -> None:
-        ctypes.memset(self._fields, 0, ctypes.sizeof(self._fields))
-        self._lock = threading.Lock()
-        self.threads = 1
-
-    def grow(self, threads: int, worker_address: int) -> None:
-        """If the system refuses a thread, its tasks fall to the others."""
-        with self._lock:
-            for number in range(self.threads, threads):
-                seat = Job.SEATS + number * Seat.SIZE
-                own, mutex, condition = (
-                    ctypes.byref(self._fields, 8 * (seat + n)) for n in (0, Seat.MUTEX, Seat.CONDITION)
-                )
-                scratch = self._libc.aligned_alloc(CACHE_LINE, SCRATCH_BYTES)
-                self._fields[seat + Seat.POOL : seat + Seat.SCRATCH + 1] = [
-                    self.address,
-                    number,
-                    scratch or 0,
-                ]
-                self._libc.pthread_mutex_init(mutex, None)
-                self._libc.pthread_cond_init(condition, None)
-                if scratch:
-                    handle = ctypes.c_void_p()
-                    self._libc.pthread_create(
-                        ctypes.byref(handle), None, ctypes.c_void_p(worker_address), own
-                    )
-            self.threads = max(self.threads, threads)

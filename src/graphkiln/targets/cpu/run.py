@@ -12,19 +12,24 @@ from graphkiln.ir.types import Array
 from graphkiln.ops.control import range_complaint
 from graphkiln.ops.indexing import index_complaint
 from graphkiln.ops.interpreter import execute
-from graphkiln.planner.plan import Buffer, HostStep, Launch, Plan, ReadSizes, Require, Reserve, Tensor
-from graphkiln.targets.cpu.frame import FAULT_REGISTERS, SCRATCH_BYTES
-from graphkiln.targets.cpu.memory import address_of, aligned_bytes, copy_from
-from graphkiln.targets.cpu.player import INSTRUCTION_WORDS, Fixed, player
-from graphkiln.targets.cpu.tape import Tape
+from graphkiln.planner.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
+from graphkiln.targets.cpu.image import Image
+from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, aligned_bytes, copy_from
+from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed
+from graphkiln.targets.cpu.threads import Player
 
 
 class Run:
     """It is kept for a later call, which then finds its memory ready."""
 
-    def __init__(self, plan: Plan, tape: Tape) -> None:
-        self._plan, self._tape, self._play = plan, tape, player().play
-        self.registers = (ctypes.c_int64 * len(tape.initial))(*tape.initial)
+    def __init__(self, image: Image, weights: Array, player: Player) -> None:
+        self._plan, self._tape, self._play = image.plan, image.tape, player.play
+        self._weights, self._offsets = weights, image.offsets
+        self.registers = (ctypes.c_int64 * len(self._tape.initial))(*self._tape.initial)
+        self.registers[Fixed.POOL] = player.pool.address
+        for buffer, register in self._tape.addresses.items():
+            if buffer in self._offsets:
+                self.registers[register] = address_of(weights) + self._offsets[buffer]
         self.sizes: Mapping[str, int] | None = None
         self.arena_bytes = 0
         self.arrays: dict[Buffer, Array] = {}
@@ -73,6 +78,8 @@ class Run:
         """The array that a buffer is, or else a copy of what it holds."""
         buffer, type_ = tensor
         shape, array = self.shape_of(type_.shape), self.arrays.get(buffer, buffer.contents)
+        if buffer in self._offsets:
+            return np.ndarray(shape, buffer.dtype, self._weights, self._offsets[buffer])
         if array is None:
             return copy_from(self.registers[self._tape.addresses[buffer]], shape, buffer.dtype)
         return array.reshape(shape)

@@ -1,0 +1,53 @@
+"""From a module to an image. Nothing that only runs an image imports this file, or the generators."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+from graphkiln.ir.module import Module
+from graphkiln.planner.plan import HostStep, Launch, Plan, ReadSizes
+from graphkiln.planner.scheduler import make_plan
+from graphkiln.targets.cpu import player, pool
+from graphkiln.targets.cpu.assembler import assemble
+from graphkiln.targets.cpu.image import Image
+from graphkiln.targets.cpu.isa import ISAS, chosen_isa
+from graphkiln.targets.cpu.jit import MachineCode, translate
+from graphkiln.targets.cpu.kernels import emit
+from graphkiln.targets.cpu.weights import Weights
+
+Home = TypeVar("Home")
+
+
+def compile_module(
+    module: Module,
+    donations: Mapping[int, int],
+    house: Callable[[Weights], Home],
+    progress: Callable[[int, int], None] | None = None,
+) -> tuple[Image, Home]:
+    """`house` puts the weights somewhere. It does so on another thread, while LLVM has no use for the GIL."""
+    isa = chosen_isa()
+    plan = make_plan(module, isa, donations)
+    _detach(plan)
+    kernels = dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
+    codes = {kernel: emit(kernel, isa) for kernel in kernels}
+    tape = assemble(plan, codes)
+    weights = Weights([*tape.addresses, *(buffer for buffer, _ in plan.outputs)])
+    with ThreadPoolExecutor(1) as helper:
+        home = helper.submit(house, weights)
+        machine_code = translate([code.function for code in codes.values()], isa, progress)
+        return Image(plan, tape, machine_code, _player_code(), weights.offsets), home.result()
+
+
+def _detach(plan: Plan) -> None:
+    """Through its operands, one instruction would keep most of the module alive, with all its constants."""
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            step.checks = tuple(instruction.detached() for instruction in step.checks)
+        elif isinstance(step, HostStep | ReadSizes):
+            step.instruction = step.instruction.detached()
+
+
+@cache
+def _player_code() -> MachineCode:
+    return translate([player.play(), pool.worker()], ISAS[-1])

@@ -1,0 +1,19 @@
+"""What compiling leaves, apart from the block of weights."""
+
+from dataclasses import dataclass
+
+from graphkiln.planner.plan import Buffer, Plan
+from graphkiln.targets.cpu.jit import MachineCode
+from graphkiln.targets.cpu.tape import Tape
+
+
+@dataclass(frozen=True)
+class Image:
+    """It is plain data with no address in it, so another process can run it just as well."""
+
+    plan: Plan
+    tape: Tape
+    kernels: MachineCode
+    player: MachineCode
+    offsets: dict[Buffer, int]
+    """Where each constant and packed buffer lies among the weights."""
