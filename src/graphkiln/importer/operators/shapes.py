@@ -91,7 +91,7 @@ def reshape(b: Builder, data: Value, shape: Value | Ints, *, allowzero: bool = F
         elif not allowzero and size != data.shape[axis]:
             size = _select(b, 0, size, data.shape[axis], size)
         open_axes.append(_select(b, -1, size, 1, 0))
-        sizes.append(size + 2 * open_axes[-1])
+        sizes.append(b.named(size + 2 * open_axes[-1]))  # Or their product has exponentially many terms.
     b.require(at_most(total(open_axes), 1), complaint)
     rest = product(sizes)
     if rest == 0 and 1 in open_axes:
