@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from graphkiln.errors import UnsupportedError
 from graphkiln.importer.operators import activations as standard
 from graphkiln.importer.operators.control import element_at, flipped
+from graphkiln.importer.operators.quantized.linear import centred, dequantize, dynamic_quantize
 from graphkiln.importer.registry import Floats, Strings, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
@@ -239,6 +240,28 @@ def gru(
     return network.run(b, x, weights, recurrence, bias, sequence_lens, [initial_h])
 
 
+def _lstm_cell(peepholes: Value | None, input_forget: bool, directions: int) -> Cell:
+    """The gates are in the order input, output, forget, cell. Only their inputs are clipped."""
+
+    def cell(b: Builder, layer: _Layer, projected: Value, states: Sequence[Value]) -> list[Value]:
+        h, c = states
+        summed = b.add(layer.recur(b, h, 0, 4), projected)
+
+        def gate(n: int, peeped: Value) -> Value:
+            total = layer.gates(b, summed, n)
+            if peepholes is not None:
+                checked = _conform(b, "'P'", peepholes, (directions, 3 * c.shape[1]))
+                total = b.add(total, b.mul(layer.gates(b, element_at(b, checked, layer.number), n), peeped))
+            return layer.activate(b, 0, total)
+
+        admit = gate(0, c)
+        keep = b.sub(1, admit) if input_forget else gate(2, c)
+        c = b.add(b.mul(keep, c), b.mul(admit, layer.activate(b, 1, layer.gates(b, summed, 3))))
+        return [b.mul(gate(1, c), layer.activations[2](b, c)), c]
+
+    return cell
+
+
 @operator("LSTM")
 def lstm(
     b: Builder,
@@ -261,25 +284,51 @@ def lstm(
     output_sequence: bool = True,
     input_forget: bool = False,
 ) -> list[Value]:
-    """The gates are in the order input, output, forget, cell. Only their inputs are clipped."""
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    functions = _activations(defaults, direction, activations, activation_alpha, activation_beta)
+    cell = _lstm_cell(peepholes, input_forget, len(functions))
+    network = _Network(cell, 4, functions, clip, direction, hidden_size, layout)
+    return network.run(b, x, weights, recurrence, bias, sequence_lens, [initial_h, initial_c])
 
-    def cell(b: Builder, layer: _Layer, projected: Value, states: Sequence[Value]) -> list[Value]:
-        h, c = states
-        summed = b.add(layer.recur(b, h, 0, 4), projected)
 
-        def gate(n: int, peeped: Value) -> Value:
-            total = layer.gates(b, summed, n)
-            if peepholes is not None:
-                checked = _conform(b, "'P'", peepholes, (network.directions, 3 * c.shape[1]))
-                total = b.add(total, b.mul(layer.gates(b, element_at(b, checked, layer.number), n), peeped))
-            return layer.activate(b, 0, total)
+@operator("DynamicQuantizeLSTM", domain="com.microsoft")
+def dynamic_quantize_lstm(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero_point: Value,
+    r_scale: Value,
+    r_zero_point: Value,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+) -> list[Value]:
+    """The weights are quantised and transposed. What they multiply is rounded to 8 bits too."""
 
-        admit = gate(0, c)
-        keep = b.sub(1, admit) if input_forget else gate(2, c)
-        c = b.add(b.mul(keep, c), b.mul(admit, layer.activate(b, 1, layer.gates(b, summed, 3))))
-        return [b.mul(gate(1, c), layer.activations[2](b, c)), c]
+    def expanded(codes: Value, *parameters: Value) -> Value:
+        expect(codes.rank == 3 and all(p.rank in (1, 2) for p in parameters), "the weights' ranks are wrong")
+        scale, zero_point = (b.unsqueeze(p, *range(p.rank, 3)) for p in parameters)
+        return b.mul(b.cast(centred(b, b.move_axis(codes, 1, 2), zero_point), x.dtype), scale)
+
+    def cell(b: Builder, layer: _Layer, projected: Value, states: Sequence[Value]) -> Sequence[Value]:
+        rounded = dequantize(b, *dynamic_quantize(b, states[0]))
+        return _lstm_cell(peepholes, input_forget, len(functions))(b, layer, projected, [rounded, states[1]])
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
     functions = _activations(defaults, direction, activations, activation_alpha, activation_beta)
-    network = _Network(cell, 4, functions, clip, direction, hidden_size, layout)
-    return network.run(b, x, weights, recurrence, bias, sequence_lens, [initial_h, initial_c])
+    network = _Network(cell, 4, functions, clip, direction, hidden_size, layout=0)
+    matrices = expanded(weights, w_scale, w_zero_point), expanded(recurrence, r_scale, r_zero_point)
+    rounded = dequantize(b, *dynamic_quantize(b, x))
+    return network.run(b, rounded, *matrices, bias, sequence_lens, [initial_h, initial_c])

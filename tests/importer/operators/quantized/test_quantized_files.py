@@ -113,3 +113,19 @@ def test_dynamic_quantisation_of_a_fused_transformer(target, tmp_path):
     assert {"QEmbedLayerNormalization", "QAttention"} <= operators_of(model)
     feeds = {"ids": ids, "kinds": ids % 2, "mask": np.minimum(ids, 1)}
     assert_close(*run(model, feeds, target), *onnxruntime_outputs(model, feeds))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_dynamic_quantisation_of_an_lstm(target, tmp_path, per_channel):
+    text = """(float[T,N,6] x) => (float[T,2,N,4] y) {
+        y = LSTM<hidden_size=4, direction="bidirectional">(x, w, r, bias)
+    }"""
+    quantization.quantize_dynamic(
+        parse(text, w=normal(2, 16, 6), r=normal(2, 16, 4), bias=normal(2, 32)),
+        tmp_path / "int8.onnx",
+        per_channel=per_channel,
+        weight_type=quantization.QuantType.QUInt8,
+    )
+    model, feeds = onnx.load(tmp_path / "int8.onnx"), {"x": normal(5, 2, 6)}
+    assert "DynamicQuantizeLSTM" in operators_of(model)
+    assert_close(*run(model, feeds, target), *onnxruntime_outputs(model, feeds))
