@@ -70,5 +70,5 @@ def test_a_prelu_slope_follows_the_last_axis_from_opset_7(target, opset, shape):
 def test_what_does_not_fit_is_refused():
     with pytest.raises(gk.ModelError, match="Elu 'node': the input must hold floats"):
         run_node("ref", "Elu", np.int32([1]))
-    with pytest.raises(gk.ModelError, match="Clip 'node': 'min' must be one value"):
+    with pytest.raises(gk.ModelError, match="Clip 'node': 'min' must be a single value"):
         run_node("ref", "Clip", normal(2), normal(2))

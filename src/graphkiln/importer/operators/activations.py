@@ -3,6 +3,7 @@
 import math
 from typing import Literal, TypeAlias
 
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.registry import Node, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, is_float
@@ -19,11 +20,6 @@ def wide_float(b: Builder, x: Value) -> Value:
     return b.widen(x)
 
 
-def one_value(b: Builder, x: Value, name: str) -> Value:
-    """An input that should be a scalar. Exporters also write it as a vector of length 1."""
-    return b.reshape(b.conform(x, [1] * x.rank, f"{name!r} must be one value, but is {x.type}"), ())
-
-
 # ---------------------------------------------------------------- piecewise linear
 
 
@@ -37,7 +33,7 @@ def clip(b: Builder, x: Value, min: Value | float | None = None, max: Value | fl
     """Where the bounds cross, the upper one wins."""
     for function, name, bound in (("max", "min", min), ("min", "max", max)):
         if bound is not None:
-            x = b.map(function, x, one_value(b, bound, name) if isinstance(bound, Value) else bound)
+            x = b.map(function, x, as_scalar(b, bound, name) if isinstance(bound, Value) else bound)
     return x
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
-from graphkiln.importer.operators.activations import one_value
 from graphkiln.importer.operators.sequences import chunks_of
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.registry import Boxable, Ints, Subgraph, operator
 from graphkiln.importer.signature import TensorSpec
 from graphkiln.ir.condition import at_most, equal, less
@@ -33,7 +33,7 @@ def flipped(b: Builder, x: Value) -> Value:
 
 def _condition(b: Builder, x: Value) -> Value:
     expect(x.dtype == BOOL, f"the condition must be boolean, but is {x.type}")
-    return one_value(b, x, "cond")
+    return as_scalar(b, x, "cond")
 
 
 def _settle(b: Builder, condition: Value) -> bool:
@@ -147,7 +147,7 @@ def loop(
 ) -> Sequence[Value]:
     """The body's condition counts even without `cond`, since that is how ONNX Script writes a `break`."""
     expect(len(body.outputs) > len(initial), "the body must give a condition, and each carried value")
-    limit = LONGEST_AXIS if trip_count is None else b.sizes(one_value(b, trip_count, "M"))[0]
+    limit = LONGEST_AXIS if trip_count is None else b.sizes(as_scalar(b, trip_count, "M"))[0]
     enter = b.constant(True) if cond is None else _condition(b, cond)
     return _Loop(body, limit).run(b, 0, enter, initial)
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphkiln.importer.operators.activations import one_value, wide_float
+from graphkiln.importer.operators.activations import wide_float
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.registry import Ints, Node, operator
 from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Value
@@ -200,8 +201,8 @@ def dropout(
 ) -> tuple[Value, Value]:
     if training_mode is None or scalar_of(training_mode) == 0:
         return data, b.full(data.shape, True, BOOL)
-    ratio = b.cast(one_value(b, ratio or b.constant(0.5), "ratio"), FLOAT64)
-    ratio = b.select(one_value(b, training_mode, "training_mode"), ratio, 0)
+    ratio = b.cast(as_scalar(b, ratio or b.constant(0.5), "ratio"), FLOAT64)
+    ratio = b.select(as_scalar(b, training_mode, "training_mode"), ratio, 0)
     b.require_all(b.map("and", b.le(0, ratio), b.lt(ratio, 1)), "'ratio' must be at least 0 and below 1")
     mask = b.le(ratio, uniform(b, data.shape, node, seed)[0])
     wide = wide_float(b, data)

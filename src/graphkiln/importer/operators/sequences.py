@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphkiln.errors import ModelError
-from graphkiln.importer.operators.activations import one_value
-from graphkiln.importer.operators.shapes import lengths_from
+from graphkiln.importer.operators.shapes import as_scalar, lengths_from
 from graphkiln.importer.registry import Boxable, Subgraph, operator
 from graphkiln.importer.signature import TensorSpec
 from graphkiln.ir.condition import at_most, equal, less
@@ -62,7 +61,7 @@ def chunks_of(b: Builder, x: Value, axis: int, length: Size | None) -> Value:
 
 
 def _scalar_position(b: Builder, position: Value) -> Value:
-    return b.index(one_value(b, position, "position"))
+    return b.index(as_scalar(b, position, "position"))
 
 
 def _known_position(position: Value, length: int, beyond: int = 0) -> int | None:

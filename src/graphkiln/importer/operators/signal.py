@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphkiln.importer.operators.activations import one_value, wide_float
+from graphkiln.importer.operators.activations import wide_float
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.registry import Node, operator
 from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Value
@@ -20,7 +21,7 @@ LONGEST_FRAME = 1024
 
 
 def _length(b: Builder, given: Value, name: str, least: int = 1) -> Size:
-    (size,) = b.sizes(one_value(b, given, name), least, LONGEST_AXIS)
+    (size,) = b.sizes(as_scalar(b, given, name), least, LONGEST_AXIS)
     b.require(at_most(least, size), f"{name!r} must be at least {least}")
     return b.named(size)
 
@@ -70,7 +71,7 @@ def dft(
     node: Node,
 ) -> Value:
     if isinstance(axis, Value):
-        axis = int(b.known(b.index(one_value(b, axis, "axis"))))
+        axis = int(b.known(b.index(as_scalar(b, axis, "axis"))))
     signals = _signals(b, x)
     axis = b.axis((1 if node.opset < 20 else -2) if axis is None else axis, x.rank)
     expect(axis < x.rank - 1, f"the last axis of {x.type} holds the parts, and cannot be transformed")
@@ -170,8 +171,8 @@ def mel_weight_matrix(
 ) -> Value:
     """Triangles whose corners are evenly spaced on the mel scale, and then rounded down to whole bins."""
     bands, length = _length(b, num_mel_bins, "num_mel_bins", least=0), _length(b, dft_length, "dft_length")
-    rate = b.cast(one_value(b, sample_rate, "sample_rate"), FLOAT64)
-    edges = (b.cast(one_value(b, edge, "an edge"), FLOAT64) for edge in (lower_edge_hertz, upper_edge_hertz))
+    rate = b.cast(as_scalar(b, sample_rate, "sample_rate"), FLOAT64)
+    edges = (b.cast(as_scalar(b, edge, "an edge"), FLOAT64) for edge in (lower_edge_hertz, upper_edge_hertz))
     low, high = (b.map("log1p", b.div(edge, 700)) for edge in edges)
     mels = b.add(low, b.mul(b.cast(b.iota(bands + 2), FLOAT64), b.div(b.sub(high, low), bands + 2)))
     corners = b.map("floor", b.div(b.mul(b.mul(b.map("expm1", mels), 700), length + 1), rate))

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from graphkiln.importer.operators.activations import one_value, wide_float
+from graphkiln.importer.operators.activations import wide_float
 from graphkiln.importer.operators.normalization import log_softmax
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.registry import operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64
@@ -83,7 +84,7 @@ def _update_each(
 
 
 def _schedule(b: Builder, rate: Value, step: Value) -> tuple[Value, Value]:
-    return b.cast(one_value(b, rate, "R"), FLOAT64), b.cast(one_value(b, step, "T"), FLOAT64)
+    return b.cast(as_scalar(b, rate, "R"), FLOAT64), b.cast(as_scalar(b, step, "T"), FLOAT64)
 
 
 def _descend(b: Builder, x: Value, rate: Value, direction: Value) -> Value:

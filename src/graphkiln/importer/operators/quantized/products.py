@@ -1,6 +1,5 @@
 """Products and convolutions of quantised operands. The sums are exact, and are scaled once at the end."""
 
-from graphkiln.importer.operators.activations import one_value
 from graphkiln.importer.operators.convolution import conv_integer, per_channel
 from graphkiln.importer.operators.products import wide_matmul
 from graphkiln.importer.operators.quantized.linear import (
@@ -10,6 +9,7 @@ from graphkiln.importer.operators.quantized.linear import (
     spread,
     to_codes,
 )
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.operators.sliding import AutoPad
 from graphkiln.importer.registry import Ints, operator
 from graphkiln.ir.module import Value
@@ -24,8 +24,8 @@ def _by_row(b: Builder, parameter: Value, left: Value) -> Value:
 
 
 def _requantize(b: Builder, sums: Value, scale: Value, y_scale: Value, y_zero_point: Value) -> Value:
-    factor = b.div(scale, b.cast(one_value(b, y_scale, "y_scale"), FLOAT32))
-    zero_point = one_value(b, y_zero_point, "y_zero_point")
+    factor = b.div(scale, b.cast(as_scalar(b, y_scale, "y_scale"), FLOAT32))
+    zero_point = as_scalar(b, y_zero_point, "y_zero_point")
     return to_codes(b, _scaled(b, sums, factor), zero_point, zero_point.dtype)
 
 
@@ -167,5 +167,5 @@ def qlinear_conv(
     )
     if bias is not None:
         sums = b.add(sums, per_channel(b, bias, sums, "the bias"))
-    scale = b.mul(one_value(b, x_scale, "x_scale"), spread(b, w_scale, sums, 1))
+    scale = b.mul(as_scalar(b, x_scale, "x_scale"), spread(b, w_scale, sums, 1))
     return b.move_axis(_requantize(b, sums, scale, y_scale, y_zero_point), 1, channel_axis)
