@@ -95,6 +95,12 @@ def test_projected_attention_on_a_past(target):
     agrees(target, "Attention", QUERY, WEIGHTS, BIAS, mask, PAST, outputs=2, unidirectional=1)
 
 
+def test_no_more_than_a_head_can_be_rotated():
+    rotary = {"do_rotary": 1, "rotary_embedding_dim": 2**62}
+    with pytest.raises(gk.ModelError, match="a head of 8 cannot rotate"):
+        run_node("ref", "Attention", KEY, WEIGHTS, domain="com.microsoft", num_heads=2, **rotary)
+
+
 def test_projected_attention_with_rotary_embedding(target):
     queries, keys, values = (split(x, 2) for x in np.split(KEY @ WEIGHTS, 3, 2))
     angles = np.arange(5)[:, None] * 10000 ** -(np.arange(4) / 4)

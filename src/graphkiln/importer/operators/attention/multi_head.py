@@ -164,7 +164,10 @@ def _remember(
 
 def _angles(b: Builder, queries: Value, start: Size, turned: int) -> tuple[Value, Value]:
     """The rotary embedding of GPT-NeoX, with its base of 10,000."""
-    expect(turned > 0 and turned % 2 == 0, f"{turned} elements of a head cannot be rotated in pairs")
+    size = b.static(queries.shape[3])
+    expect(
+        0 < turned <= size and turned % 2 == 0, f"a head of {size} cannot rotate {turned} elements in pairs"
+    )
     dtype = b.widen(queries).dtype
     frequencies = b.constant(10000.0 ** (-np.arange(0, turned, 2) / turned), dtype)
     angles = b.mul(b.cast(b.add(b.iota(queries.shape[2], 0, 2), start), dtype), frequencies)
