@@ -35,6 +35,7 @@ def _graphkiln(
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(join_sizes(sys.argv[1:] if words is None else words), prog_name="graphkiln")
     except (Error, OSError, MemoryError) as error:

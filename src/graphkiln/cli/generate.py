@@ -31,7 +31,7 @@ def generate(
     """Generate text with a language model."""
     if system is not None and raw:
         raise BadParameter("--system is for a chat, so it cannot be used with --raw")
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     roles = {"system": system, "user": text}
     messages = [{"role": role, "content": content} for role, content in roles.items() if content is not None]
     with progress("Compiling"):
