@@ -45,8 +45,9 @@ def thin_convolution(b: Rewriter, value: Value) -> Value | None:
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
     if not isinstance(maps, int) or maps > 2:
         return None
-    if conv.groups > 1 and (array := constant_of(weights)) is not None:
-        weights = b.constant(np.moveaxis(np.moveaxis(array, 0, -1).copy(), -1, 0))
+    if (array := constant_of(weights)) is not None:
+        fastest = 0 if conv.groups > 1 else 1  # The axis along which the vectors run.
+        weights = b.constant(np.moveaxis(np.moveaxis(array, fastest, -1).copy(), -1, fastest))
     padding = conv.padding(x.shape, tuple(window))
     patches = b.emit(conv.windows(tuple(window)), b.pad(x, padding.before, padding.shape))
     patches = b.reshape(patches, (x.shape[0], conv.groups, 1, channels, *conv.positions, *window))

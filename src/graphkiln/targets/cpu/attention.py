@@ -10,9 +10,12 @@ for the heads that share them. The softmax needs no sum across lanes. Only the q
 transposed, once each. A unit of work is one block of queries.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 from graphkiln.ir.size import Symbol, ceil_div, product, stride_of
 from graphkiln.ops.rules import integers
@@ -23,11 +26,12 @@ from graphkiln.targets.cpu.arithmetic import across_lanes
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
+from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.tile import Left, multiply, tile
 
-KEY_BLOCK = 96
+KEY_BLOCK = 64
 
 
 def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
@@ -35,13 +39,40 @@ def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
     vectors = ceil_div(kernel.row.extent, isa.lanes)
     counts = (*(loop.extent for loop in kernel.batch), ceil_div(vectors, isa.widest_tile))
     sizes = [root.size(count) for count in counts]
-    for batch, first, stop in root.frame.runs(*sizes):
-        scope = root.at(dict(zip(kernel.batch, batch)))
-        for block in root.fn.range(first, stop):
-            start, end = ((block + n) * scope.size(vectors) // sizes[-1] for n in (0, 1))
-            _QueryBlock(kernel, scope, start, end - start).emit()
+    with root.frame.flushing_subnormals():
+        for batch, first, stop in root.frame.runs(*sizes):
+            scope = root.at(dict(zip(kernel.batch, batch)))
+            for block in root.fn.range(first, stop):
+                start, end = ((block + n) * scope.size(vectors) // sizes[-1] for n in (0, 1))
+                _QueryBlock(kernel, scope, start, end - start).emit()
     steps = product(counts[:-1]) * vectors * (kernel.key.extent + isa.lanes)
     return Code(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))
+
+
+class _Matrix(NamedTuple):
+    """Keys or values, where they lie. `down` and `along` are the strides."""
+
+    corner: Pointer
+    rows: Reg
+    columns: Reg
+    down: Reg
+    along: Reg
+
+    @classmethod
+    def at(cls, scope: Scope, load: Load, down: Symbol, along: Symbol, rows: Reg, columns: int) -> _Matrix:
+        strides = (scope.size(stride_of(load.offset, loop) or 0) for loop in (down, along))
+        return cls(scope.at({along: 0}).pointer(load)[0], rows, scope.size(columns), *strides)
+
+    def transposed(self) -> _Matrix:
+        return _Matrix(self.corner, self.columns, self.rows, self.along, self.down)
+
+    def lower(self, skipped: Reg, rows: Reg) -> _Matrix:
+        return self._replace(corner=self.corner + skipped * self.down, rows=rows)
+
+    def prefetch(self) -> None:
+        for row in self.rows.fn.range(0, self.rows):
+            for column in self.rows.fn.range(0, self.columns, CACHE_LINE // 4):
+                (self.corner + (row * self.down + column * self.along)).prefetch(2)
 
 
 class _QueryBlock:
@@ -64,16 +95,17 @@ class _QueryBlock:
         self.starts = scope.frame.scratch(PTR, max(lanes, TALLEST_TILE))
 
     def emit(self) -> None:
+        kernel, fn = self.kernel, self.fn
         first, stop = self._begin()
-        for start in self.fn.range(first, stop, KEY_BLOCK):
-            count = (stop - start).at_most(KEY_BLOCK)
-            kernel, at_start = self.kernel, self.scope.at({self.kernel.key: start})
-            keys = at_start.at({kernel.depth: 0}), kernel.keys, kernel.key, kernel.depth
-            self._multiply(*keys, count, self.depth, self.queries, self.scores, adding=False)
-            for scope, column in self._each_vector():
-                self._soften(scope, column, start, count)
-            values = at_start.at({kernel.feature: 0}), kernel.values, kernel.feature, kernel.key
-            self._multiply(*values, self.features, count, self.scores, self.result, adding=True)
+        for start in fn.range(first, stop, KEY_BLOCK):
+            count, scope = (stop - start).at_most(KEY_BLOCK), self.scope.at({kernel.key: start})
+            keys = _Matrix.at(scope, kernel.keys, kernel.key, kernel.depth, count, self.depth)
+            values = _Matrix.at(scope, kernel.values, kernel.key, kernel.feature, count, self.features)
+            self._multiply(keys, self.queries, self.scores, adding=False, meanwhile=values)
+            for lanes, column in self._each_vector():
+                self._soften(lanes, column, start, count)
+            next_keys = keys.lower(count, (stop - start - count).at_most(KEY_BLOCK))
+            self._multiply(values.transposed(), self.scores, self.result, adding=True, meanwhile=next_keys)
         self._finish()
 
     def _each_vector(self) -> Iterator[tuple[Scope, Reg]]:
@@ -111,29 +143,21 @@ class _QueryBlock:
         return first.value.at_least(0), stop.value.at_most(keys)
 
     def _multiply(
-        self,
-        scope: Scope,
-        left: Load,
-        down: Symbol,
-        along: Symbol,
-        rows: Int,
-        length: Int,
-        right: Pointer,
-        sums: Pointer,
-        adding: bool,
+        self, left: _Matrix, right: Pointer, sums: Pointer, adding: bool, meanwhile: _Matrix
     ) -> None:
-        """Multiply a matrix in memory, which starts where `scope` is, by one with a column a query."""
-        fn, isa = self.fn, scope.isa
+        """`right` and `sums` have a column for each query. Each tile prefetches a share of `meanwhile`."""
+        fn, isa = self.fn, self.scope.isa
         routine, height = fn.address_of(tile(isa, F32, 1)), fn.integer(isa.tile_height(1))
         for vectors in range(2, isa.widest_tile + 1):
             routine = self.vectors.eq(vectors).select(fn.address_of(tile(isa, F32, vectors)), routine)
             height = self.vectors.eq(vectors).select(isa.tile_height(vectors), height)
-        row_stride, stride = (scope.size(stride_of(left.offset, loop) or 0) for loop in (down, along))
-        corner, _ = scope.pointer(left)
-        for top in fn.range(0, rows, height):
-            for row in range(TALLEST_TILE):
-                self.starts[row] = (corner + (top + row) * row_stride).address
-            part = Left(self.starts, height.at_most(rows - top), 1, length, stride)
+        share = (meanwhile.rows * height + left.rows - 1) // left.rows
+        fetched = fn.variable(0)
+        for top in fn.range(0, left.rows, height):
+            meanwhile.lower(fetched.value, share.at_most(meanwhile.rows - fetched.value)).prefetch()
+            fetched.value += share
+            self.starts.store((left.corner + (top + fn.vector(range(TALLEST_TILE), I64)) * left.down).address)
+            part = Left(self.starts, height.at_most(left.rows - top), 1, left.columns, left.along)
             multiply(routine, part, right, sums + top * self.width, fn.constant(adding, BIT))
 
     def _soften(self, scope: Scope, column: Reg, start: Reg, count: Reg) -> None:

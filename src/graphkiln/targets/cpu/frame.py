@@ -8,6 +8,7 @@ units are in the call, so any number of threads gives the same bits.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from graphkiln.ir.size import Size, Symbol
@@ -15,9 +16,12 @@ from graphkiln.planner.body import Load, Store, walk
 from graphkiln.planner.kernels import Kernel
 from graphkiln.targets.cpu.elements import stored_type
 from graphkiln.targets.cpu.function import Function
-from graphkiln.targets.cpu.isa import Isa
+from graphkiln.targets.cpu.isa import IS_X86, Isa
 from graphkiln.targets.cpu.memory import CACHE_LINE, SCRATCH_BYTES
-from graphkiln.targets.cpu.registers import I64, PTR, U8, Int, Pointer, Reg, Type
+from graphkiln.targets.cpu.registers import I64, PTR, U8, U32, Int, Pointer, Reg, Type
+
+FLUSHING_MODE = 0x9FE0
+"""For x86's MXCSR: round to nearest, trap nothing, and take subnormal operands and results as zero."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,18 @@ class Frame:
     def report_fault(self, check: int, index: Reg, length: Reg) -> None:
         with self.fn.when(self._registers.swap_if(0, check + 1)):
             self._registers[1], self._registers[2] = index, length
+
+    @contextmanager
+    def flushing_subnormals(self) -> Iterator[None]:
+        """Some processors multiply subnormal numbers a hundred times slower. In here they count as zero."""
+        if not IS_X86:
+            yield
+            return
+        callers, ours = self.fn.array(U32, 1), self.fn.variable(self.fn.constant(FLUSHING_MODE, U32))
+        self.fn.run("llvm.x86.sse.stmxcsr", callers)
+        self.fn.run("llvm.x86.sse.ldmxcsr", ours)
+        yield
+        self.fn.run("llvm.x86.sse.ldmxcsr", callers)
 
     def runs(self, *counts: Int) -> Iterator[tuple[list[Reg], Reg, Reg]]:
         """Walk this call's units, which are the cells of an array of this shape.

@@ -29,6 +29,8 @@ class Function:
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
+        self.regions = ["entry"]
+        """The loops and branches that are being written, each within the one before."""
         self.parameters = [Reg(self, type_, f"%p{n}") for n, type_ in enumerate(parameters)]
         self.callees: dict[Function, None] = {}
 
@@ -124,6 +126,16 @@ class Function:
 
     # ------------------------------------------------------------ control
 
+    def can_use(self, value: Reg) -> bool:
+        """What was computed inside a loop or a branch is gone once that has ended."""
+        return value.region in self.regions
+
+    @contextmanager
+    def _region(self) -> Iterator[None]:
+        self.regions.append(self._label())
+        yield
+        self.regions.pop()
+
     def _label(self) -> str:
         return f"L{next(self._numbers)}"
 
@@ -143,7 +155,8 @@ class Function:
         assert condition.type == BIT
         end = self._label()
         self._leave_if(~condition, end)
-        yield
+        with self._region():
+            yield
         self._continue_at(end)
 
     @contextmanager
@@ -151,7 +164,8 @@ class Function:
         """An endless loop. Gives a function that leaves it if a condition holds."""
         start, end = self._label(), self._label()
         self._continue_at(start)
-        yield lambda condition: self._leave_if(condition, end)
+        with self._region():
+            yield lambda condition: self._leave_if(condition, end)
         self._continue_at(end, jump_to=start)
 
     def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Reg]:
@@ -169,7 +183,8 @@ class Function:
         self.do(f"switch {value}, label %{end} [{table}]")
         for case, label in zip(cases, labels):
             self.do(f"{label}:")
-            yield case
+            with self._region():
+                yield case
             self.do(f"br label %{end}")
         self.do(f"{end}:")
 

@@ -11,6 +11,8 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import DType
 
+IS_X86 = platform.machine() == "x86_64"
+
 TALLEST_TILE = 8
 """Each row of a product tile keeps a pointer in a general register."""
 
@@ -56,7 +58,7 @@ _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
 ISAS = (
     Isa("avx512", "x86-64-v4", _LEVEL_4, 64, 32, cheap_masks=True, converts_halves=True),
     Isa("avx2", "x86-64-v3", _LEVEL_3, 32, 16, converts_halves=True),
-    Isa("generic", "x86-64" if platform.machine() == "x86_64" else "generic", (), 16, 16),
+    Isa("generic", "x86-64" if IS_X86 else "generic", (), 16, 16),
 )
 
 

@@ -95,8 +95,7 @@ def _fold(scope: Scope, fold: Fold) -> Reg:
         block = SUM_BLOCK if may_drift else vectors
         for start in fn.range(0, vectors, block):
             partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
-            # What a scope works out inside this loop must not be remembered beyond it.
-            for step in _vectors(line.at({}), last, lanes, start, (start + block).at_most(vectors)):
+            for step in _vectors(line, last, lanes, start, (start + block).at_most(vectors)):
                 combined = _combined(step, fold, partial.value)
                 if lanes > 1 and step.active is not None:
                     combined = step.active.select(combined, partial.value)

@@ -4,7 +4,7 @@
       for each panel of columns             a panel of weights is read from memory once
         for each slab of the depth          a slab of the panel stays in the second cache
           for each tile in the block
-            multiply, while fetching a share of the next slab
+            multiply, while fetching the next tile's rows and a share of the next slab
             after the last slab, run the epilogue on the tile's sums
 
 A unit of work is one tile of one panel.
@@ -12,7 +12,17 @@ A unit of work is one tile of one panel.
 
 from collections.abc import Iterator
 
-from graphkiln.ir.size import Size, ceil_div, clamp, floor_div, index_symbol, maximum, product, stride_of
+from graphkiln.ir.size import (
+    Size,
+    bounds,
+    ceil_div,
+    clamp,
+    floor_div,
+    index_symbol,
+    maximum,
+    product,
+    stride_of,
+)
 from graphkiln.ops.views import unflatten
 from graphkiln.planner.body import Accumulator
 from graphkiln.planner.kernels import Product, volume
@@ -21,9 +31,12 @@ from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
 from graphkiln.targets.cpu.registers import I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.scope import Scope
-from graphkiln.targets.cpu.tile import Left, multiply, tile
+from graphkiln.targets.cpu.tile import Left, Stream, multiply, tile
 
 BLOCK_TILES = 40
+SMALL_WEIGHTS, SMALL_BLOCK_TILES = 600_000, 8
+"""Weights of this many bytes stay in the second cache. Small blocks then make threads share out rows, not
+columns, so that each reads what it wrote in the kernel before."""
 SLAB_DEPTH = 1024
 SLAB_TAPS = 64
 STREAM_AHEAD = 4096
@@ -50,7 +63,9 @@ class _Product:
         self.height = isa.tile_height(self.vectors)
 
         tiles = ceil_div(kernel.row.extent, self.height)
-        self.blocks, self.block_tiles = ceil_div(tiles, BLOCK_TILES), _even_share(tiles, BLOCK_TILES)
+        weights = bounds(volume(*kernel.depth, kernel.column))[1] * kernel.left.dtype.itemsize
+        most_tiles = SMALL_BLOCK_TILES if weights <= SMALL_WEIGHTS else BLOCK_TILES
+        self.blocks, self.block_tiles = ceil_div(tiles, most_tiles), _even_share(tiles, most_tiles)
         *self.taps, self.channel = kernel.depth
         self.slab_length = _even_share(self.channel.extent, SLAB_DEPTH)
         most_taps = clamp(floor_div(SLAB_DEPTH, maximum(self.channel.extent, 1)), 1, SLAB_TAPS)
@@ -65,9 +80,10 @@ class _Product:
         panels = ceil_div(kernel.column.extent, kernel.panel)
         counts = (*(loop.extent for loop in kernel.batch), self.blocks, panels, self.block_tiles)
         sizes = [root.size(count) for count in counts]
-        for (*batch, block, panel), first, stop in self.frame.runs(*sizes):
-            scope = root.at(dict(zip(kernel.batch, batch)))
-            self._tiles(scope, panel, block * sizes[-1] + first, stop - first)
+        with self.frame.flushing_subnormals():
+            for (*batch, block, panel), first, stop in self.frame.runs(*sizes):
+                scope = root.at(dict(zip(kernel.batch, batch)))
+                self._tiles(scope, panel, block * sizes[-1] + first, stop - first)
         # Reading a weight from memory takes about as long as multiplying it by several rows.
         steps = volume(*kernel.batch, *kernel.depth) * panels * self.vectors
         return Code(self.fn, product(counts), (steps + 1) * (kernel.row.extent + 4))
@@ -80,25 +96,21 @@ class _Product:
         weights = scope.pointer(kernel.right)[0] + panel * depth * kernel.panel
         # The tiles that meet a slab one after another share the fetching of the next.
         sharers = scope.size(self.block_tiles) if self.is_one_slab else count
-        pace, skipped = (
-            (self.row_bytes + sharers - 1) // sharers,
-            first_tile % sharers if self.is_one_slab else 0,
-        )
+        earlier = first_tile % sharers if self.is_one_slab else 0
+        pace = (self.row_bytes + sharers - 1) // sharers
+        stride = scope.size(stride_of(kernel.left.offset, self.channel) or 0)
         for tap, taps, channel, length in self._slabs(scope):
             done, steps = tap * channels + channel, taps * length
-            slab = weights + done * kernel.panel
+            slab, at_slab = weights + done * kernel.panel, scope.at({self.channel: channel})
             following = slab.cast(U8) + sharers.eq(1).select(STREAM_AHEAD, steps * self.row_bytes)
             for number in fn.range(0, count):
                 # Rows are spread evenly, so that no tile has too few sums to keep the processor busy.
                 top, bottom = ((first_tile + number + n) * rows // tiles for n in (0, 1))
-                self._find_rows(scope.at({self.channel: channel}), top, tap, taps)
-                stride = stride_of(kernel.left.offset, self.channel)
-                assert stride is not None
-                left = Left(self.starts, bottom - top, taps, length, scope.size(stride))
+                self._find_rows(at_slab, top, tap, taps)
+                left = Left(self.starts, bottom - top, taps, length, stride)
                 sums = self.sums if self.is_one_slab else self.sums + number * (self.height * kernel.panel)
-                multiply(
-                    routine, left, slab, sums, done > 0, (following + (number + skipped) * steps * pace, pace)
-                )
+                next_right = Stream(following + (earlier + number) * steps * pace, pace)
+                multiply(routine, left, slab, sums, done > 0, self._rows_from(at_slab, bottom), next_right)
                 with fn.when(done + steps >= depth):
                     self._epilogue(scope, panel, top, bottom, sums)
 
@@ -121,6 +133,12 @@ class _Product:
             start, inside = tap.pointer(left)[0], tap.holds(left.mask)
             start = start if inside is None else start.or_zeros(inside)
             (self.starts + number * TALLEST_TILE).store(start.address.spread(TALLEST_TILE))
+
+    def _rows_from(self, scope: Scope, top: Reg) -> Stream:
+        """The rows of a tile at its last tap, which no earlier tile has read. They usually lie end to end."""
+        last_tap = {tap: scope.size(tap.extent - 1) for tap in self.taps}
+        start, _ = scope.at({self.kernel.row: top, **last_tap}).pointer(self.kernel.left)
+        return Stream(start, self.height * self.element.bits // 8)
 
     def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
         kernel = self.kernel

@@ -64,6 +64,7 @@ class Reg:
         self.fn, self.type, self.name = fn, type_, name
         self.number = number
         """What every lane holds, if this is a constant."""
+        self.region = fn.regions[-1]
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -228,6 +229,11 @@ class Reg:
         second = self if other is None else other
         return self.fn.emit(result, f"shufflevector {self}, {second}, {self.fn.vector(order, I32)}")
 
+    def spaced(self, step: int) -> Reg:
+        """The lanes `step` apart, with zeros between them."""
+        order = [self.lanes if at % step else at // step for at in range(step * self.lanes)]
+        return self.shuffle(order, self.like(0))
+
     def any(self) -> Reg:
         if self.lanes == 1:
             return self
@@ -293,6 +299,18 @@ class Pointer:
         else:
             name, address = self._access("store", "scatter", value.type)
             self.fn.run(name, value, address, self._mask(mask, value.type))
+
+    def load_every(self, step: int, lanes: int, mask: Reg | None) -> Reg:
+        if step <= 1:
+            return self.load(lanes, mask)
+        wanted = self._mask(mask, BIT.times(lanes)).spaced(step)
+        return self.load(wanted.lanes, wanted).shuffle(range(0, step * lanes, step))
+
+    def store_every(self, step: int, value: Reg, mask: Reg | None) -> None:
+        if step <= 1:
+            self.store(value, mask)
+        else:
+            self.store(value.spaced(step), self._mask(mask, value.type).spaced(step))
 
     def _mask(self, mask: Reg | None, vector: Type) -> Reg:
         return (self.fn.constant(True, BIT) if mask is None else mask).spread(vector.lanes)

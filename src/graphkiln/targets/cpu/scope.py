@@ -37,8 +37,8 @@ from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Po
 READ_AHEAD = 1024
 """In bytes."""
 
-WIDEST_STEP = 8
-"""Elements up to this far apart are faster to load with their gaps than to gather."""
+LONGEST_STEP = 8
+"""Up to this step, whole vectors and a shuffle are quicker than an access for each lane."""
 
 
 class Scope:
@@ -93,13 +93,16 @@ class Scope:
         with self.fn.when((whole < stop) & (whole >= first)):
             yield self.vector(loop, lanes, whole)
 
+    def _knows(self, key: Expr | Node) -> bool:
+        return key in self._known and self.fn.can_use(self._known[key])
+
     # ------------------------------------------------------------ sizes
 
     def size(self, size: Size) -> Reg:
         size = self._in_lanes(size)
         if not isinstance(size, Expr):
             return self.fn.integer(size)
-        if size not in self._known:
+        if not self._knows(size):
             self._known[size] = self._binary(size) if isinstance(size, Binary) else self._polynomial(size)
         return self._known[size]
 
@@ -151,47 +154,45 @@ class Scope:
 
     # ------------------------------------------------------------ memory
 
-    def pointer(self, access: body.Load | body.Store, widest_step: int = 1) -> tuple[Pointer, int]:
-        """Where an access goes, and how many neighbouring elements it spans from there."""
+    def pointer(self, access: body.Load | body.Store) -> tuple[Pointer, int]:
+        """Where an access starts and its step from lane to lane, or else an address for each lane."""
         scope = (
             self.at({symbol: self.value(index) for symbol, index in access.picks}) if access.picks else self
         )
         buffer = self.frame.buffers[access.slot]
         match scope._linear(access.offset):
-            case first, 0:
-                return buffer + first, 1
-            case first, step if 0 < step <= widest_step:
-                return buffer + first, step * self.lanes
-        return buffer + scope.size(access.offset), 1
+            case first, step if 0 <= step <= (LONGEST_STEP if self.isa.cheap_masks else 1):
+                return buffer + first, step
+        return buffer + scope.size(access.offset), 0
 
     def read(self, access: body.Load | body.Store, mask: Mask = ()) -> Reg:
-        pointer, count = self.pointer(access, WIDEST_STEP if self.isa.cheap_masks else 1)
-        inside = self.holds(mask)
-        if pointer.address.lanes == count == 1:
+        (pointer, step), inside = self.pointer(access), self.holds(mask)
+        if pointer.address.lanes == 1 and step == 0:
             stored = pointer.load(1, None if inside is None else inside.any())
             stored = stored if inside is None or inside.lanes == 1 else inside.select(stored, 0)
         else:
             wanted = self.holds((), inside, self.active)
-            if pointer.address.lanes > 1:
-                stored = pointer.load(mask=wanted)
-            else:
-                stored = _load_evenly_spaced(pointer, self.lanes, count // self.lanes, wanted)
+            if step > 1 or (step and wanted is not None and wanted.lanes > 1):
+                # The processor's own prefetcher may not follow masked loads. On Zen that halves the speed.
+                for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
+                    (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
+            stored = pointer.load_every(step, self.lanes, wanted)
         return elements.decode(stored, access.dtype, self.isa)
 
     def write(self, store: body.Store, value: Reg | None = None) -> None:
         """Where an index is out of range, nothing is written."""
         stored = elements.encode(self.value(store.value) if value is None else value, store.dtype, self.isa)
-        pointer, count = self.pointer(store)
+        pointer, step = self.pointer(store)
         valid = [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
-        if pointer.address.lanes == count == 1:
+        if pointer.address.lanes == 1 and step == 0:
             pointer.store(stored, self.holds(store.mask, *valid))
         else:
-            pointer.store(stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
+            pointer.store_every(step, stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
 
     # ------------------------------------------------------------ nodes
 
     def value(self, node: Node) -> Reg:
-        if node not in self._known:
+        if not self._knows(node):
             self._known[node] = self._compute(node)
         return self._known[node]
 
@@ -230,21 +231,6 @@ class Scope:
             culprit = across_lanes("max", faulty.select(index, -(2**63)))
             self.frame.report_fault(node.check, culprit, length)
         return valid.select((index < 0).select(index + length, index), 0)
-
-
-def _load_evenly_spaced(pointer: Pointer, lanes: int, step: int, wanted: Reg | None) -> Reg:
-    """Load the whole stretch of memory, with a mask over its gaps, and pick the lanes out of it."""
-    count = lanes * step
-    if step > 1:
-        yes, no = (pointer.fn.constant(truth, BIT.times(lanes)) for truth in (True, False))
-        order = [lanes if place % step else place // step for place in range(count)]
-        wanted = (yes if wanted is None else wanted.spread(lanes)).shuffle(order, no)
-    if wanted is not None and wanted.lanes > 1:
-        # The processor's own prefetcher may not follow masked loads. On Zen 4 that halves the speed.
-        for line in range(0, count * pointer.element.bits // 8, CACHE_LINE):
-            (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
-    stretch = pointer.load(count, wanted)
-    return stretch.shuffle(range(0, count, step)) if step > 1 else stretch
 
 
 def _scalars_first(combine: Callable[[Reg, Reg], Reg], operands: Sequence[Reg]) -> Reg:

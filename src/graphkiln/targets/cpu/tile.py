@@ -6,6 +6,7 @@ it loads one row of the right side, and multiplies it by one element of each lef
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
@@ -25,26 +26,34 @@ class Left:
     stride: Int
 
 
+class Stream(NamedTuple):
+    """Memory to prefetch during a multiplication: where it starts, and how many bytes go with each step."""
+
+    start: Pointer
+    pace: Int
+
+
 def multiply(
     routine: Reg,
     left: Left,
     right: Pointer,
     sums: Pointer,
     adding: Reg,
-    ahead: tuple[Pointer, Int] | None = None,
+    next_left: Stream | None = None,
+    next_right: Stream | None = None,
 ) -> None:
-    """Set `sums` to `left @ right`, or add that to them. The rows of both are as long as the tile is wide.
-
-    `ahead` is memory to prefetch meanwhile: where it starts, and how many bytes of it go with each step.
-    """
-    sizes = left.height, left.segments, left.length, left.stride
-    routine.fn.run(routine, left.starts, *sizes, right, sums, adding, *(ahead or (right, 0)))
+    """Set `sums` to `left @ right`, or add that to them. The rows of both are as long as the tile is wide."""
+    sizes, idle = (left.height, left.segments, left.length, left.stride), Stream(right, 0)
+    routine.fn.run(
+        routine, left.starts, *sizes, right, sums, adding, *(next_left or idle), *(next_right or idle)
+    )
 
 
 @cache
 def tile(isa: Isa, element: Type, vectors: int) -> Function:
-    fn = Function("tile", [PTR, I64, I64, I64, I64, PTR, PTR, BIT, PTR, I64])
-    starts, height, segments, length, stride, right, result, adding, ahead, pace = fn.parameters
+    fn = Function("tile", [PTR, I64, I64, I64, I64, PTR, PTR, BIT, PTR, I64, PTR, I64])
+    starts, height, segments, length, stride, right, result, adding = fn.parameters[:8]
+    next_left, left_pace, next_right, right_pace = fn.parameters[8:]
     lanes = 8 * isa.vector_bytes // element.bits
     vector = element.times(lanes)
     lines = -(-vectors * isa.vector_bytes // CACHE_LINE)
@@ -62,7 +71,8 @@ def tile(isa: Isa, element: Type, vectors: int) -> Function:
                 line = right.pointing_at(element) + step * (vectors * lanes)
                 columns = [(line + n * lanes).load(lanes) for n in range(vectors)]
                 for n in range(lines):
-                    (ahead.pointing_at(U8) + step * pace + n * CACHE_LINE).prefetch(2)
+                    (next_right.pointing_at(U8) + step * right_pace + n * CACHE_LINE).prefetch(2)
+                (next_left.pointing_at(U8) + k * left_pace).prefetch(1)
                 for row in range(rows):
                     factor = left[row][k * stride]
                     for total, column in zip(sums[row * vectors :], columns):
