@@ -16,6 +16,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -74,7 +75,8 @@ def _checksum(name: str, contents: bytes) -> bytes:
 # ---------------------------------------------------------------- blocks, which are mapped
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)
+class Block:
     """Says which block is meant. Blocks of one owner that have the same contents are one entry."""
 
     owner: str
@@ -83,7 +85,7 @@ class Block(NamedTuple):
 
     @property
     def name(self) -> str:
-        return name_for("weights", *self)
+        return name_for("weights", self)
 
 
 def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Block, mmap.mmap] | None:
@@ -92,7 +94,7 @@ def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Bl
     with suppress(OSError), _draft(block.name, size) as file:
         for page in _huge_pages(pieces):
             file.write(page)
-            block = block._replace(checksum=zlib.crc32(page, block.checksum))
+            block = replace(block, checksum=zlib.crc32(page, block.checksum))
         _publish(file, block.name)
         return block, _map(file)
     return None

@@ -5,15 +5,15 @@ from support import normal, parse
 import graphkiln as gk
 from graphkiln.cli.samples import make_up
 from graphkiln.cli.sizes import satisfy
-from graphkiln.importer import Source
 from graphkiln.ir.condition import at_most, equal
 from graphkiln.ir.size import Symbol
+from graphkiln.runtime.program import open_source
 
 
 def accepted_feeds(graph, **constants):
     proto = parse(graph, **constants)
     model = gk.compile(proto, target="ref")
-    feeds = make_up(Source.open(proto), model.inputs)
+    feeds = make_up(open_source(proto), model.inputs)
     assert all(np.isfinite(output).all() for output in model.run(feeds).values())
     assert model.stats.compilations == 1
     return feeds

@@ -10,7 +10,8 @@ from graphkiln.cli.flags import Inputs
 from graphkiln.cli.samples import make_up
 from graphkiln.cli.sizes import find_input, with_shapes
 from graphkiln.cli.terminal import note, printable, progress
-from graphkiln.importer import Source, TensorSpec
+from graphkiln.importer import Source
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING, Array
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
@@ -37,7 +38,7 @@ def gather_feeds(source: Source, specs: Sequence[TensorSpec], inputs: Inputs) ->
 def compile_model(source: Source, options: Options, feeds: Mapping[str, Array] | None = None) -> Model:
     """Compile as `gk.compile` does, and for these feeds too if they need a variant of their own."""
     with progress("Compiling") as advance:
-        model = Model(source, replace(options, progress=advance))
+        model = Model(source.serialized(), replace(options, progress=advance))
         if feeds is not None:
             model._prepare(feeds)
     return model

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.errors import InputError, ModelError
+from graphkiln.files import ExternalData
 from graphkiln.importer import Source
 from graphkiln.ir.types import FLOAT32, INT8, STRING, Array, is_float
 
@@ -56,7 +57,7 @@ def _tensors(path: Path, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
                     yield member.removesuffix(".npy"), np.lib.format.read_array(archive.open(member))
         case ".pb":
             tensor = onnx.TensorProto.FromString(path.read_bytes())
-            yield tensor.name, Source(onnx.ModelProto(), path).array(tensor)
+            yield tensor.name, Source(onnx.ModelProto(), ExternalData(path)).array(tensor)
         case _:
             raise InputError(f"'{path}' must be a .npy, .npz or .pb file")
 

@@ -1,11 +1,7 @@
 """Opens a model by its name on the command line: a path, or a file on the Hugging Face Hub."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-
-import onnx
-from google.protobuf.message import Message
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.importer import Source
@@ -23,7 +19,7 @@ def open_model(name: str) -> Source:
     source = open_source(path)
     # The cache keeps a folder for each commit, and the data must come from the same one as the model.
     commit = path.parents[len(file.parts) - 1].name
-    for location in sorted(set(_data_locations(source.proto))):
+    for location in source.data_locations():
         _download(repository, commit, file.parent / location)
     return source
 
@@ -40,15 +36,3 @@ def _download(repository: str, revision: str | None, file: PurePosixPath) -> Pat
         return Path(hf_hub_download(repository, str(file), revision=revision))
     except Exception as error:  # The client lets through the errors of whichever HTTP library it uses.
         raise ModelError(f"cannot fetch {str(file)!r} from {repository!r}: {error}") from None
-
-
-def _data_locations(message: Message) -> Iterator[str]:
-    """The files named by the tensors within a message, those of attributes and sub-graphs included."""
-    if isinstance(message, onnx.TensorProto):
-        if message.data_location == onnx.TensorProto.EXTERNAL:
-            yield from (str(entry.value) for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for inner in [value] if isinstance(value, Message) else value:
-                yield from _data_locations(inner)

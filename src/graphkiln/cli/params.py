@@ -11,7 +11,7 @@ def params(model: ModelName, sizes: Sizes) -> None:
     """List a model's inputs and outputs, with their types and shapes."""
     source = open_model(model)
     fix_sizes(source, sized_inputs(source, sizes))
-    program = Program(source)
+    program = Program(source.serialized())
     for role, specs in (("input ", program.inputs), ("output", program.outputs)):
         for spec in specs:
             say(f"{role} {printable(spec)}")

@@ -11,7 +11,7 @@ from graphkiln.cli.flags import Inputs, ModelName, Sizes
 from graphkiln.cli.hub import open_model
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
-from graphkiln.importer import Imported, Signature, Source, import_model
+from graphkiln.importer import Imported, Source, import_model, read_signature
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.printer import print_module
 from graphkiln.runtime.feeds import fed_inputs, to_array
@@ -34,7 +34,7 @@ def read(
 
 def _import(source: Source, inputs: Inputs) -> Imported:
     """The general variant, unless there is none or the user has a call in mind."""
-    signature = Signature.read(source.proto.graph, {})
+    signature = read_signature(source.proto.graph, {})
     if inputs == Inputs():
         with suppress(FeedsNeeded):
             return import_model(source, signature.inputs)

@@ -8,10 +8,11 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.cli.sizes import satisfy
 from graphkiln.errors import InputError
-from graphkiln.importer import Imported, Source, TensorSpec, import_model
+from graphkiln.importer import Imported, Source, import_model
 from graphkiln.ir.condition import Condition, at_most
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Input, Module
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import STRING, Array, extremes, is_float
 

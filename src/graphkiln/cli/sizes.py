@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from graphkiln.cli.flags import Sizes, split_sizes
 from graphkiln.errors import InputError
-from graphkiln.importer import Signature, Source, TensorSpec
+from graphkiln.importer import Source, read_signature
 from graphkiln.ir.condition import Condition
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.runtime.feeds import check_shape
 
 LONGEST_TRIED = 4096
@@ -20,7 +21,7 @@ def sized_inputs(source: Source, sizes: Sizes) -> list[TensorSpec]:
         if len(numbers) != 1:
             raise InputError(f"--dim-param takes a name and one whole number, as in '--dim-param @{name} 8'")
         dims[name] = numbers[0]
-    specs = with_shapes(Signature.read(source.proto.graph, dims).inputs, split_sizes(sizes.input_dim))
+    specs = with_shapes(read_signature(source.proto.graph, dims).inputs, split_sizes(sizes.input_dim))
     if sizes.batch is None:
         return specs
     batched = {

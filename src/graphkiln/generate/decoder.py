@@ -7,7 +7,6 @@ import numpy as np
 
 from graphkiln.generate import edits
 from graphkiln.generate.folder import Config
-from graphkiln.importer import Source
 from graphkiln.ir.types import INT32, INT64, Array
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
@@ -46,7 +45,7 @@ class Decoder:
         self._in_place = edits.share_buffers(graph, list(self._pasts.values()))
         edits.drop_unused_mask(graph, config.attention_mask)
         donations = self._pasts if self._in_place else {}
-        self.model = Model(Source(source.proto, source.path), replace(options, donations=donations))
+        self.model = Model(source.serialized(), replace(options, donations=donations))
         self._inputs = {spec.name: spec for spec in self.model.inputs}
 
     def empty_cache(self) -> Cache:

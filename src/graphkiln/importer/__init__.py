@@ -3,17 +3,16 @@
 from graphkiln.importer import operators
 from graphkiln.importer.model import Imported, import_model
 from graphkiln.importer.registry import operator_names
-from graphkiln.importer.signature import Signature, TensorSpec
+from graphkiln.importer.signature import read_signature
 from graphkiln.importer.source import Source
 from graphkiln.importer.support import check_supported
 
 __all__ = [
     "Imported",
-    "Signature",
     "Source",
-    "TensorSpec",
     "check_supported",
     "import_model",
     "operator_names",
     "operators",
+    "read_signature",
 ]

@@ -15,7 +15,7 @@ from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
 from graphkiln.importer.functions import LocalFunctions, function_schema, standard_body
 from graphkiln.importer.order import in_order, names_read
 from graphkiln.importer.registry import Node, Subgraph, canonical_domain, find_operator
-from graphkiln.importer.signature import TensorSpec
+from graphkiln.importer.signature import read_spec
 from graphkiln.importer.source import Source
 from graphkiln.importer.support import node_name, opsets_of
 from graphkiln.ir.facts import SizeConflict
@@ -94,7 +94,7 @@ class GraphImporter:
                 raise ModelError(f"the graph {graph.name!r} has {len(names)} inputs, but gets {len(inputs)}")
             return self._record_graph(graph, scope, b, dict(zip(names, inputs)))
 
-        return Subgraph(record, tuple(TensorSpec.read(info.name, info.type) for info in graph.output))
+        return Subgraph(record, tuple(read_spec(info.name, info.type) for info in graph.output))
 
     def _record_nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope, b: Builder

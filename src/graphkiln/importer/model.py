@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 
 from graphkiln.importer.graph import GraphImporter
-from graphkiln.importer.signature import TensorSpec
 from graphkiln.importer.source import Source
 from graphkiln.ir.condition import equal
 from graphkiln.ir.facts import Example, Facts, FeedsNeeded, SizeConflict
 from graphkiln.ir.module import Module, Value
+from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Size, Symbol
 from graphkiln.ir.types import UINT64, Array, BoxType, TensorType
 from graphkiln.ops import Builder
@@ -73,12 +73,6 @@ def _add_input(b: Builder, spec: TensorSpec, shape: Shape) -> Value:
         ranks = np.flatnonzero(b.known(b.emit(Ranks(), boxed)))
         boxed.type = type_.admitting(*([None] * rank for rank in ranks))
     return boxed
-
-
-def sizes_of(shapes: Mapping[str, Shape], feeds: Sequence[Array]) -> dict[str, int]:
-    """The value of each input symbol, by name."""
-    pairs = (pair for shape, feed in zip(shapes.values(), feeds) for pair in zip(shape, feed.shape))
-    return {size.name: length for size, length in pairs if isinstance(size, Symbol)}
 
 
 def _name_sizes(

@@ -22,9 +22,10 @@ import onnx
 from onnx import AttributeProto
 
 from graphkiln.errors import ModelError, UnsupportedError
-from graphkiln.importer.signature import TensorSpec
+from graphkiln.importer.signature import read_spec
 from graphkiln.importer.source import Source, dtype_of
 from graphkiln.ir.module import Value
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array, BoxType, DType
 from graphkiln.ops import Builder
 
@@ -72,7 +73,7 @@ _READERS: dict[Any, dict[int, Callable[[AttributeProto, Source], Any]]] = {
     Floats: {AttributeProto.FLOATS: lambda a, _: tuple(a.floats)},
     Strings: {AttributeProto.STRINGS: lambda a, _: tuple(s.decode(errors="replace") for s in a.strings)},
     DType: {AttributeProto.INT: lambda a, _: dtype_of(a.i)},
-    TensorSpec: {AttributeProto.TYPE_PROTO: lambda a, _: TensorSpec.read(a.name, a.tp)},
+    TensorSpec: {AttributeProto.TYPE_PROTO: lambda a, _: read_spec(a.name, a.tp)},
     Array: {
         AttributeProto.TENSOR: lambda a, source: source.array(a.t),
         AttributeProto.SPARSE_TENSOR: lambda a, source: source.dense_array(a.sparse_tensor),

@@ -1,46 +1,43 @@
-"""What a model declares about its inputs and outputs."""
-
-from __future__ import annotations
+"""Reads what a model declares about its inputs and outputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Integral
 
 import onnx
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.importer.source import dtype_of
-from graphkiln.ir.types import Container, DType, dtype_name, show
+from graphkiln.ir.signature import Signature, TensorSpec
+from graphkiln.ir.types import Container
 
 _NESTINGS = {("optional",), ("sequence",), ("map",), ("optional", "sequence"), ("sequence", "map")}
 
 
-@dataclass(frozen=True)
-class TensorSpec:
-    """An input or output of a model.
+def read_signature(graph: onnx.GraphProto, dims: Mapping[str, int]) -> Signature:
+    """`dims` fixes named sizes."""
+    named = {str(dim.dim_param) for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
+    for name, size in dims.items():
+        if name not in named:
+            raise InputError(f"no input has a size named {name!r}; the names are {sorted(named)}")
+        if not isinstance(size, Integral) or size < 0:
+            raise InputError(f"the size {name!r} must be a whole number, not {size!r}")
+    initialized = {tensor.name for tensor in graph.initializer}
+    initialized |= {sparse.values.name for sparse in graph.sparse_initializer}
+    inputs = [read_spec(info.name, info.type, dims) for info in graph.input]
+    for spec in inputs:
+        if spec.dtype is None:
+            raise ModelError(f"the input {spec.name!r} has no element type")
+    return Signature(
+        tuple(spec for spec in inputs if spec.name not in initialized),
+        tuple(spec for spec in inputs if spec.name in initialized),
+        tuple(read_spec(info.name, info.type, dims) for info in graph.output),
+    )
 
-    A size is an integer, the name of a size that varies, or None if it varies and has no name. The whole
-    shape is None if even the rank is open. The element type is None for an output that declares none.
-    If the tensors come inside `containers`, such as `("optional", "sequence")`, type and shape are theirs.
-    """
 
-    name: str
-    dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
-    containers: tuple[Container, ...] = ()
-
-    @classmethod
-    def read(cls, name: str, declared: onnx.TypeProto, dims: Mapping[str, int] | None = None) -> TensorSpec:
-        containers, tensor = _unwrap(name, declared)
-        shape = (
-            tuple(_size(dim, dims or {}) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
-        )
-        return cls(name, dtype_of(tensor.elem_type) if tensor.elem_type else None, shape, containers)
-
-    def __str__(self) -> str:
-        shape = "[...]" if self.shape is None else show(["?" if n is None else n for n in self.shape])
-        tensor = ("?" if self.dtype is None else dtype_name(self.dtype)) + shape
-        return f"{self.name}: {' of '.join([*self.containers, tensor])}"
+def read_spec(name: str, declared: onnx.TypeProto, dims: Mapping[str, int] | None = None) -> TensorSpec:
+    containers, tensor = _unwrap(name, declared)
+    shape = tuple(_size(dim, dims or {}) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
+    return TensorSpec(name, dtype_of(tensor.elem_type) if tensor.elem_type else None, shape, containers)
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension, dims: Mapping[str, int]) -> int | str | None:
@@ -66,32 +63,3 @@ def _unwrap(name: str, declared: onnx.TypeProto) -> tuple[tuple[Container, ...],
     if (containers := (container, *containers)) not in _NESTINGS:
         raise UnsupportedError(f"{name!r} is a {' of '.join(containers)}, which no operator takes")
     return containers, tensor
-
-
-@dataclass(frozen=True)
-class Signature:
-    inputs: tuple[TensorSpec, ...]
-    defaulted: tuple[TensorSpec, ...]
-    """Inputs that have an initializer, which is a constant until a caller feeds them."""
-    outputs: tuple[TensorSpec, ...]
-
-    @classmethod
-    def read(cls, graph: onnx.GraphProto, dims: Mapping[str, int]) -> Signature:
-        """`dims` fixes named sizes."""
-        named = {str(dim.dim_param) for info in graph.input for dim in info.type.tensor_type.shape.dim} - {""}
-        for name, size in dims.items():
-            if name not in named:
-                raise InputError(f"no input has a size named {name!r}; the names are {sorted(named)}")
-            if not isinstance(size, Integral) or size < 0:
-                raise InputError(f"the size {name!r} must be a whole number, not {size!r}")
-        initialized = {tensor.name for tensor in graph.initializer}
-        initialized |= {sparse.values.name for sparse in graph.sparse_initializer}
-        inputs = [TensorSpec.read(info.name, info.type, dims) for info in graph.input]
-        for spec in inputs:
-            if spec.dtype is None:
-                raise ModelError(f"the input {spec.name!r} has no element type")
-        return cls(
-            tuple(spec for spec in inputs if spec.name not in initialized),
-            tuple(spec for spec in inputs if spec.name in initialized),
-            tuple(TensorSpec.read(info.name, info.type, dims) for info in graph.output),
-        )

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.files import Blob, ExternalData, ModelFiles
 from graphkiln.ir.types import Array, DType, show
 
 
@@ -30,23 +30,31 @@ def dtype_of(element_type: int) -> DType:
 @dataclass(frozen=True, eq=False)
 class Source:
     proto: onnx.ModelProto
-    path: Path | None = None
-    """The file, beside which external data is looked for."""
+    data: ExternalData
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Source:
-        if isinstance(model, onnx.ModelProto):
-            model = model.SerializeToString()  # A copy, since the caller may go on to change theirs.
-        if isinstance(model, bytes | bytearray | memoryview):
-            return cls(_parse(bytes(model), "the model"))
-        if not isinstance(model, str | os.PathLike):
-            raise ModelError(f"a model must be a path, bytes or a ModelProto, not {type(model).__name__}")
-        path = Path(model).absolute()
+    def parse(cls, files: ModelFiles) -> Source:
+        files.check_unchanged()
         try:
-            contents = path.read_bytes()
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read '{model}': {_reason(error)}") from None
-        return cls(_parse(contents, f"'{model}'"), path)
+            proto = onnx.ModelProto.FromString(memoryview(files.model.contents))  # type: ignore[arg-type]
+        except DecodeError:
+            raise ModelError(f"{files.description} is not an ONNX model, or is cut short") from None
+        files.release()
+        if not proto.HasField("graph"):
+            raise ModelError(f"{files.description} holds no ONNX graph")
+        return cls(proto, files.data)
+
+    def serialized(self) -> ModelFiles:
+        """The model with whatever has been done to the proto."""
+        return ModelFiles(Blob(self.proto.SerializeToString()), self.data)
+
+    def data_locations(self) -> list[str]:
+        return sorted({_location(tensor) for tensor in _external_tensors(self.proto)})
+
+    def open_data(self) -> None:
+        """Open every file that the model refers to."""
+        for tensor in _external_tensors(self.proto):
+            self._data_file(tensor)
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         """The contents of a tensor. External data is mapped, not read."""
@@ -82,35 +90,24 @@ class Source:
 
     def _map(self, tensor: onnx.TensorProto) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = self._locate(entries.get("location", ""))
+        contents = self._data_file(tensor).contents
         try:
             offset = int(entries.get("offset", 0))
-            length = int(entries.get("length", file.stat().st_size - offset))
+            length = int(entries.get("length", len(contents) - offset))
             if "length" not in entries and not _is_packed(dtype := dtype_of(tensor.data_type)):
                 length = min(length, math.prod(tensor.dims) * dtype.itemsize)
-            if length == 0:
-                return np.empty(0, np.uint8)
-            return np.asarray(np.memmap(file, np.uint8, "r", offset, length))
-        except (OSError, ValueError, OverflowError) as error:
-            raise ModelError(
-                f"cannot read the data of {tensor.name!r} from '{file}': {_reason(error)}"
-            ) from None
+            if length < 0:
+                raise ValueError("it starts after it ends")
+            return np.frombuffer(contents, np.uint8, length, offset)
+        except (ValueError, OverflowError) as error:
+            where = f"{tensor.name!r} from {_location(tensor)!r}"
+            raise ModelError(f"cannot read the data of {where}: {error}") from None
 
-    def _locate(self, location: str) -> Path:
-        if self.path is None:
-            raise ModelError(f"the model keeps data in {location!r}, so it must be given by its path")
-        if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
-            raise ModelError(f"the external data {location!r} is not inside the model's folder")
-        file = self.path.parent / location
-        # In a Hugging Face cache both files are links into one folder of blobs.
-        homes = os.path.realpath(self.path.parent), Path(os.path.realpath(self.path)).parent
-        if not any(Path(os.path.realpath(file)).is_relative_to(home) for home in homes):
-            raise ModelError(f"the external data {location!r} is a link that leads out of the model's folder")
-        return file
-
-
-def _reason(error: Exception) -> object:
-    return error.strerror if isinstance(error, OSError) else error
+    def _data_file(self, tensor: onnx.TensorProto) -> Blob:
+        try:
+            return self.data[_location(tensor)]
+        except ModelError as error:
+            raise ModelError(f"the tensor {tensor.name!r}: {error}") from None
 
 
 def _is_packed(dtype: DType) -> bool:
@@ -118,11 +115,17 @@ def _is_packed(dtype: DType) -> bool:
     return dtype.name.removeprefix("u").startswith(("int4", "int2", "float4_", "float6_"))
 
 
-def _parse(contents: bytes, name: str) -> onnx.ModelProto:
-    try:
-        proto = onnx.ModelProto.FromString(contents)
-    except DecodeError:
-        raise ModelError(f"{name} is not an ONNX model, or is cut short") from None
-    if not proto.HasField("graph"):
-        raise ModelError(f"{name} holds no ONNX graph")
-    return proto
+def _location(tensor: onnx.TensorProto) -> str:
+    return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
+
+
+def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """All within a message, those of attributes and sub-graphs included."""
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.name not in ("value_info", "metadata_props"):
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _external_tensors(inner)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -24,7 +23,6 @@ UINT8: DType = np.dtype(np.uint8)
 UINT32: DType = np.dtype(np.uint32)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
@@ -39,14 +37,14 @@ def is_integer(dtype: DType) -> bool:
 
 
 def is_signed(dtype: DType) -> bool:
-    return is_integer(dtype) and ml_dtypes.iinfo(dtype).min < 0
+    return is_integer(dtype) and not dtype.name.startswith("u")
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
     """The values below and above all others of a type."""
     if is_integer(dtype):
-        info = ml_dtypes.iinfo(dtype)
-        return int(info.min), int(info.max)
+        bits = int(dtype.name.removeprefix("u").removeprefix("int"))
+        return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if is_signed(dtype) else (0, 2**bits - 1)
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
 
 

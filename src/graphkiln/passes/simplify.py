@@ -1,7 +1,8 @@
 """Identities that hold for every input, NaN and the sign of zero included."""
 
 from graphkiln.ir.module import Value
-from graphkiln.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, is_integer
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, is_integer
 from graphkiln.ops import Cast, Iota, Map, Reshape, Transpose, View, scalar_of
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order

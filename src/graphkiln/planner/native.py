@@ -4,7 +4,8 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.ir.module import Instruction
-from graphkiln.ir.types import BFLOAT16, BOOL
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.types import BOOL
 
 NATIVE_TYPES = frozenset(
     {BOOL, BFLOAT16}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.importer import Signature, TensorSpec
+from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import (
     BOOL,
     FLOAT64,

@@ -1,23 +1,28 @@
 """A compiled model."""
 
+from __future__ import annotations
+
 import itertools
+import os
 import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.importer import Signature, Source, TensorSpec
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.files import ModelFiles
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import UINT64, Array, dtype_name, show
 from graphkiln.runtime.feeds import check_shape, fed_inputs, to_array
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.program import OnnxSource, Program, open_source
+from graphkiln.runtime.supply import Supply
 from graphkiln.runtime.variant import Variant
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.program import OnnxSource, Program
 
 MOST_VARIANTS = 16
 """A model keeps this many variants, and drops the one that it has not needed for longest."""
@@ -36,10 +41,9 @@ class Stats:
 class Model:
     """What `compile` returns. Any number of threads may call `run` at once."""
 
-    def __init__(self, source: Source, options: Options) -> None:
-        self._source = source
-        self._options = options
-        self._signature = Signature.read(source.proto.graph, options.dims)
+    def __init__(self, files: ModelFiles, options: Options) -> None:
+        self._supply = Supply(files, options)
+        self._signature = self._supply.signature
         self._output_names = [spec.name for spec in self._signature.outputs]
         self._seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
         self._runs = itertools.count()
@@ -47,8 +51,8 @@ class Model:
         self._compilations = 0
         self._variants: list[Variant] = []  # The one that was needed last comes first.
         self._by_shapes: dict[tuple[object, ...], tuple[Variant, dict[str, int]]] = {}
-        with suppress(FeedsNeeded):
-            self._compile(self._signature.inputs, None)
+        if variant := self._supply.general_variant():
+            self._adopt(variant)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -88,14 +92,14 @@ class Model:
         arrays = [to_array(spec, feeds.get(spec.name)) for spec in specs]
         key = (*feeds, *[array.shape for array in arrays])
         found = self._by_shapes.get(key)
-        if found is None or not found[0].accepts_contents(arrays, found[1]):
+        if found is None or not found[0].contract.admits_contents(arrays, found[1]):
             with self._lock:
                 found = self._select(specs, arrays)
                 if len(self._by_shapes) >= REMEMBERED_SHAPES:
                     self._by_shapes.clear()
                 self._by_shapes[key] = found
         variant, sizes = found
-        if variant.is_random:
+        if variant.contract.is_random:
             arrays.append(np.array([self._seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
 
@@ -103,21 +107,18 @@ class Model:
         for spec, array in zip(specs, arrays):
             check_shape(spec, array.shape)
         for variant in self._variants:
-            sizes = variant.bind(specs, arrays)
-            if sizes is not None and variant.accepts_contents(arrays, sizes):
+            if (sizes := variant.contract.admit(specs, arrays)) is not None:
                 self._variants = [variant, *(other for other in self._variants if other is not variant)]
                 return variant, sizes
-        variant = self._compile(specs, arrays)
-        sizes = variant.bind(specs, arrays)
+        self._adopt(variant := self._supply.variant_for(specs, arrays))
+        sizes = variant.contract.admit(specs, arrays)
         assert sizes is not None, "a variant refuses the feeds that it was compiled for"
         return variant, sizes
 
-    def _compile(self, specs: Sequence[TensorSpec], arrays: Sequence[Array] | None) -> Variant:
-        variant = Variant(self._source, self._signature, self._options, specs, arrays)
+    def _adopt(self, variant: Variant) -> None:
         self._compilations += 1
         self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
         self._by_shapes.clear()
-        return variant
 
     def _run_selected(
         self,
@@ -176,4 +177,9 @@ def compile(
     the random operators repeatable.
     """
     options = Options(target, threads, precision, {} if dims is None else dims, seed)
-    return Model(open_source(source), options)
+    if not isinstance(source, str | os.PathLike | bytes):
+        from graphkiln.runtime.program import Program
+
+        if isinstance(source, Program):
+            return Model(source._files, options)
+    return Model(ModelFiles.open(source), options)

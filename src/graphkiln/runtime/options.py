@@ -38,3 +38,10 @@ class Options:
             raise InputError(f"seed must be a whole number, not {self.seed!r}")
         if not isinstance(self.dims, Mapping):
             raise InputError(f"dims must be a dict from names to sizes, not {self.dims!r}")
+
+    def thread_count(self) -> int:
+        if self.threads is not None:
+            return int(self.threads)
+        import loky  # It takes a noticeable share of a warm start.
+
+        return int(loky.cpu_count())

@@ -6,9 +6,11 @@ from typing import TypeAlias
 
 import onnx
 
-from graphkiln.importer import Imported, Signature, Source, TensorSpec, check_supported, import_model
+from graphkiln.files import ModelFiles
+from graphkiln.importer import Imported, Source, check_supported, import_model, read_signature
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.printer import print_module
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Expr, Size
 from graphkiln.ir.types import BoxType, TensorType
 
@@ -18,10 +20,11 @@ OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 class Program:
     """What `parse_onnx` returns. Print it, ask for its inputs and outputs, or compile it."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._signature = Signature.read(source.proto.graph, {})
-        imported = self._import()
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        source = parse_source(files)
+        self._signature = read_signature(source.proto.graph, {})
+        imported = self._import(source)
         self._outputs = (
             inferred_outputs(self._signature.outputs, imported) if imported else self._signature.outputs
         )
@@ -35,29 +38,31 @@ class Program:
         return self._outputs
 
     def __str__(self) -> str:
-        if imported := self._import():
+        if imported := self._import(Source.parse(self._files)):
             return print_module(imported.module)
         lines = [*(f"input {spec}" for spec in self.inputs), *(f"output {spec}" for spec in self.outputs)]
         return "\n".join([*lines, "The instructions depend on the feeds of a call."])
 
-    def _import(self) -> Imported | None:
+    def _import(self, source: Source) -> Imported | None:
         try:
-            return import_model(self._source, self.inputs)
+            return import_model(source, self.inputs)
         except FeedsNeeded:
             return None
 
 
 def parse_onnx(source: OnnxSource) -> Program:
     """Read a model from a path, from bytes or from a `ModelProto`."""
-    return Program(open_source(source))
+    return Program(ModelFiles.open(source))
 
 
-def open_source(source: OnnxSource | Program) -> Source:
-    if isinstance(source, Program):
-        return source._source
-    opened = Source.open(source)
-    check_supported(opened.proto)
-    return opened
+def open_source(source: OnnxSource) -> Source:
+    return parse_source(ModelFiles.open(source))
+
+
+def parse_source(files: ModelFiles) -> Source:
+    source = Source.parse(files)
+    check_supported(source.proto)
+    return source
 
 
 def inferred_outputs(declared: Sequence[TensorSpec], imported: Imported) -> tuple[TensorSpec, ...]:

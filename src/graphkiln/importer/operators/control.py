@@ -7,9 +7,9 @@ from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.importer.operators.sequences import chunks_of
 from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.registry import Boxable, Ints, Subgraph, operator
-from graphkiln.importer.signature import TensorSpec
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Value
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import LONGEST_AXIS, Size, symbols_of
 from graphkiln.ir.types import BOOL, FLOAT32, INT64
 from graphkiln.ops import Builder, Loop, Sizes, Trip

@@ -12,10 +12,10 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.importer.operators.shapes import as_scalar, lengths_from
 from graphkiln.importer.registry import Boxable, Subgraph, operator
-from graphkiln.importer.signature import TensorSpec
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Value
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Size, Symbol, clamp, maximum, product, total
 from graphkiln.ir.types import FLOAT32, INT64, BoxType, DType, Outline, TensorType, show
 from graphkiln.ops import Builder, Trip, constant_of, scalar_of

@@ -9,7 +9,8 @@ import math
 
 import numpy as np
 
-from graphkiln.ir.types import BFLOAT16, BOOL, FLOAT16, DType, is_float
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.types import BOOL, FLOAT16, DType, is_float
 from graphkiln.ops.elementwise import integer_step
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.registers import BIT, F16, F32, F64, U8, U16, U32, Reg, Type

@@ -38,6 +38,7 @@ class Weights:
                     spans[span] = self._append(partial(_span, contents), high - low)
                 self.offsets[buffer] = spans[span] + address_of(contents) - low
             buffer.contents = None
+        self._append(partial(np.zeros, 1, UINT8), 1)  # An empty file could not be mapped.
 
     def _append(self, maker: Callable[[], Array], size: int) -> int:
         start, padding = self.size, -size % CACHE_LINE
