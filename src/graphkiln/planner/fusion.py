@@ -108,7 +108,7 @@ class _Fusion:
     def _need_in_memory(self, *values: Value) -> None:
         """These are read through strides, so whatever lies beneath their views must be stored."""
         for value in values:
-            while isinstance(value.op, ops.View):
+            while isinstance(value.op, ops.View) and value not in self._epilogues:
                 value = value.args[0]
             self.stored.add(value)
 
