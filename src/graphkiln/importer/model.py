@@ -58,6 +58,8 @@ def import_model(
         if facts.guessed:
             raise FeedsNeeded from None
         raise
+    for probe in facts.probes:
+        b.refresh(probe.module)
     facts.example = None  # A variant must not keep a caller's arrays alive.
     return Imported(b.finish(outputs), facts, shapes)
 

@@ -184,7 +184,7 @@ class NestingRecorder(Recorder):
         opened = [body.finish(outputs) for body, outputs in bodies]
         outer: dict[Value, None] = {}
         for module in opened:
-            self._refresh(module)
+            self.refresh(module)
             inside = {*module.inputs, *(result for i in module.instructions for result in i.results)}
             read = [*(arg for i in module.instructions for arg in i.args), *module.outputs]
             outer |= dict.fromkeys(value for value in read if value not in inside)

@@ -148,6 +148,9 @@ class Recorder:
         probe = self._probe(value)
         if self.facts.example is None:
             raise FeedsNeeded
+        if probe.uses().keys() & probe.inputs[(fed := len(self.facts.example.feeds)) :]:
+            raise UnsupportedError("a random number decides a rank or an axis")
+        del probe.inputs[fed:]
         for recorder in reversed(list(self.lineage())):
             recorder._confirm_entry()
         self.context.consulted_feeds = True
@@ -189,9 +192,10 @@ class Recorder:
         yield
         if self.facts.replacements is not before:
             for recorder in self.lineage():
-                self._refresh(Module(recorder.inputs, recorder.instructions))
+                self.refresh(Module(recorder.inputs, recorder.instructions))
 
-    def _refresh(self, module: Module) -> None:
+    def refresh(self, module: Module) -> None:
+        """Rewrite the sizes within a module by everything learnt so far."""
         for instruction in module.walk():
             instruction.op = self.facts.resolve(instruction.op)
             for result in instruction.results:

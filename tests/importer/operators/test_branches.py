@@ -132,3 +132,11 @@ def test_invalid_branches_are_refused(condition, otherwise, complaint):
     }}""")
     with pytest.raises(gk.ModelError, match=complaint):
         gk.compile(proto, target="ref")
+
+
+def test_a_random_number_cannot_decide_a_rank():
+    graph = f"""(float[4] x) => (y) {{
+        drawn = Bernoulli(x)  mask = Cast <to = 9> (drawn)  kept = Compress(x, mask) {SQUEEZE_IF_ONE}
+    }}"""
+    with pytest.raises(gk.UnsupportedError, match="a random number decides a rank"):
+        gk.compile(parse(graph, one=[1], zero=[0]), target="ref").run({"x": [0.5] * 4})

@@ -55,6 +55,8 @@ def if_(b: Builder, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph
 
 @dataclass(frozen=True)
 class _Loop:
+    """An ONNX loop. Where no one body can serve all its trips, the first ones are unrolled."""
+
     body: Subgraph
     limit: Size
 
@@ -68,11 +70,8 @@ class _Loop:
             finals, stacks = self._loop(b, start, enter, carried, {})
         except (ModelError, InputError, StructureVaries):
             return self._unroll(b, start, enter, carried)
-        if lists := {
-            k: carried[k]
-            for k, final in enumerate(finals)
-            if final is not carried[k] and _is_list_of_equals(final)
-        }:
+        made = [k for k, final in enumerate(finals) if final is not carried[k]]
+        if lists := {k: carried[k] for k in made if _is_list_of_equals(finals[k])}:
             finals, stacks = self._loop(b, start, enter, carried, lists)
         specs = self.body.outputs[1 + len(carried) :]
         return [*finals, *(_as_declared_if_empty(b, stack, spec) for stack, spec in zip(stacks, specs))]
@@ -92,7 +91,7 @@ class _Loop:
         return [filled.get(k, x) for k, x in enumerate(finals)], stacks[len(lists) :]
 
     def _unroll(self, b: Builder, start: int, enter: Value, carried: Sequence[Value]) -> list[Value]:
-        """No one body suits every trip. The first may never be made, or may leave values that do suit one."""
+        """Take one trip by itself. It may never be made, or may leave values that suit a loop."""
         if not _settle(b, b.map("and", enter, b.scalar(less(start, self.limit).as_size(), BOOL))):
             return [*carried, *(_no_rows(b, spec) for spec in self.body.outputs[1 + len(carried) :])]
         if start == MOST_UNROLLED_TRIPS:
@@ -108,12 +107,9 @@ class _Loop:
 
 
 def _is_list_of_equals(final: Value) -> bool:
-    """Whether a loop's result starts as an empty sequence, which only grows by one shape on every trip."""
-    if (
-        not isinstance(loop := final.op, Loop)
-        or (k := final.instruction.results.index(final)) >= loop.carried
-    ):
-        return False
+    """Whether a carried value starts as an empty sequence, to which each trip appends the same shape."""
+    loop, k = final.op, final.instruction.results.index(final)
+    assert isinstance(loop, Loop)
     before, uses = loop.body.inputs[k], loop.body.uses()
     match final.args[k], loop.body.outputs[k]:
         case Value(Collect(), []), Value(Insert(), [sequence, item]) as after if sequence is before:
