@@ -31,10 +31,10 @@ def choose_tile(b: Rewriter, value: Value) -> Value | None:
     sides = [side if isinstance(side, int) else USUAL_SIDE for side in conv.positions]
 
     def cost(tile: int) -> float:
-        tiles: int = images * math.prod(-(-side // tile) for side in sides)
-        points = (tile + 2) * (tile + 2)
+        tiles = images * math.prod(-(-side // tile) for side in sides)
+        points = (tile + 2) ** 2
         transforms = 0 if tile == 1 else TRANSFORM_COST * tiles * (maps + channels)
-        return points * (maps * channels * math.hypot(tiles, WEIGHT_COST) + transforms)
+        return float(points * (maps * channels * math.hypot(tiles, WEIGHT_COST) + transforms))
 
     tile = min((1, 2, 4), key=cost)
     return b.emit(replace(conv, tile=tile), *value.args) if tile > 1 and np.isfinite(weights).all() else None

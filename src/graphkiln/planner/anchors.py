@@ -1,8 +1,10 @@
 """Plans the ops, other than products, that always write their result to memory."""
 
+from itertools import accumulate
+
 from graphkiln import ops
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import Size, Symbol, index_symbol, typical
+from graphkiln.ir.size import Shape, Size, Symbol, index_symbol, typical
 from graphkiln.ir.types import INT64, TensorType
 from graphkiln.ops.views import replaced, unflatten
 from graphkiln.planner.body import Accumulator, Load
@@ -15,16 +17,23 @@ from graphkiln.planner.products import linear_load
 from graphkiln.planner.storage import Storage
 
 
+def shares_of(value: Value, op: ops.Concat) -> list[tuple[Value, Shape]]:
+    """Each part of a concatenation, with the index at which it starts."""
+    starts = accumulate((part.shape[op.axis] for part in value.args), initial=0)
+    return [(part, replaced([0] * value.rank, op.axis, start)) for part, start in zip(value.args, starts)]
+
+
 def plan_concat(storage: Storage, value: Value, op: ops.Concat) -> Place:
-    """Each part is computed straight into its share of the result."""
-    largest = max(value.args, key=lambda part: typical(part.type.count))
-    index = loop_index(largest.shape)
-    order = preferred_order(storage.writer().read(largest, index), index)
-    place = storage.allocate(value, strides_for(value.shape, order))
-    start: Size = 0
-    for part in value.args:
-        storage.write(part, lambda _: place, replaced([0] * value.rank, op.axis, start))
-        start += part.shape[op.axis]
+    """Each part is computed straight into its share of the result, now or by the kernel that made it."""
+    if (place := storage.wholes.get(value)) is None:
+        largest = max(value.args, key=lambda part: typical(part.type.count))
+        index = loop_index(largest.shape)
+        order = preferred_order(storage.writer().read(largest, index), index)
+        place = storage.allocate(value, strides_for(value.shape, order))
+    for part, corner in shares_of(value, op):
+        share = place.from_corner(corner)
+        if storage.places.get(part) != share:
+            storage.write(part, share)
     return place
 
 

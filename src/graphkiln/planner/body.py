@@ -144,6 +144,12 @@ class Fold(Node):
     def binds(self) -> tuple[Symbol, ...]:
         return self.loops
 
+    @property
+    def factors(self) -> tuple[Node, ...]:
+        """If this is a sum of products, what is multiplied."""
+        is_dot = self.combine == "add" and isinstance(self.value, Apply) and self.value.function == "mul"
+        return self.value.children if is_dot else ()
+
 
 @dataclass(frozen=True, eq=False)
 class Accumulator(Node):

@@ -62,7 +62,7 @@ def plan_loop(storage: Storage, instruction: Instruction, op: ops.Loop, schedule
 
 def _push(storage: Storage, row: Value, stack: Buffer, position: Symbol) -> None:
     storage.reserve(stack, (position + 1) * row.type.count)
-    storage.write(row, lambda _: Place(stack, strides_for(row.shape), position * row.type.count))
+    storage.write(row, Place(stack, strides_for(row.shape), position * row.type.count))
 
 
 def _buffer_for(value: Value) -> Buffer:
@@ -88,5 +88,5 @@ def _in_memory(storage: Storage, value: Value) -> Place:
     if isinstance(value.op, ops.Reshape | ops.Transpose):
         source = _in_memory(storage, value.args[0])
         if (strides := strides_after(value.op, value.args[0].shape, source.strides)) is not None:
-            return Place(source.buffer, strides)
+            return Place(source.buffer, strides, source.start)
     return storage.write(value, lambda strides: storage.scratch(value.type, strides))

@@ -74,6 +74,11 @@ class Nest(Kernel):
     def loops(self) -> tuple[Symbol, ...]:
         return self.rows + self.inner
 
+    @property
+    def flops(self) -> Size:
+        """Only sums of products count, such as those of a depthwise convolution."""
+        return 2 * total(volume(*self.rows, *fold.loops) for fold in self.folds if fold.factors)
+
     @cached_property
     def cost(self) -> Size:
         """Roughly, how many loads and operations the whole kernel does."""

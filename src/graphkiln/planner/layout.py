@@ -4,10 +4,11 @@ The IR has no layouts: an image is `[N, C, H, W]` throughout. A convolution writ
 channels last, other kernels follow the layout of what they read, and a transpose costs nothing.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from graphkiln.ir.size import Shape, Size
+from graphkiln.ir.size import Shape, Size, typical
 from graphkiln.ops import Reshape, Transpose
 from graphkiln.ops.views import reshape_groups
 
@@ -19,6 +20,17 @@ def strides_for(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis], step = 0 if shape[axis] == 1 else step, step * shape[axis]
     return tuple(strides)
+
+
+def order_of(strides: Shape) -> list[int]:
+    """The axes from the slowest to the fastest. Those that do not move keep their places."""
+    return ordered_axes([typical(stride) for stride in strides])
+
+
+def ordered_axes(steps: Sequence[float]) -> list[int]:
+    moving = [axis for axis, step in enumerate(steps) if 0 < step < math.inf]
+    ranked = dict(zip(moving, sorted(moving, key=lambda axis: -steps[axis])))
+    return [ranked.get(axis, axis) for axis in range(len(steps))]
 
 
 def channels_last(shape: Shape) -> Shape:

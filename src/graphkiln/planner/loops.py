@@ -17,6 +17,7 @@ from graphkiln.ir.size import (
 )
 from graphkiln.planner.body import Fold, Load, Node, Store, rebuild, walk
 from graphkiln.planner.kernels import Nest, volume
+from graphkiln.planner.layout import ordered_axes
 
 N = TypeVar("N", bound=Node)
 
@@ -48,14 +49,9 @@ def preferred_order(value: Node, index: Sequence[Size]) -> list[int]:
 
     Axes that the load does not move along keep their places.
     """
-    order = list(range(len(index)))
     if (load := leading_load(value)) is None or load.picks:
-        return order
-    steps = {axis: step_of(load.offset, loop) for axis, loop in enumerate(index) if isinstance(loop, Symbol)}
-    moving = [axis for axis, step in steps.items() if step != float("inf")]
-    for place, axis in zip(moving, sorted(moving, key=lambda axis: -steps[axis])):
-        order[place] = axis
-    return order
+        return list(range(len(index)))
+    return ordered_axes([step_of(load.offset, loop) if isinstance(loop, Symbol) else 0 for loop in index])
 
 
 def _sizes_using(root: Node, *loops: Symbol) -> list[Size]:

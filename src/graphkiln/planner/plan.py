@@ -48,10 +48,13 @@ class Place:
     buffer: Buffer
     strides: Shape
     start: Size = 0
-    """Only a place that a kernel writes to may start anywhere but at 0."""
 
     def offset(self, index: Shape) -> Size:
         return self.start + total(position * stride for position, stride in zip(index, self.strides))
+
+    def from_corner(self, corner: Shape) -> Place:
+        """The place of the part of the tensor that starts at this index."""
+        return Place(self.buffer, self.strides, self.offset(corner))
 
 
 Tensor: TypeAlias = tuple[Buffer, TensorType]

@@ -68,6 +68,7 @@ def schedule(
     epilogues = find_epilogues(module)
     stored = stored_values(module, epilogues)
     wanted = _wanted_layouts(module)
+    storage.shares |= _shares(module)
     for instruction in module.instructions:
         op = instruction.op
         if isinstance(op, ops.Constant):
@@ -117,6 +118,18 @@ def _plan_value(storage: Storage, value: Value, strides: Shape | None, in_place:
     return storage.write(
         value, lambda natural: storage.allocate(value, natural if strides is None else strides)
     )
+
+
+def _shares(module: Module) -> dict[Value, tuple[Value, Shape]]:
+    """The values that can be made inside a concatenation. Its size must be known by then."""
+    shares = {}
+    for instruction in module.instructions:
+        if isinstance(op := instruction.op, ops.Concat) and is_native(instruction):
+            (whole,) = instruction.results
+            for part, corner in anchors.shares_of(whole, op):
+                if all(map(known_at_start, whole.shape)) and part.shape[op.axis] != 1:
+                    shares[part] = whole, corner
+    return shares
 
 
 def _wanted_layouts(module: Module) -> dict[Value, Shape]:

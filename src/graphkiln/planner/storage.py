@@ -12,7 +12,7 @@ from graphkiln.ir.types import DType, TensorType
 from graphkiln.ops.rules import compact
 from graphkiln.planner.bodies import BodyWriter
 from graphkiln.planner.fusion import loop_index, loops_in
-from graphkiln.planner.layout import strides_for
+from graphkiln.planner.layout import order_of, strides_for
 from graphkiln.planner.loops import make_nest, preferred_order
 from graphkiln.planner.plan import Buffer, HostStep, Place, Reserve, Step, Tensor
 
@@ -40,6 +40,10 @@ class Storage:
         self.places: dict[Value, Place] = {}
         self.destinations: dict[Value, Buffer] = {}
         """Buffers in which values are awaited, in row-major order."""
+        self.shares: dict[Value, tuple[Value, Shape]] = {}
+        """For the parts of a concatenation, the whole and the index at which the part starts."""
+        self.wholes: dict[Value, Place] = {}
+        """The concatenations that some part has already been made in."""
         self.packed: dict[object, Buffer] = {}
 
     def place_of(self, value: Value) -> Place | None:
@@ -67,22 +71,30 @@ class Storage:
         """A place for `value`, with these strides unless it is awaited somewhere."""
         if value in self.destinations:
             return Place(self.reserve(self.destinations[value], value.type.count), strides_for(value.shape))
+        if value in self.shares:
+            whole, corner = self.shares[value]
+            order = order_of(strides)
+            if whole not in self.wholes:
+                self.wholes[whole] = self.allocate(whole, strides_for(whole.shape, order))
+            if self.wholes[whole].strides == strides_for(whole.shape, order):
+                return self.wholes[whole].from_corner(corner)
         return self.scratch(value.type, strides)
 
-    def write(self, value: Value, place_for: Callable[[Shape], Place], start: Shape | None = None) -> Place:
-        """Compute or copy `value` into the place that `place_for` gives, told the strides that suit best."""
+    def write(self, value: Value, where: Place | Callable[[Shape], Place]) -> Place:
+        """Compute or copy `value` into a place, or the one that a function gives for the best strides."""
         writer, index = self.writer(), loop_index(value.shape)
         element = writer.read(value, index)
-        place = place_for(strides_for(value.shape, preferred_order(element, index)))
-        shifted = index if start is None else tuple(at + first for at, first in zip(index, start))
+        place = (
+            where
+            if isinstance(where, Place)
+            else where(strides_for(value.shape, preferred_order(element, index)))
+        )
         if value.type.count != 0:
-            self.steps.append(
-                writer.launch(make_nest(writer.store(place, shifted, element), loops_in(*index)))
-            )
+            self.steps.append(writer.launch(make_nest(writer.store(place, index, element), loops_in(*index))))
         return place
 
     def copy(self, value: Value, strides: Shape) -> Place:
-        return self.write(value, lambda _: self.scratch(value.type, strides))
+        return self.write(value, self.scratch(value.type, strides))
 
     def stand_in(self, value: Value, strides: Shape) -> Value:
         """A copy of `value` in another layout, for a kernel that cannot read it where it is."""
@@ -95,7 +107,7 @@ class Storage:
             move = Instruction(ops.Reshape(value.shape), [value], [value.type], value.instruction.origins)
             self.steps.append(HostStep(move, (self.row_major(value),), (buffer,)))
             return
-        self.write(value, lambda _: Place(self.reserve(buffer, value.type.count), strides_for(value.shape)))
+        self.write(value, Place(self.reserve(buffer, value.type.count), strides_for(value.shape)))
 
     def row_major(self, value: Value) -> Tensor:
         """A buffer that holds just this value, in order. It is a copy only if it has to be."""
@@ -105,6 +117,6 @@ class Storage:
             ), value.type
         source = value.args[0] if isinstance(value.op, ops.Reshape) and value not in self.places else value
         place = self.place_of(source)
-        if place is None or place.strides != strides_for(source.shape):
+        if place is None or place != Place(place.buffer, strides_for(source.shape)):
             place = self.copy(value, strides_for(value.shape))
         return place.buffer, value.type

@@ -7,7 +7,7 @@ function to the error that it states, in units in the last place (ULP).
 import math
 from collections.abc import Sequence
 
-from graphkiln.targets.cpu.registers import F32, I32, Reg
+from graphkiln.targets.cpu.registers import F32, F64, I32, I64, Reg
 
 _ROUNDER = 1.5 * 2**23
 """Adding this leaves a float's nearest integer in the low bits of the sum."""
@@ -113,6 +113,23 @@ def gelu(x: Reg) -> Reg:
     distance = abs(x)
     tail = (distance < 6).select(_exp2(_polynomial(distance, (*terms, 1.73473782e-5, -9.93210847e-7))), 0)
     return x * (x < 0).select(tail, 1 - tail)
+
+
+LARGEST_ANGLE = 1e6
+
+
+def sine(x: Reg, quarter_turns: int) -> Reg:
+    """The sine of `x` plus some quarter turns. Within 2 ULP, up to `LARGEST_ANGLE`."""
+    wide = x.to(F64)
+    shifted = wide.times_plus(2 / math.pi, 1.5 * 2**52)
+    quarters = shifted - 1.5 * 2**52
+    rest = quarters.times_plus(-6.077100506506192e-11, quarters.times_plus(-1.5707963267341256, wide)).to(F32)
+    square = rest * rest  # `rest` is within ±π/4, where Taylor's series will do.
+    odd, even = ([(-1) ** n / math.factorial(2 * n + first) for n in range(1, 6 - first)] for first in (1, 0))
+    quadrant = shifted.bits_as(I64).to(I32) + quarter_turns
+    rising = (rest * square).times_plus(_polynomial(square, odd), rest)
+    value = (quadrant & 1).eq(0).select(rising, square.times_plus(_polynomial(square, even), 1))
+    return (quadrant & 2).eq(0).select(value, -value)
 
 
 APPROXIMATIONS = {f.__name__: f for f in (exp, expm1, log, log1p, tanh, sigmoid, erf, gelu)}

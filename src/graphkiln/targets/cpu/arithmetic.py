@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from graphkiln.targets.cpu.approximations import APPROXIMATIONS
+from graphkiln.targets.cpu.approximations import APPROXIMATIONS, LARGEST_ANGLE, sine
 from graphkiln.targets.cpu.registers import F32, Reg, Type
 
 
@@ -87,6 +87,15 @@ def _from_c_library(name: str, *args: Reg) -> Reg:
     return arrays[0].load(lanes)
 
 
+def _circular(name: str, x: Reg) -> Reg:
+    if x.type.times(1) != F32:
+        return _from_c_library(name, x)
+    result, is_far = x.fn.variable(sine(x, int(name == "cos"))), abs(x) > LARGEST_ANGLE
+    with x.fn.when(is_far.any()):
+        result.value = is_far.select(_from_c_library(name, x), result.value)
+    return result.value
+
+
 def _sigmoid(x: Reg) -> Reg:
     falling = apply("exp", -abs(x))
     return (x < 0).select(falling, 1) / (1 + falling)
@@ -130,6 +139,8 @@ _FLOAT: Table = {
     "ceil": lambda x: x.fn.intrinsic("ceil", x),
     "round": lambda x: x.fn.intrinsic("rint", x),
     "sqrt": lambda x: x.fn.intrinsic("sqrt", x),
+    "sin": partial(_circular, "sin"),
+    "cos": partial(_circular, "cos"),
     "sigmoid": _sigmoid,
     "logaddexp": _log_add_exp,
     "gelu": lambda x: 0.5 * x * _from_c_library("erfc", x * -math.sqrt(0.5)),

@@ -1,11 +1,12 @@
 """Kernels for pointwise work and reductions."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, product
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.body import Apply, Fold, walk
+from graphkiln.planner.body import Fold, walk
 from graphkiln.planner.kernels import Nest, volume
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply
 from graphkiln.targets.cpu.elements import register_type
@@ -28,19 +29,25 @@ def emit_nest(kernel: Nest, isa: Isa) -> Code:
     lanes = 1
     if kernel.across_rows and kernel.rows:
         lanes = _fold_lanes(kernel.rows[-1], *kernel.folds, isa=isa) if kernel.folds else isa.lanes
-    for row in each_row(root, kernel.rows, lanes):
-        for fold in kernel.folds:
-            row = row.at({fold: _fold(row, fold)})
-        if row.lanes > 1 or not kernel.inner:
-            for element in row.nest(kernel.inner):
+    has_weights = any(len(set(fold.factors)) == 2 and fold.dtype == FLOAT32 for fold in kernel.folds)
+    with root.frame.flushing_subnormals() if has_weights else nullcontext():
+        for row in each_row(root, kernel.rows, lanes):
+            for fold in kernel.folds:
+                row = row.at({fold: _fold(row, fold)})
+            for element in _each_element(row, kernel.inner):
                 for store in kernel.roots:
                     element.write(store)
-            continue
-        *outer, last = kernel.inner
-        for line in row.nest(outer):
-            for element in line.vectors(last, isa.lanes, 0, line.size(ceil_div(last.extent, isa.lanes))):
-                element.write(kernel.store)
     return Code(root.fn, row_units(kernel.rows, lanes), kernel.cost // isa.lanes)
+
+
+def _each_element(row: Scope, loops: Sequence[Symbol]) -> Iterator[Scope]:
+    """Vectors run along the last loop, unless they already run across rows."""
+    if row.lanes > 1 or not loops:
+        yield from row.nest(loops)
+        return
+    lanes = row.isa.lanes
+    for line in row.nest(loops[:-1]):
+        yield from line.vectors(loops[-1], lanes, 0, line.size(ceil_div(loops[-1].extent, lanes)))
 
 
 def _row_counts(rows: Sequence[Symbol], lanes: int) -> list[Size]:
@@ -106,7 +113,6 @@ def _fold(scope: Scope, fold: Fold) -> Reg:
 
 
 def _combined(scope: Scope, fold: Fold, so_far: Reg) -> Reg:
-    match fold:
-        case Fold(combine="add", value=Apply(function="mul", args=[x, y])):
-            return scope.value(x).times_plus(scope.value(y), so_far)
+    if fold.factors:
+        return apply("fma", *map(scope.value, fold.factors), so_far)
     return apply(fold.combine, so_far, scope.value(fold.value))
