@@ -1,9 +1,10 @@
 # Each target makes the virtual environment that it needs, so a fresh clone needs only Python 3.11 and make.
 
 PYTHON ?= python3
+SEEDS ?= 0:3000
 BIN := .venv/bin
 
-.PHONY: demo test bench lint format clean
+.PHONY: demo test differential bench lint format clean
 
 demo: .venv/has-llm
 	$(BIN)/python examples/search.py
@@ -14,6 +15,9 @@ test: .venv/has-dev
 bench: .venv/has-bench .venv/has-export
 	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
 	$(BIN)/python -m benchmarks.models
+
+differential: .venv/has-dev
+	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

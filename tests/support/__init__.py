@@ -63,7 +63,7 @@ def assert_native(model, target):
     assert target != "cpu" or model.stats.host_steps == 0
 
 
-def onnxruntime_outputs(model, feeds):
+def onnxruntime_session(model):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -71,7 +71,11 @@ def onnxruntime_outputs(model, feeds):
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def onnxruntime_outputs(model, feeds):
+    return onnxruntime_session(model).run(None, feeds)
 
 
 TOLERANCES = {8: (1e-9, 1e-11), 4: (1e-4, 1e-5), 2: (2e-2, 2e-2), 1: (0, 0)}

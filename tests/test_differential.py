@@ -1,0 +1,35 @@
+"""Random graphs must give the same results on `cpu`, on `ref` and in ONNX Runtime.
+
+`make differential` runs many more of them. `GRAPHKILN_SEEDS=1200:1201` repeats the graph with one seed.
+"""
+
+import os
+
+import onnx.printer
+import pytest
+from support import assert_close
+from support.graphs import RUNS
+from support.moves import random_graph
+
+import graphkiln as gk
+from graphkiln.targets.cpu.isa import available_isas
+
+SEEDS = range(*map(int, os.environ.get("GRAPHKILN_SEEDS", "0:30").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graph(seed, monkeypatch):
+    isas = list(available_isas())
+    monkeypatch.setenv("GRAPHKILN_ISA", isas[seed % len(isas)])
+    graph = random_graph(seed)
+    outputs = graph.outputs()
+    source = graph.model(outputs)
+    print(*map(onnx.printer.to_text, graph.nodes), sep="\n")
+    reference, native = gk.compile(source, target="ref"), gk.compile(source, threads=2)
+    for number in range(RUNS):
+        feeds = graph.feeds(number)
+        expected, actual = reference.run(feeds), native.run(feeds)
+        for tensor in outputs:
+            tolerance = tensor.precision * tensor.peak
+            assert_close(expected[tensor.name], tensor.arrays[number], 0, tolerance)
+            assert_close(actual[tensor.name], expected[tensor.name], 0, tolerance)
