@@ -1,0 +1,85 @@
+"""Matrix products and convolutions."""
+
+import numpy as np
+import pytest
+from support import normal, parse
+from support.native import Checked
+
+ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 19]
+
+
+@pytest.mark.parametrize("element", ["float", "double", "int32"])
+def test_a_product_of_any_sizes(isa, element):
+    model = Checked(parse(f"({element}[m, k] x, {element}[k, n] w) => (y) {{ y = MatMul(x, w) }}"))
+    model.sweep(m=ROWS, k=[0, 1, 7], n=[0, 1, 17, 64, 67])
+
+
+def test_long_depths_and_many_rows(isa):
+    model = Checked(parse("(float[m, k] x, float[k, n] w) => (y) { y = MatMul(x, w) }"), atol=1e-3)
+    model.sweep(m=[1, 241, 700], k=[1025, 2051], n=[67])
+
+
+@pytest.mark.parametrize("columns", [1, 5, 32, 45, 131])
+def test_packed_weights_with_an_epilogue(isa, columns):
+    graph = (
+        f"(float[m, 37] x, float[m, {columns}] r) => (y) {{ p = Gemm(x, w, c) s = Add(p, r) y = Relu(s) }}"
+    )
+    Checked(parse(graph, w=normal(37, columns), c=normal(columns))).sweep(m=[*ROWS, 333])
+
+
+def test_batches_of_transposed_operands_and_a_transposed_result(isa):
+    graph = """(float[k, b, m] x, float[n, k, b] w) => (y) {
+        left = Transpose<perm = [1, 2, 0]>(x)
+        right = Transpose<perm = [2, 1, 0]>(w)
+        p = MatMul(left, right)
+        y = Transpose<perm = [2, 0, 1]>(p)
+    }"""
+    Checked(parse(graph)).sweep(b=[0, 1, 3], m=[1, 11], k=[0, 1, 5], n=[1, 21])
+
+
+def test_what_lies_beside_a_row_stays_out_of_it(isa):
+    x, w = normal(9, 5), normal(5, 21)
+    x[4, 2], w[3, 20] = np.nan, np.inf
+    y = Checked(parse("(float[m, k] x, float[k, n] w) => (y) { y = MatMul(x, w) }")).run({"x": x, "w": w})[
+        "y"
+    ]
+    assert np.isfinite(y).sum() == 8 * 20
+
+
+CONVOLUTIONS = {
+    "padded": ((19, 9, 3, 3), 1, "pads = [1, 1, 1, 1]"),
+    "pointwise": ((21, 16, 1, 1), 1, "strides = [2, 2]"),
+    "few channels": ((5, 3, 3, 2), 1, "pads = [2, 0, 1, 3], strides = [2, 3]"),
+    "grouped and dilated": ((6, 8, 2, 3), 2, "pads = [3, 2, 0, 2], dilations = [3, 2]"),
+    "depthwise": ((19, 1, 3, 3), 19, 'auto_pad = "SAME_LOWER", strides = [2, 1]'),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(isa, name):
+    shape, groups, attributes = CONVOLUTIONS[name]
+    graph = f"""(float[n, {shape[1] * groups}, h, w] x) => (y) {{
+        y = Conv<group = {groups}, {attributes}>(x, weights, bias)
+    }}"""
+    model = Checked(parse(graph, weights=normal(*shape), bias=normal(shape[0])), atol=1e-4)
+    model.sweep(n=[0, 1, 2], h=[0, 1, 2, 9], w=[0, 1, 4, 19])
+
+
+@pytest.mark.parametrize("image", ["h, w", "9, 10"])
+def test_a_convolution_wide_enough_for_winograd(isa, image):
+    """The sizes lead to tiles of both 4 and 2, which overhang the image."""
+    graph = f"""(float[n, 67, {image}] x, float[n, 70, {image}] r) => (y) {{
+        c = Conv<pads = [1, 1, 1, 1]>(x, weights) y = Add(c, r)
+    }}"""
+    model = Checked(parse(graph, weights=normal(70, 67, 3, 3) / 25), atol=1e-4)
+    model.sweep(n=[0, 2], h=[0, 1, 6], w=[1, 8, 11])
+
+
+def test_a_convolution_whose_weights_are_fed(isa):
+    """Many channels, or many taps, make the depth longer than one pass over a tile takes."""
+    graph = (
+        '(float[2, c, w] x, float[m, c, t] weights) => (y) { y = Conv<auto_pad = "SAME_UPPER">(x, weights) }'
+    )
+    model = Checked(parse(graph), atol=1e-3)
+    model.sweep(c=[0, 1, 9], w=[0, 1, 11], m=[0, 1, 19], t=[1, 4, 70])
+    model.sweep(c=[400, 1100], w=[11], m=[19], t=[3])
