@@ -44,5 +44,5 @@ def optimize(module: Module) -> Module:
 
 
 def lower(module: Module) -> Module:
-    """Make an optimised module ready for the planner."""
-    return run_passes(module, LOWERING)
+    """Optimise a module, and make it ready for the planner."""
+    return run_passes(module, OPTIMISATIONS + LOWERING)

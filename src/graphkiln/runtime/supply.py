@@ -152,7 +152,7 @@ class Supply:
 
     def _build(self, name: str, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Variant:
         from graphkiln.importer import import_model
-        from graphkiln.passes import lower, optimize
+        from graphkiln.passes import lower
         from graphkiln.runtime.program import inferred_outputs
         from graphkiln.targets.cpu.compiler import compile_module
         from graphkiln.targets.ref import Reference
@@ -168,7 +168,7 @@ class Supply:
             for number, spec in enumerate(outputs)
             if spec.name in options.donations
         }
-        module = lower(optimize(imported.module))
+        module = lower(imported.module)
         image, (block, weights) = compile_module(module, donations, self._house, options.progress)
         if block is not None:
             self._remember(name, StoredVariant(contract, image, block))

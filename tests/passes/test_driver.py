@@ -1,0 +1,75 @@
+import re
+
+import numpy as np
+import pytest
+from support import normal, parse
+from support.rewrites import Rewritten
+
+import graphkiln as gk
+from graphkiln.ops import Composite, MatMul
+from graphkiln.passes import LOWERING, OPTIMISATIONS
+
+MODEL = parse(
+    """(float[b, 4, 4] x) => (y) {
+        same = Mul(x, one)
+        q = MatMul(same, u)
+        k = MatMul(same, v)
+        shares = Softmax(q)
+        s = Add(shares, k)
+        y = ReduceSum(s, first)
+    }""",
+    one=np.float32(1),
+    u=normal(4, 4),
+    v=normal(4, 4, seed=1),
+    first=[0],
+)
+
+
+def test_the_dump_shows_each_rewrite_with_its_node_and_the_module_after_each_pass(monkeypatch, capsys):
+    gk.compile(MODEL)
+    assert not capsys.readouterr().err
+    monkeypatch.setenv("GRAPHKILN_DUMP", "1")
+    gk.compile(MODEL)
+    dump = capsys.readouterr().err
+    assert re.findall("---- after (.*)", dump) == [pass_.name for pass_ in (*OPTIMISATIONS, *LOWERING)]
+    assert re.search("^Mul .*: rewrite 1, neutral_operand$", dump, re.MULTILINE)
+    assert "matmul" in dump
+
+
+def test_every_limit_on_the_rewrites_is_kept_and_leaves_a_right_module(monkeypatch):
+    everything = Rewritten(MODEL, lowered=True).fired
+    for limit in range(len(everything) + 1):
+        monkeypatch.setenv("GRAPHKILN_REWRITES", str(limit))
+        found = Rewritten(MODEL, lowered=True)
+        assert [r for r in found.fired if r != "decompose"] == [
+            r for r in everything[:limit] if r != "decompose"
+        ]
+        assert not found.values(Composite)
+
+
+@pytest.mark.parametrize(
+    ("skipped", "ranks"), [("", [2]), ("siblings", [2, 2]), ("batching,siblings", [3, 3])]
+)
+def test_passes_can_be_left_out(monkeypatch, skipped, ranks):
+    monkeypatch.setenv("GRAPHKILN_SKIP", skipped)
+    assert [value.rank for value in Rewritten(MODEL).values(MatMul)] == ranks
+
+
+def test_a_pass_that_the_planner_needs_cannot(monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_SKIP", "decompose")
+    assert not Rewritten(MODEL, lowered=True).values(Composite)
+
+
+def test_rewrites_reach_into_branches():
+    graph = """(float[b, 4, 4] x, bool c) => (y) {
+        y = If(c) <then_branch = yes () => (p) { p = MatMul(x, w) },
+                   else_branch = no () => (n) { n = Neg(x) }>
+    }"""
+    found = Rewritten(parse(graph, w=normal(4, 4)), given={"c": np.array(True)})
+    assert [value.rank for value in found.values(MatMul)] == [2]
+
+
+def test_a_replacement_answers_for_all_the_nodes_that_it_replaced():
+    nodes = "m = ReduceMax(x) s = Sub(x, m) e = Exp(s) t = ReduceSum(e) y = Div(e, t)"
+    (softmax,) = Rewritten(parse(f"(float[n] x) => (y) {{ {nodes} }}")).module.instructions
+    assert {origin.op_type for origin in softmax.origins} == {"ReduceMax", "Sub", "Exp", "ReduceSum", "Div"}
