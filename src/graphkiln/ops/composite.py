@@ -85,7 +85,7 @@ class Attention(Composite):
     | first, stop | [B, H, G, Q]    | int64: a query sees only the keys `first <= k < stop`      |
     | sink        | [B, H, G, Q]    | one more score in the softmax, which has no value; or -inf |
 
-    The result is [B, H, G, Q, E]. `attend` fills in the operands that a caller has no use for.
+    The result is [B, H, G, Q, E], and zero if K is. `attend` fills in the operands that a caller leaves out.
     """
 
     scale: float
@@ -127,7 +127,8 @@ class Attention(Composite):
         result = b.div(b.matmul(weights, b.unsqueeze(b.select(used, values, 0), 2)), mass)
         if self.zero_rows == "masked":
             return b.select(b.eq(peak, -math.inf), 0, result)
-        return b.select(b.eq(mass, mass), result, 0) if self.zero_rows == "undefined" else result
+        kept = b.eq(mass, mass) if self.zero_rows == "undefined" else b.lt(0, keys.shape[2])
+        return b.select(kept, result, 0)
 
     def attend(
         self,

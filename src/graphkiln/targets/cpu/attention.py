@@ -201,9 +201,10 @@ class _QueryBlock:
 
     def _finish(self) -> None:
         kernel, fn, lanes = self.kernel, self.fn, self.lanes
+        has_keys = self.scope.size(kernel.key.extent) > 0
         for _, column in self._each_vector():
             mass = (self.mass + column).load(lanes)
-            kept = {"never": None, "masked": mass.ne(0), "undefined": mass > 0}[kernel.op.zero_rows]
+            kept = {"never": has_keys, "masked": mass.ne(0), "undefined": mass > 0}[kernel.op.zero_rows]
             self._scale_result(column, 1 / mass, kept)
         for feature in fn.range(0, self.features, lanes):
             for lane in fn.range(0, lanes):
