@@ -185,7 +185,9 @@ class Scope:
         pointer, step = self.pointer(store)
         valid = [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
         if pointer.address.lanes == 1 and step == 0:
-            pointer.store(stored, self.holds(store.mask, *valid))
+            # A vector has just one address if its loop has just one step.
+            single = stored if stored.lanes == 1 else stored.shuffle([0])
+            pointer.store(single, self.holds(store.mask, *valid))
         else:
             pointer.store_every(step, stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
 
