@@ -58,8 +58,8 @@ def cast(value: Reg, dtype: DType, isa: Isa) -> Reg:
         step = np.iinfo(integer_step(dtype))
         fits = (value >= float(step.min)) & (value < float(step.max + 1))
         value = fits.select(value, float(step.min)).to(stored_type(step.dtype))
-    if dtype == FLOAT16 and value.type.times(1) == F64:
-        value = _round_to_odd(value)
+    if dtype in (FLOAT16, BFLOAT16) and value.type.bits >= 32 and value.type.times(1) != F32:
+        value = _round_to_odd(_as_double(value))
     return rounded(value.to(register_type(dtype)), dtype, isa)
 
 
@@ -68,8 +68,16 @@ def _shift_to_even(bits: Reg, places: int) -> Reg:
     return (bits + ((1 << places - 1) - 1) + (bits >> places & 1)) >> places
 
 
+def _as_double(value: Reg) -> Reg:
+    """Exact, except that the low bits of a long integer shrink to one, which says whether any was set."""
+    if value.type.kind != "float" and value.type.bits == 64:
+        short = value & ~0x7FF | (value & 0x7FF) + 0x7FF & 0x800
+        value = (abs(value.to(F64)) < 2.0**53).select(value, short)
+    return value.to(F64)
+
+
 def _round_to_odd(wide: Reg) -> Reg:
-    """The float32 that rounds to the same float16 as the double would have."""
+    """The float32 that rounds to the same 16-bit float as the double would have."""
     narrow = wide.to(F32)
     back = narrow.to(F64)
     towards_zero = narrow.bits_as(U32) - (abs(back) > abs(wide)).to(U32)

@@ -166,22 +166,23 @@ class Scope:
         return buffer + scope.size(access.offset), 0
 
     def read(self, access: body.Load | body.Store, mask: Mask = ()) -> Reg:
+        return elements.decode(self._load(access, mask), access.dtype, self.isa)
+
+    def _load(self, access: body.Load | body.Store, mask: Mask) -> Reg:
         (pointer, step), inside = self.pointer(access), self.holds(mask)
         if pointer.address.lanes == 1 and step == 0:
             stored = pointer.load(1, None if inside is None else inside.any())
-            stored = stored if inside is None or inside.lanes == 1 else inside.select(stored, 0)
-        else:
-            wanted = self.holds((), inside, self.active)
-            if step > 1 or (step and wanted is not None and wanted.lanes > 1):
-                # The processor's own prefetcher may not follow masked loads. On Zen that halves the speed.
-                for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
-                    (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
-            stored = pointer.load_every(step, self.lanes, wanted)
-        return elements.decode(stored, access.dtype, self.isa)
+            return stored if inside is None or inside.lanes == 1 else inside.select(stored, 0)
+        wanted = self.holds((), inside, self.active)
+        if step > 1 or (step and wanted is not None and wanted.lanes > 1):
+            # The processor's own prefetcher may not follow masked loads. On Zen that halves the speed.
+            for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
+                (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
+        return pointer.load_every(step, self.lanes, wanted)
 
     def write(self, store: body.Store, value: Reg | None = None) -> None:
         """Where an index is out of range, nothing is written."""
-        stored = elements.encode(self.value(store.value) if value is None else value, store.dtype, self.isa)
+        stored = self._bits(store.value) if value is None else elements.encode(value, store.dtype, self.isa)
         pointer, step = self.pointer(store)
         valid = [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
         if pointer.address.lanes == 1 and step == 0:
@@ -213,13 +214,21 @@ class Scope:
                 return self._checked(node)
             case body.Apply(function="cast", args=[x]):
                 return elements.cast(self.value(x), node.dtype, self.isa)
-            case body.Apply(function="bitcast", args=[x]):
-                bits = elements.encode(self.value(x), x.dtype, self.isa)
-                return elements.decode(bits.bits_as(elements.stored_type(node.dtype)), node.dtype, self.isa)
+            case body.Apply(function="bitcast"):
+                return elements.decode(self._bits(node), node.dtype, self.isa)
             case body.Apply(function=function, args=args):
                 result = apply(function, *[self.value(arg) for arg in args])
                 return result if function == "select" else elements.rounded(result, node.dtype, self.isa)
         raise AssertionError(f"{node} should have been given a value")
+
+    def _bits(self, node: Node) -> Reg:
+        """A node as memory holds it. A 16-bit NaN would change on its way through a float32."""
+        match node:
+            case body.Load(mask=mask):
+                return self._load(node, mask)
+            case body.Apply(function="bitcast", args=[x]):
+                return self._bits(x).bits_as(elements.stored_type(node.dtype))
+        return elements.encode(self.value(node), node.dtype, self.isa)
 
     def _in_range(self, node: body.Checked) -> Reg:
         index, length = self.value(node.index), self.size(node.length)
