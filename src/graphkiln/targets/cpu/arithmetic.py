@@ -24,9 +24,11 @@ def apply(function: str, *args: Reg) -> Reg:
 
 def across_lanes(function: str, vector: Reg) -> Reg:
     """Combine the lanes of a vector, half with half."""
-    while (half := vector.lanes // 2) > 0:
-        vector = apply(function, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector
+    if (half := vector.lanes // 2) == 0:
+        return vector
+    halves = apply(function, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    combined = across_lanes(function, halves)
+    return apply(function, combined, vector.shuffle([2 * half])) if vector.lanes % 2 else combined
 
 
 def _extreme(limited: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
