@@ -196,6 +196,6 @@ class _Fusion:
         else:
             if isinstance(op, ops.Gather):
                 self._need_in_memory(args[0])
-                args = args[1:]
+                args, read = args[1:], replace(read, depth=read.depth + 2)  # Its index is checked and placed.
             for arg in args:
                 self._add(arg, read)

@@ -1,0 +1,19 @@
+"""Plans, made without compiling their kernels."""
+
+from graphkiln.passes import lower
+from graphkiln.planner.plan import Launch
+from graphkiln.planner.scheduler import make_plan
+from graphkiln.targets.cpu.isa import ISAS
+from support.rewrites import imported
+
+
+def planned(model, donations=None):
+    return make_plan(lower(imported(model)), ISAS[0], donations)
+
+
+def launches(plan):
+    return [step for step in plan.steps if isinstance(step, Launch)]
+
+
+def kinds(plan):
+    return [launch.kernel.kind for launch in launches(plan)]
