@@ -8,7 +8,7 @@ import graphkiln as gk
 from benchmarks import engines
 from benchmarks.ceilings import peak_flops
 from benchmarks.timing import check, describe_machine, in_turns, milliseconds, parser, print_table
-from benchmarks.workloads import LARGE, WORKLOADS, Workload
+from benchmarks.workloads import GROUPS, SMALL, WORKLOADS, Workload
 from benchmarks.zoo import model_path
 
 
@@ -30,7 +30,7 @@ def measure(name: str, workload: Workload, threads: int, rounds: int) -> Result:
         "graphkiln": lambda: list(model.run(feeds).values()),
         "onnxruntime": engines.onnxruntime(path, feeds, threads),
     }
-    if name in LARGE:
+    if name not in SMALL:
         calls["openvino"] = engines.openvino(path, feeds, threads)
     expected = calls["onnxruntime"]()
     errors = {
@@ -44,16 +44,17 @@ def measure(name: str, workload: Workload, threads: int, rounds: int) -> Result:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("workloads", nargs="*", help=f"some of: {', '.join(WORKLOADS)}")
+    arguments.add_argument("workloads", nargs="*", help=f"some of: {', '.join([*GROUPS, *WORKLOADS])}")
     options = arguments.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    names = [name for given in options.workloads or GROUPS for name in GROUPS.get(given, [given])]
+    if unknown := set(names) - set(WORKLOADS):
         arguments.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     ceiling = peak_flops(options.threads)
     print(f"{describe_machine(options.threads)}, ceiling {ceiling / 1e9:.0f} GFLOP/s. Times are in ms.\n")
     results: dict[str, Result] = {}
 
     def rows() -> Iterator[list[str]]:
-        for name in options.workloads or WORKLOADS:
+        for name in names:
             result = results[name] = measure(name, WORKLOADS[name], options.threads, options.rounds)
             times = [result.seconds.get(engine) for engine in ("graphkiln", "onnxruntime", "openvino")]
             yield [
@@ -68,10 +69,11 @@ def main() -> None:
     print_table(
         ["workload", "graphkiln", *peers, *(f"× {peer}" for peer in peers), "of ceiling", "error"], rows()
     )
-    if ratios := [
-        result.ratio("onnxruntime", "openvino") for name, result in results.items() if name in LARGE
-    ]:
-        print(f"\nAgainst the faster peer, the geometric mean is {statistics.geometric_mean(ratios):.2f}.")
+    for group, members in GROUPS.items():
+        if results.keys() >= members.keys():
+            ratios = [results[name].ratio("onnxruntime", "openvino") for name in members]
+            mean = statistics.geometric_mean(ratios)
+            print(f"\n{group}, against the faster peer: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
 
 
 if __name__ == "__main__":

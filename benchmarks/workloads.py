@@ -13,8 +13,12 @@ class Workload(NamedTuple):
     tolerance: float = 1e-4
 
 
+def noise(model: str, name: str, *shape: int) -> Workload:
+    return Workload(model, {name: _random.normal(size=shape).astype(np.float32)})
+
+
 def pictures(model: str, count: int = 1) -> Workload:
-    return Workload(model, {"pixel_values": _random.normal(size=(count, 3, 224, 224)).astype(np.float32)})
+    return noise(model, "pixel_values", count, 3, 224, 224)
 
 
 def text(model: str, count: int, length: int) -> Workload:
@@ -40,6 +44,19 @@ LARGE = {
     "piper": utterance(63),
 }
 
+OTHER = {
+    "whisper-encoder": noise("whisper", "input_features", 1, 80, 3000),
+    "wav2vec2-3s": noise("wav2vec2", "input_values", 1, 48000),
+    "ocr-find": noise("ocr-find", "x", 1, 3, 480, 640),
+    "ocr-read": noise("ocr-read", "x", 3, 3, 48, 320),
+    "resnet50-x3": pictures("resnet50", 3),
+    "mobilenetv2-x5": pictures("mobilenetv2", 5),
+    "minilm-3x37": text("minilm", 3, 37),
+    "bert-1x9": text("bert", 1, 9),
+    "bert-1x384": text("bert", 1, 384),
+}
+"""Other architectures, and odd batches and lengths."""
+
 _sound = _random.normal(0, 0.1, (1, 576)).astype(np.float32)
 SMALL = {
     "silero": Workload(
@@ -49,4 +66,5 @@ SMALL = {
 }
 """Models so small that the cost of a call counts."""
 
-WORKLOADS = LARGE | SMALL
+GROUPS = {"large": LARGE, "other": OTHER, "small": SMALL}
+WORKLOADS = LARGE | OTHER | SMALL

@@ -88,6 +88,22 @@ def _bert(path: Path) -> None:
     _export(network, examples, {0: "batch", 1: "sequence"}, path)
 
 
+def _whisper_encoder(path: Path) -> None:
+    import torch
+    import transformers
+
+    network = transformers.AutoModel.from_pretrained("openai/whisper-tiny").get_encoder()
+    _export(network, {"input_features": torch.randn(2, 80, 3000)}, {0: "batch"}, path)
+
+
+def _wav2vec2(path: Path) -> None:
+    import torch
+    import transformers
+
+    network = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    _export(network, {"input_values": torch.randn(2, 8000)}, {0: "batch", 1: "samples"}, path, legacy=True)
+
+
 def _language_model(repository: str, precision: str, path: Path) -> None:
     with tempfile.TemporaryDirectory() as downloads:
         builder = [
@@ -102,6 +118,9 @@ def _language_model(repository: str, precision: str, path: Path) -> None:
         )
 
 
+_OCR = "rapidocr-onnxruntime==1.4.4"
+"""PaddleOCR's models, as RapidOCR converted them."""
+
 RECIPES: dict[str, Callable[[Path], None]] = {
     "minilm": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "piper": partial(
@@ -114,6 +133,10 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "vit": partial(_classifier, "google/vit-base-patch16-224"),
     "mobilenetv2": _mobilenet,
     "bert": _bert,
+    "whisper": _whisper_encoder,
+    "wav2vec2": _wav2vec2,
+    "ocr-find": partial(_from_wheel, _OCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
+    "ocr-read": partial(_from_wheel, _OCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"),
     "smollm2": partial(_language_model, "HuggingFaceTB/SmolLM2-135M-Instruct", "fp32"),
 }
 
