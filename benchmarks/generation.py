@@ -71,10 +71,14 @@ def main() -> None:
     if ours != theirs:
         raise SystemExit(f"The greedy tokens differ:\n{ours}\n{theirs}")
 
-    rounds = [[speeds(stream, prompt, options.more) for stream in rivals] for _ in range(options.rounds)]
+    rounds, bandwidths = [], []
+    for _ in range(options.rounds):
+        rounds.append([speeds(stream, prompt, options.more) for stream in rivals])
+        time.sleep(PAUSE)
+        bandwidths.append(memory_bandwidth(options.threads))
     (prompt_speed, decode_speed), (peer_prompt, peer_decode) = np.median(rounds, axis=0)
     # Each token reads every weight once. The embedding is the output matrix, and is stored only once.
-    bandwidth, weights = memory_bandwidth(options.threads), (folder / "model.onnx.data").stat().st_size
+    bandwidth, weights = np.median(bandwidths), (folder / "model.onnx.data").stat().st_size
     ceiling = bandwidth / weights
     print(f"{describe_machine(options.threads)}. All {len(ours)} greedy tokens agree.")
     print(f"{weights / 1e6:.0f} MB at {bandwidth / 1e9:.1f} GB/s allow {ceiling:.1f} tokens a second.\n")
