@@ -59,7 +59,7 @@ class Supply:
 
     def __init__(self, files: ModelFiles, options: Options) -> None:
         files.check_unchanged()
-        self._files, self._options = files, options
+        self._files, self._options, self._threads = files, options, options.thread_count()
         self._source: Source | None = None
         # Small models that exist only in memory are mostly made by the thousand, and never seen again.
         is_lasting = files.data.model_path is not None or len(files.model.contents) >= LARGE
@@ -124,7 +124,7 @@ class Supply:
 
     def _start(self, contract: Contract, image: Image, weights: Array) -> Variant:
         donated = [n for n, spec in enumerate(contract.outputs) if spec.name in self._options.donations]
-        return Variant(contract, CpuExecutable(image, weights, self._options.thread_count(), donated))
+        return Variant(contract, CpuExecutable(image, weights, self._threads, donated))
 
     # ------------------------------------------------------------ from the compiler
 
@@ -168,8 +168,9 @@ class Supply:
             for number, spec in enumerate(outputs)
             if spec.name in options.donations
         }
-        module = lower(imported.module)
-        image, (block, weights) = compile_module(module, donations, self._house, options.progress)
+        image, (block, weights) = compile_module(
+            lower(imported.module), donations, self._house, self._threads, options.progress
+        )
         if block is not None:
             self._remember(name, StoredVariant(contract, image, block))
         return self._start(contract, image, weights)

@@ -6,7 +6,7 @@
 | elements, arithmetic, approximations       | element types, and the functions of `Map`           |
 | frame, scope                               | how a kernel is called, and how its body is emitted |
 | nest, product, attention, sequential, tile | the kernels                                         |
-| isa, jit, memory                           | the processor, machine code and raw memory          |
+| isa, jit, parallel, memory                 | the processor, machine code and raw memory          |
 | player, pool                               | the code that plays a tape, and shares out its work |
 | compiler, assembler, weights               | from a module to an image and a block of weights    |
 | image, tape                                | a compiled module as plain data                     |

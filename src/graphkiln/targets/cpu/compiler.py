@@ -1,8 +1,7 @@
 """From a module to an image. Nothing that only runs an image imports this file, or the generators."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from graphkiln.ir.module import Module
@@ -14,6 +13,7 @@ from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.isa import ISAS, chosen_isa
 from graphkiln.targets.cpu.jit import MachineCode, translate
 from graphkiln.targets.cpu.kernels import emit
+from graphkiln.targets.cpu.parallel import in_parallel
 from graphkiln.targets.cpu.weights import Weights
 
 Home = TypeVar("Home")
@@ -23,9 +23,10 @@ def compile_module(
     module: Module,
     donations: Mapping[int, int],
     house: Callable[[Weights], Home],
+    threads: int = 1,
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[Image, Home]:
-    """`house` puts the weights somewhere. It does so on another thread, while LLVM has no use for the GIL."""
+    """`house` puts the weights somewhere. It does so while LLVM is at work, if there are threads for both."""
     isa = chosen_isa()
     plan = make_plan(module, isa, donations)
     _detach(plan)
@@ -33,10 +34,10 @@ def compile_module(
     codes = {kernel: emit(kernel, isa) for kernel in kernels}
     tape = assemble(plan, codes)
     weights = Weights([*tape.addresses, *(buffer for buffer, _ in plan.outputs)])
-    with ThreadPoolExecutor(1) as helper:
-        home = helper.submit(house, weights)
-        machine_code = translate([code.function for code in codes.values()], isa, progress)
-        return Image(plan, tape, machine_code, _player_code(), weights.offsets), home.result()
+    functions = [code.function for code in codes.values()]
+    jobs = partial(translate, functions, isa, threads, progress), partial(house, weights)
+    machine_code, home = in_parallel(jobs, threads)
+    return Image(plan, tape, machine_code, _player_code(), weights.offsets), home
 
 
 def _detach(plan: Plan) -> None:

@@ -1,22 +1,26 @@
 """Turns functions into machine code in this process, by way of a cache of object files."""
 
+import ctypes
 import functools
 import hashlib
 import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from graphkiln import cache
 from graphkiln.targets.cpu.function import ZERO_BYTES, Function
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.memory import address_of, aligned_bytes
+from graphkiln.targets.cpu.parallel import in_parallel
+
+MOST_COMPILERS = 8
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
@@ -35,7 +39,10 @@ class MachineCode:
 
 
 def translate(
-    functions: Sequence[Function], isa: Isa, progress: Callable[[int, int], None] | None = None
+    functions: Sequence[Function],
+    isa: Isa,
+    threads: int = 1,
+    progress: Callable[[int, int], None] | None = None,
 ) -> MachineCode:
     needed: dict[str, Function] = {}
     waiting = list(functions)
@@ -43,11 +50,18 @@ def translate(
         function = waiting.pop()
         needed[function.name] = function
         waiting += function.callees
-    objects = []
-    for function in needed.values():
-        objects.append(_object_file(function, isa))
+    done = itertools.count(1)
+
+    def job(function: Function) -> bytes:
+        code = _object_file(function, isa)
         if progress:
-            progress(len(objects), len(needed))
+            progress(next(done), len(needed))
+        return code
+
+    with _lock:
+        _initialize()
+        jobs = [functools.partial(job, function) for function in needed.values()]
+        objects = in_parallel(jobs, min(threads, MOST_COMPILERS))
     return MachineCode(tuple(objects), tuple(function.name for function in functions))
 
 
@@ -67,16 +81,16 @@ class Library:
 
 
 def assembly(function: Function, isa: Isa) -> str:
-    with _lock, closing(_optimized(function, isa)) as module:
-        return str(_machine(isa).emit_assembly(module))
+    with _lock:
+        _initialize()
+        return _compile(function, isa, binary=False).decode()
 
 
 def _object_file(function: Function, isa: Isa) -> bytes:
     name = cache.name_for("kernel", function.name, _toolchain(isa))
     code = cache.read(name)
     if code is None:
-        with _lock, closing(_optimized(function, isa)) as module:
-            code = bytes(_machine(isa).emit_object(module))
+        code = _compile(function, isa, binary=True)
         cache.write(name, code)
     return code
 
@@ -89,31 +103,46 @@ def _toolchain(isa: Isa) -> str:
 
 
 @functools.cache
-def _machine(isa: Isa) -> Any:
-    _linker()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small")
+def _initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
 
 
 @functools.cache
 def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    _initialize()
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def _optimized(function: Function, isa: Isa) -> Any:
-    machine = _machine(isa)
-    module = llvm.parse_assembly(str(function))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
+def _compile(function: Function, isa: Isa, binary: bool) -> bytes:
+    """It shares no object with another compilation, and that is all that LLVM asks of threads.
+
+    llvmlite takes one lock around every call all the same, so the two long ones are made through `_cfn`.
+    """
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    with (
+        target.create_target_machine(cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small") as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(str(function), context) as module,
+    ):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        _optimize(module, machine)
+        with ffi.OutputString() as complaint:
+            buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, binary, complaint)
+            assert buffer, str(complaint)
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
+def _optimize(module: Any, machine: Any) -> None:
     # The generators choose vectors and unrolling themselves.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
-    with closing(llvm.create_pass_builder(machine, options)) as builder:
+    with llvm.create_pass_builder(machine, options) as builder:
         manager = builder.getModulePassManager()
-        manager.run(module, builder)
+        ffi.lib.LLVMPY_RunNewModulePassManager._cfn(manager, module, builder)
         llvm.NewPassManager._dispose(manager)  # Its own `close` frees nothing.
         manager.detach()
-    return module
