@@ -12,7 +12,8 @@ import pytest
 from support import parse, run
 from support.native import chooser
 
-from graphkiln.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT64, extremes, is_float
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.types import BOOL, FLOAT16, FLOAT32, UINT64, extremes, is_float
 from graphkiln.ops.elementwise import FUNCTIONS, Cast, Map
 from graphkiln.ops.interpreter import apply
 from graphkiln.planner.native import NATIVE_TYPES
