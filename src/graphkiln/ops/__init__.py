@@ -5,7 +5,7 @@ from graphkiln.ops.composite import Attention, Composite, LogSoftmax, Normalize,
 from graphkiln.ops.control import Bind, Check, If, Loop
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather, Scatter
-from graphkiln.ops.leaves import Constant, Iota, Sizes, constant_of, scalar_of
+from graphkiln.ops.leaves import Constant, Iota, Sizes, beneath_views, constant_of, scalar_of
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.products import Conv, MatMul
 from graphkiln.ops.reductions import ArgSort, Cumulative, Reduce
@@ -44,6 +44,7 @@ __all__ = [
     "Trip",
     "View",
     "Windows",
+    "beneath_views",
     "constant_of",
     "scalar_of",
 ]

@@ -72,10 +72,14 @@ def constant_of(value: Value | None) -> Array | None:
     return value.op.array if value is not None and isinstance(value.op, Constant) else None
 
 
-def scalar_of(value: Value) -> Any:
-    """The number that every element of `value` equals, or None if there is no such constant."""
+def beneath_views(value: Value) -> Value:
     while isinstance(value.op, View):
         value = value.args[0]
-    if isinstance(value.op, Constant) and (distinct := compact(value.op.array)).size == 1:
+    return value
+
+
+def scalar_of(value: Value) -> Any:
+    """The number that every element of `value` equals, or None if there is no such constant."""
+    if (array := constant_of(beneath_views(value))) is not None and (distinct := compact(array)).size == 1:
         return distinct.item()
     return None

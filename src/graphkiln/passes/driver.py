@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.printer import print_module
 from graphkiln.ir.verifier import verify
-from graphkiln.ops import Builder, Constant, Sizes
+from graphkiln.ops import Builder, Constant, Sizes, View, beneath_views
 
 
 class Rewriter(Builder):
@@ -93,7 +93,7 @@ class _Driver:
             if len(results) == 1 and not (pass_.optional and self.fired >= self.limit):
                 b.original = instruction.results[0]
                 if better := self._rewrite(b, results[0], rewrites):
-                    heirs[results[0].instruction] = better.instruction
+                    heirs[results[0].instruction] = beneath_views(better).instruction
                     results = (better,)
             for old, new in zip(instruction.results, results):
                 rename(old, new)
@@ -132,10 +132,14 @@ def _may_fold(instruction: Instruction) -> bool:
 def _bequeath_origins(
     instructions: list[Instruction], alive: set[Instruction], heirs: dict[Instruction, Instruction]
 ) -> None:
-    """Hand the ONNX nodes of the instructions that a rewrite made dead to what replaced them."""
+    """Hand the ONNX nodes of the instructions that a rewrite made dead to what replaced them.
+
+    A view does no work, and may be shared with distant nodes, so it has nothing to hand on.
+    """
     for instruction in reversed(instructions):
         heir = heirs.get(instruction)
         if heir is not None and instruction not in alive and instruction.args:
-            heir.origins = tuple(dict.fromkeys((*heir.origins, *instruction.origins)))
+            if not isinstance(instruction.op, View):
+                heir.origins = tuple(dict.fromkeys((*heir.origins, *instruction.origins)))
             for arg in instruction.args:
                 heirs.setdefault(arg.instruction, heir)

@@ -3,7 +3,7 @@
 from graphkiln.ir.module import Value
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, is_integer
-from graphkiln.ops import Cast, Iota, Map, Reshape, Transpose, View, scalar_of
+from graphkiln.ops import Cast, Iota, Map, Reshape, Transpose, beneath_views, scalar_of
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order
 
@@ -36,9 +36,7 @@ def position_is_not_negative(b: Rewriter, value: Value) -> Value | None:
     """Exporters start an attention mask from `arange(n) >= 0`, which would make it vary by query."""
     match value:
         case Value(Map("le"), [zero, position]) if scalar_of(zero) == 0:
-            while isinstance(position.op, View):
-                position = position.args[0]
-            if isinstance(position.op, Iota):
+            if isinstance(beneath_views(position).op, Iota):
                 return b.full(value.shape, True, BOOL)
     return None
 

@@ -87,7 +87,6 @@ class BodyWriter:
         while (place := self._place_of(value)) is None:
             view = value.op
             assert isinstance(view, ops.View), f"{value} should have been stored"
-            self._credit(value.instruction)
             value, index = value.args[0], view.source_index(index, value.args[0].shape)
         return place.buffer, place.offset(index)
 
@@ -119,7 +118,8 @@ class BodyWriter:
         self._origins.update(dict.fromkeys(instruction.origins))
 
     def _compute(self, value: Value, index: Index, mask: Mask) -> Node:
-        self._credit(value.instruction)
+        if value.args and not isinstance(value.op, ops.View):  # Views and leaves do no work.
+            self._credit(value.instruction)
         args, dtype = value.args, value.dtype
         match value.op:
             case ops.View() as view:

@@ -7,9 +7,10 @@ from typing import Literal, TypeAlias
 
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.module import Instruction, Origin
-from graphkiln.ir.size import Shape, Size, Symbol, total
+from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
-from graphkiln.planner.kernels import Kernel
+from graphkiln.planner.body import Load, Store, walk
+from graphkiln.planner.kernels import Kernel, volume
 
 BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
 
@@ -79,6 +80,19 @@ class Launch(Step):
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.slots
+
+    @property
+    def traffic(self) -> Size:
+        """About how many bytes it reads and writes. It may touch little of a buffer, such as an embedding."""
+        touched: dict[int, Size] = {}
+        for node in walk(*self.kernel.roots):
+            if isinstance(node, Load | Store):
+                count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
+                touched[node.slot] = touched.get(node.slot, 0) + count
+        return total(
+            minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize
+            for slot, buffer in enumerate(self.slots)
+        )
 
 
 @dataclass(eq=False)

@@ -90,7 +90,9 @@ class Storage:
             else where(strides_for(value.shape, preferred_order(element, index)))
         )
         if value.type.count != 0:
-            self.steps.append(writer.launch(make_nest(writer.store(place, index, element), loops_in(*index))))
+            launch = writer.launch(make_nest(writer.store(place, index, element), loops_in(*index)))
+            launch.origins = launch.origins or value.instruction.origins  # A plain copy computes no node.
+            self.steps.append(launch)
         return place
 
     def copy(self, value: Value, strides: Shape) -> Place:

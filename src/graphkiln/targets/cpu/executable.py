@@ -111,9 +111,9 @@ class CpuExecutable:
 
 
 def _step_time(run: Run, step: Launch | HostStep, seconds: float) -> StepTime:
-    size = sum(max(evaluate(buffer.bytes, run.value_of), 0) for buffer in step.buffers)
     if isinstance(step, HostStep):
+        size = sum(max(evaluate(buffer.bytes, run.value_of), 0) for buffer in step.buffers)
         return StepTime("host", describe(step.instruction.op), seconds, 0, size, step.instruction.origins)
-    kernel = step.kernel
+    kernel, size = step.kernel, max(evaluate(step.traffic, run.value_of), 0)
     extents = " x ".join(map(str, run.shape_of(tuple(loop.extent for loop in kernel.loops))))
     return StepTime(kernel.kind, extents, seconds, evaluate(kernel.flops, run.value_of), size, step.origins)
