@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 .PHONY: demo test differential bench lint format clean
 
-demo: .venv/has-llm
+demo: .venv/has-demo
 	$(BIN)/python examples/search.py
 
 test: .venv/has-dev
