@@ -49,6 +49,18 @@ def test_read_takes_a_call_where_the_program_depends_on_one(graphkiln, save):
     assert "reshape{[N]}" in graphkiln("read model.onnx x.npy").out
 
 
+def test_compile_counts_the_steps_and_can_print_them(graphkiln, save):
+    save("(float[N, 8] x) => (z) { y = MatMul(x, w) z = Relu(y) }", w=normal(8, 32))
+    assert graphkiln("compile model.onnx").out.endswith(" s: 1 native steps, 0 host steps\n")
+    assert "return output2 : float32[6, 32]" in graphkiln("compile model.onnx --plan --batch 6").out
+
+
+def test_compile_makes_up_a_call_if_the_model_needs_one(graphkiln, save):
+    save("(float[N, M] x) => (z) { y = Squeeze(x) z = Neg(y) }")
+    status, out, err = graphkiln("compile model.onnx")
+    assert (status, err) == (0, "Made up x: float32[1, 32]\n") and "1 native steps" in out
+
+
 def test_onnx_lists_the_operators(graphkiln):
     names = graphkiln("onnx --list").out.splitlines()
     assert {"Conv", "MatMul"} < set(names) and names == sorted(names)

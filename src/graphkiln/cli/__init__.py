@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli import compile, generate, onnx, params, read, run, verify
+from graphkiln.cli import compile, generate, onnx, params, perf, read, run, verify
 from graphkiln.cli.flags import join_sizes, spread_groups
 from graphkiln.cli.terminal import note, say
 from graphkiln.errors import Error
@@ -16,8 +16,9 @@ TROUBLE = 2
 """The exit status for a bad model, input or flag. 1 is for a mismatch that `verify` finds."""
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS = run.run, generate.generate, verify.verify, params.params, read.read, compile.compile, onnx.onnx
-for _command in _COMMANDS:
+_RUNNING = run.run, generate.generate, perf.perf, verify.verify
+_INSPECTING = params.params, read.read, compile.compile, onnx.onnx
+for _command in _RUNNING + _INSPECTING:
     app.command()(spread_groups(_command))
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from graphkiln.cli.containers import as_feed
 from graphkiln.cli.files import read_inputs
 from graphkiln.cli.flags import Inputs
 from graphkiln.cli.samples import make_up
@@ -12,30 +14,30 @@ from graphkiln.cli.sizes import find_input, with_shapes
 from graphkiln.cli.terminal import note, printable, progress
 from graphkiln.importer import Source
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.ir.types import STRING, Array
+from graphkiln.ir.types import STRING
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
 
 
-def gather_feeds(source: Source, specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, Array]:
+def gather_feeds(source: Source, specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, Any]:
     """What the files hold and the flags fill in. Only where no file is given is the rest made up."""
-    feeds = read_inputs(inputs.files or (), [spec.name for spec in specs])
-    specs = with_shapes(specs, {spec.name: feeds[spec.name].shape for spec in specs if spec.name in feeds})
+    given = read_inputs(inputs.files or (), [spec.name for spec in specs])
+    specs = with_shapes(specs, {spec.name: given[spec.name][0].shape for spec in specs if spec.name in given})
     fills = dict.fromkeys(inputs.fill0 or (), 0) | dict.fromkeys(inputs.fill1 or (), 1)
-    if inputs.files and not fills:
-        return feeds
-    samples = make_up(source, specs)
+    samples = make_up(source, specs) if fills or not inputs.files else {}
     for name, fill in fills.items():
-        dtype = find_input(specs, name).dtype
-        feeds[name] = np.full_like(samples[name], str(fill) if dtype == STRING else fill)
-    if inputs.files:
-        return feeds
-    if made_up := [TensorSpec(name, x.dtype, x.shape) for name, x in samples.items() if name not in fills]:
-        note(f"Made up {printable(', '.join(map(str, made_up)))}")
-    return samples | feeds
+        is_text = find_input(specs, name).dtype == STRING
+        given.setdefault(name, []).append(np.full_like(samples[name], str(fill) if is_text else fill))
+    if made_up := [spec for spec in specs if not inputs.files and spec.name not in given]:
+        given |= {spec.name: [samples[spec.name]] for spec in made_up}
+        shown = (replace(spec, shape=samples[spec.name].shape) for spec in made_up)
+        note(f"Made up {printable(', '.join(map(str, shown)))}")
+    # A name that is not among these inputs may be one with a default. If it is not, the model will say so.
+    by_name = {name: TensorSpec(name, None, None) for name in given} | {spec.name: spec for spec in specs}
+    return {name: as_feed(by_name[name], tensors) for name, tensors in given.items()}
 
 
-def compile_model(source: Source, options: Options, feeds: Mapping[str, Array] | None = None) -> Model:
+def compile_model(source: Source, options: Options, feeds: Mapping[str, Any] | None = None) -> Model:
     """Compile as `gk.compile` does, and for these feeds too if they need a variant of their own."""
     with progress("Compiling") as advance:
         model = Model(source.serialized(), replace(options, progress=advance))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.ir.types import FLOAT64, Array, dtype_name, is_float, show
+from graphkiln.ir.types import FLOAT64, Array, TensorType, is_float, show
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Tolerance:
     def mismatch(self, actual: Array, expected: Array) -> str | None:
         """What is wrong with `actual`, if anything."""
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-            found, wanted = (dtype_name(x.dtype) + show(x.shape) for x in (actual, expected))
+            found, wanted = (TensorType(x.dtype, x.shape) for x in (actual, expected))
             return f"it is {found}, where ref gives {wanted}"
         wrong = ~self._close(actual, expected) if is_float(actual.dtype) else np.asarray(actual != expected)
         if not wrong.any():

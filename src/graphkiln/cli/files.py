@@ -16,20 +16,18 @@ from graphkiln.importer import Source
 from graphkiln.ir.types import FLOAT32, INT8, STRING, Array, is_float
 
 
-def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
+def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, list[Array]]:
     """The tensors in files given as FILE or NAME=FILE. One without a name takes the next of `names` left."""
     found = [pair for argument in arguments for pair in _read(argument, names)]
     taken = {name for name, _ in found}
     left = (name for name in names if name not in taken)
-    feeds = {}
+    tensors: dict[str, list[Array]] = {}
     for name, array in found:
         name = name or next(left, "")
         if not name:
             raise InputError(f"the files hold {len(found)} tensors, but the model takes {len(names)}")
-        if name in feeds:
-            raise InputError(f"the input {name!r} is given twice")
-        feeds[name] = array
-    return feeds
+        tensors.setdefault(name, []).append(array)
+    return tensors
 
 
 def _read(argument: str, names: Sequence[str]) -> list[tuple[str, Array]]:

@@ -40,4 +40,4 @@ def _import(source: Source, inputs: Inputs) -> Imported:
             return import_model(source, signature.inputs)
     feeds = gather_feeds(source, signature.inputs, inputs)
     specs = fed_inputs(signature, feeds)
-    return import_model(source, specs, [to_array(spec, feeds[spec.name]) for spec in specs])
+    return import_model(source, specs, [to_array(spec, feeds.get(spec.name)) for spec in specs])

@@ -33,7 +33,10 @@ def make_up(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     except FeedsNeeded:
         pass  # The compiler can tell nothing until it has seen inputs.
     else:
-        shapes, values = _accepted_shapes(imported, shapes)
+        values = _accepted_sizes(imported, shapes)
+        for name, shape in imported.shapes.items():
+            if shape:  # Else the input is a scalar, or a container whose tensors keep their usual shape.
+                shapes[name] = tuple(evaluate(size, lambda symbol: values[symbol.name]) for size in shape)
         for name, length in _indexed_lengths(imported.module):
             if _speaks_of_inputs(length):
                 limit = evaluate(length, lambda symbol: values[symbol.name])
@@ -43,6 +46,8 @@ def make_up(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
 
 
 def _usual_shape(spec: TensorSpec) -> tuple[int, ...]:
+    if "map" in spec.containers:
+        return (0,)
     if spec.shape is None:
         raise InputError(
             f"the rank of the input {spec.name!r} is open: give a file, or its shape with --input-dim"
@@ -52,20 +57,13 @@ def _usual_shape(spec: TensorSpec) -> tuple[int, ...]:
     )
 
 
-def _accepted_shapes(
-    imported: Imported, usual: Mapping[str, tuple[int, ...]]
-) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
-    """Shapes near the usual ones that pass the guards, and the value of each symbol in them."""
+def _accepted_sizes(imported: Imported, usual: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """A value for each input symbol that is near its usual one, and passes the guards."""
     pairs = (pair for name, shape in imported.shapes.items() for pair in zip(shape, usual[name]))
     start = {size.name: length for size, length in pairs if isinstance(size, Symbol)}
     guards = [guard.condition for guard in imported.facts.guards]
     wishes = [wish for wish in dict.fromkeys(_wishes(imported.module)) if _speaks_of_inputs(wish.slack)]
-    values = satisfy(guards, satisfy(guards + wishes, start))
-    shapes = {
-        name: tuple(evaluate(size, lambda symbol: values[symbol.name]) for size in shape)
-        for name, shape in imported.shapes.items()
-    }
-    return shapes, values
+    return satisfy(guards, satisfy(guards + wishes, start))
 
 
 def _wishes(module: Module) -> Iterator[Condition]:

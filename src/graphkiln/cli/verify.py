@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import onnx
 import typer
 
 from graphkiln.cli.calls import compile_model, gather_feeds
 from graphkiln.cli.compare import Tolerance, largest_error
+from graphkiln.cli.containers import NOTHING, as_tensors
 from graphkiln.cli.flags import Inputs, ModelName, Sizes, Threads
 from graphkiln.cli.hub import open_model
 from graphkiln.cli.sizes import sized_inputs
@@ -71,12 +72,13 @@ def verify(
     raise typer.Exit(MISMATCH)
 
 
-def _run_both(source: Source, options: Options, feeds: Mapping[str, Array]) -> dict[str, tuple[Array, Array]]:
+def _run_both(source: Source, options: Options, feeds: Mapping[str, Any]) -> dict[str, tuple[Array, Array]]:
     """For each output, the target's result and the reference's."""
     actual, expected = (
-        compile_model(source, each, feeds).run(feeds) for each in (options, replace(options, target="ref"))
+        as_tensors(compile_model(source, each, feeds).run(feeds))
+        for each in (options, replace(options, target="ref"))
     )
-    return {name: (actual[name], expected[name]) for name in expected}
+    return {name: (actual.get(name, NOTHING), expected.get(name, NOTHING)) for name in expected | actual}
 
 
 def _mismatches(results: Mapping[str, tuple[Array, Array]], tolerance: Tolerance) -> dict[str, str]:

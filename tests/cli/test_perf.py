@@ -1,0 +1,44 @@
+import json
+
+import pytest
+from support import normal
+
+LAYERS = """(int64[4] ids, float[2, 2] square) => (z, d) {
+    [embed] x = Gather(table, ids)
+    [project] p = MatMul(x, w)
+    [activate] y = Relu(p)
+    [attend] z = Softmax(y)
+    [rare] d = Det(square) }"""
+
+
+@pytest.fixture
+def layers(save):
+    save(LAYERS, table=normal(5000, 16), w=normal(16, 8))
+
+
+def test_the_report_for_programs(graphkiln, layers):
+    status, out, _ = graphkiln("perf model.onnx -n 7 --json --threads 1")
+    report = json.loads(out)
+    assert (status, report["iterations"]) == (0, 7)
+    assert list(report["ms"]) == ["fastest", "median", "p90", "p95", "p99"]
+    assert list(report["ms"].values()) == sorted(report["ms"].values())
+    for rows in (report["steps"], report["kinds"]):
+        assert sum(row["share"] for row in rows) == pytest.approx(1)
+
+    steps = [(step["kind"], *(node["name"] for node in step["nodes"])) for step in report["steps"]]
+    assert steps[:4] == [
+        ("pointwise", "embed"),
+        ("matmul", "project", "activate"),
+        ("reduce", "attend"),
+        ("host", "rare"),
+    ]
+    gather, product = report["steps"][:2]
+    assert product["gflop_per_s"] * product["ms"] * 1e6 == pytest.approx(2 * 4 * 16 * 8)
+    assert gather["gb_per_s"] * gather["ms"] * 1e6 == pytest.approx(4 * 8 + 2 * 4 * 16 * 4)
+
+
+def test_the_report_for_people(graphkiln, layers):
+    lines = graphkiln("perf model.onnx -n 3").out.splitlines()
+    assert lines[0].split() == ["ms", "share", "rate", "kind", "detail", "nodes"]
+    assert any("GFLOP/s  matmul" in line and "MatMul project, Relu activate" in line for line in lines)
+    assert lines[-2].startswith("3 runs") and "median" in lines[-1]
