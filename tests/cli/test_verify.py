@@ -35,6 +35,12 @@ def test_the_first_node_that_differs_is_named(graphkiln, chain, faulty_tanh):
     assert detail.startswith("  c: ") and "of 12 elements differ, the first at" in detail
 
 
+def test_the_pieces_of_the_model_stay_out_of_the_cache(graphkiln, chain, faulty_tanh, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+    assert graphkiln("verify model.onnx").status == 1
+    assert len(list(tmp_path.glob("cache/**/*-variant-*"))) == 1
+
+
 @pytest.mark.parametrize("flags", ["--rtol 0.05", "--rtol 0 --atol 0.1"])
 def test_the_tolerance_can_be_widened(graphkiln, chain, faulty_tanh, flags):
     assert graphkiln(f"verify model.onnx {flags}").status == 0

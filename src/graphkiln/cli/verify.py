@@ -57,7 +57,7 @@ def verify(
 
     # The model is right up to the first `good` nodes, and wrong once it has the first `bad`.
     nodes = in_order(source.proto.graph.node)
-    good, bad = 0, len(nodes)
+    good, bad, options = 0, len(nodes), replace(options, throwaway=True)
     while bad - good > 1:
         note(f"Looking among nodes {good + 1} to {bad}")
         middle = (good + bad) // 2

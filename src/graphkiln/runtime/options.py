@@ -24,6 +24,8 @@ class Options:
     """For some outputs, an input that the run may overwrite and return as that output, to save a copy."""
     progress: Callable[[int, int], None] | None = None
     """Is told how many kernels have been compiled, and of how many."""
+    throwaway: bool = False
+    """Whether the model will never be compiled again, so that its weights would only crowd the cache."""
 
     def __post_init__(self) -> None:
         for name, value, choices in (

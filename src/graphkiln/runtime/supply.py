@@ -63,6 +63,7 @@ class Supply:
         self._source: Source | None = None
         # Small models that exist only in memory are mostly made by the thousand, and never seen again.
         is_lasting = files.data.model_path is not None or len(files.model.contents) >= LARGE
+        is_lasting &= not options.throwaway
         self._is_cached = is_lasting and options.target == "cpu" and not os.environ.get("GRAPHKILN_DUMP")
         self._identity: list[object] = []
         self.signature = self._identify() if self._is_cached else self._outline().signature
