@@ -6,13 +6,13 @@ from support import normal, parse
 from support.native import Checked
 from support.plans import kinds, planned
 
+from graphkiln.files import ModelFiles
 from graphkiln.ir.size import Symbol, evaluate
 from graphkiln.ir.types import UINT8
 from graphkiln.planner.memory import plan_memory
 from graphkiln.planner.plan import Buffer, Jump, Label, Launch, Plan
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.program import open_source
 
 SYMBOLS = Symbol("m"), Symbol("n")
 
@@ -117,7 +117,7 @@ def test_an_input_that_is_still_needed_is_not(graph, donations):
 
 
 def test_a_run_returns_the_donated_array_itself():
-    model = Model(open_source(parse(SCATTER.format("grown", ""))), Options(donations={"grown": "cache"}))
+    model = Model(ModelFiles.open(parse(SCATTER.format("grown", ""))), Options(donations={"grown": "cache"}))
     cache = np.zeros(4, np.float32)
     assert model.run({"cache": cache, "at": [2], "new": [7]})["grown"] is cache
     assert cache.tolist() == [0, 0, 7, 0]

@@ -7,15 +7,16 @@ import re
 from unittest import mock
 
 import graphkiln as gk
-from graphkiln.importer import Source, import_model
+from graphkiln.importer import import_model
 from graphkiln.ops.interpreter import interpret
 from graphkiln.passes import lower, optimize
+from graphkiln.runtime.program import open_source
 from support import assert_close
 from support.native import made_up_feeds
 
 
 def imported(model):
-    return import_model(Source.open(model), gk.parse_onnx(model).inputs).module
+    return import_model(open_source(model), gk.parse_onnx(model).inputs).module
 
 
 class Rewritten:
