@@ -72,4 +72,4 @@ class Decoder:
         feeds = cache.tensors | {name: feed for name, feed in offered.items() if name in self._inputs}
         logits, *presents = self.model.run(feeds).values()
         cache.tensors, cache.length = dict(zip(cache.tensors, presents)), length
-        return logits.reshape(-1)
+        return np.ravel(logits)
