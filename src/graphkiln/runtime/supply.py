@@ -11,7 +11,7 @@ import hashlib
 import importlib.metadata
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,15 +22,18 @@ import numpy as np
 from graphkiln import cache
 from graphkiln.files import LARGE, ModelFiles
 from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.module import Module
 from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.variant import Contract, Variant
+from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.isa import chosen_isa
 from graphkiln.targets.cpu.weights import Weights, join
+from graphkiln.targets.ref import Reference
 
 if TYPE_CHECKING:
     from graphkiln.importer import Source
@@ -48,10 +51,17 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class StoredVariant:
-    contract: Contract
+class Code:
     image: Image
     weights: cache.Block
+
+
+@dataclass(frozen=True)
+class StoredVariant:
+    contract: Contract
+    """Without its probes, which have to be started too."""
+    code: Code
+    probes: list[tuple[Code | Module, Array]]
 
 
 class Supply:
@@ -94,9 +104,10 @@ class Supply:
     def variant_for(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Variant:
         for slot in range(SLOTS):
             name = self._name(slot)
-            stored: StoredVariant | None = self._recall(name)
-            if stored is None or stored.contract.admit(specs, feeds) is not None:
-                return self._load(stored) or self._compile(name, specs, feeds)
+            if (variant := self._load(self._recall(name))) is None:
+                return self._compile(name, specs, feeds)
+            if variant.contract.admit(specs, feeds) is not None:
+                return variant
         return self._compile(self._name(random.SystemRandom().randrange(SLOTS)), specs, feeds)
 
     # ------------------------------------------------------------ from the cache
@@ -118,14 +129,25 @@ class Supply:
                 cache.write(name, codec.encode(item))
 
     def _load(self, stored: StoredVariant | None) -> Variant | None:
-        if stored is None or (mapping := cache.read_block(stored.weights)) is None:
+        if stored is None:
+            return None
+        executable = self._revive(stored.code, self._donated(stored.contract))
+        probes = [(found, expected) for code, expected in stored.probes if (found := self._revive(code))]
+        if executable is None or len(probes) < len(stored.probes):
             return None
         self._source = None
-        return self._start(stored.contract, stored.image, np.frombuffer(mapping, UINT8))
+        return Variant(replace(stored.contract, probes=probes), executable)
 
-    def _start(self, contract: Contract, image: Image, weights: Array) -> Variant:
-        donated = [n for n, spec in enumerate(contract.outputs) if spec.name in self._options.donations]
-        return Variant(contract, CpuExecutable(image, weights, self._threads, donated))
+    def _revive(self, code: Code | Module, donated: Collection[int] = ()) -> Executable | None:
+        """None if the cache has lost the weights."""
+        if isinstance(code, Module):
+            return Reference(code)
+        if (mapping := cache.read_block(code.weights)) is None:
+            return None
+        return CpuExecutable(code.image, np.frombuffer(mapping, UINT8), self._threads, donated)
+
+    def _donated(self, contract: Contract) -> list[int]:
+        return [n for n, spec in enumerate(contract.outputs) if spec.name in self._options.donations]
 
     # ------------------------------------------------------------ from the compiler
 
@@ -153,28 +175,39 @@ class Supply:
 
     def _build(self, name: str, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Variant:
         from graphkiln.importer import import_model
-        from graphkiln.passes import lower
         from graphkiln.runtime.program import inferred_outputs
-        from graphkiln.targets.cpu.compiler import compile_module
-        from graphkiln.targets.ref import Reference
 
-        imported, options = import_model(self._parsed(), specs, feeds), self._options
+        imported = import_model(self._parsed(), specs, feeds)
         self._source = None
         facts, outputs = imported.facts, inferred_outputs(self.signature.outputs, imported)
-        contract = Contract(dict(imported.shapes), facts.guards, facts.probes, outputs, imported.is_random)
-        if options.target == "ref":
-            return Variant(contract, Reference(imported.module))
+        contract = Contract(dict(imported.shapes), facts.guards, outputs, imported.is_random)
         donations = {
-            number: list(imported.shapes).index(options.donations[spec.name])
-            for number, spec in enumerate(outputs)
-            if spec.name in options.donations
+            number: list(imported.shapes).index(self._options.donations[outputs[number].name])
+            for number in self._donated(contract)
         }
+        executable, code = self._translate(imported.module, donations)
+        probes, stored_probes = [], []
+        for probe in facts.probes:
+            module = probe.module
+            runner, kept = self._translate(module, {}) if _is_heavy(module) else (Reference(module), module)
+            probes.append((runner, probe.expected))
+            stored_probes += [(kept, probe.expected)] if kept else []
+        if code is not None and len(stored_probes) == len(probes):
+            self._remember(name, StoredVariant(contract, code, stored_probes))
+        return Variant(replace(contract, probes=probes), executable)
+
+    def _translate(self, module: Module, donations: Mapping[int, int]) -> tuple[Executable, Code | None]:
+        """The module made runnable, and what a warm start needs of it if the cache took its weights."""
+        from graphkiln.passes import lower
+        from graphkiln.targets.cpu.compiler import compile_module
+
+        if self._options.target == "ref":
+            return Reference(module), None
         image, (block, weights) = compile_module(
-            lower(imported.module), donations, self._house, self._threads, options.progress
+            lower(module), donations, self._house, self._threads, self._options.progress
         )
-        if block is not None:
-            self._remember(name, StoredVariant(contract, image, block))
-        return self._start(contract, image, weights)
+        executable = CpuExecutable(image, weights, self._threads, list(donations))
+        return executable, None if block is None else Code(image, block)
 
     def _house(self, weights: Weights) -> tuple[cache.Block | None, Array]:
         """Weights that go straight to the cache are in memory once, and just as a warm start finds them."""
@@ -187,6 +220,13 @@ class Supply:
         if self._is_cached and (written := cache.write_block(repr(self._identity), weights.size, pieces())):
             return written[0], np.frombuffer(written[1], UINT8)
         return None, join(weights.size, pieces())
+
+
+def _is_heavy(probe: Module) -> bool:
+    """Most probes read a few numbers, which is not worth a compilation. Some run half the model."""
+    from graphkiln.ops import Attention, Conv, Loop, MatMul
+
+    return any(isinstance(instruction.op, MatMul | Conv | Attention | Loop) for instruction in probe.walk())
 
 
 def _is_switch(variable: str) -> bool:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.ir.facts import Guard, Probe
+from graphkiln.ir.facts import Guard
 from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Symbol
 from graphkiln.ir.types import Array
-from graphkiln.ops.interpreter import interpret
 from graphkiln.runtime.feeds import from_box
 from graphkiln.targets import Executable
 
@@ -22,9 +21,10 @@ class Contract:
 
     shapes: dict[str, Shape]
     guards: list[Guard]
-    probes: list[Probe]
     outputs: tuple[TensorSpec, ...]
     is_random: bool
+    probes: Sequence[tuple[Executable, Array]] = ()
+    """Guards on contents: each, run on the feeds, must give its array."""
 
     def admit(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> dict[str, int] | None:
         """The value of each input symbol, or None if these feeds need another variant."""
@@ -46,8 +46,7 @@ class Contract:
 
     def admits_contents(self, feeds: Sequence[Array], sizes: dict[str, int]) -> bool:
         return not self.probes or all(
-            np.array_equal(interpret(probe.module, feeds, dict(sizes))[0], probe.expected)
-            for probe in self.probes
+            np.array_equal(probe.run(feeds, sizes, [None])[0], expected) for probe, expected in self.probes
         )
 
 

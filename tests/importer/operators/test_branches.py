@@ -1,9 +1,11 @@
 import numpy as np
+import onnx
 import pytest
 from support import assert_close, assert_native, normal, parse
 from support.calls import check_calls
 
 import graphkiln as gk
+from graphkiln.ops import MatMul
 
 
 def test_a_condition_on_data_is_a_branch_whose_results_may_differ_in_size(target):
@@ -122,7 +124,7 @@ def test_strings_pass_through_a_branch(target):
         ("bool c", "(b) { b = Cast <to = 7> (x) }", "on one path"),
         ("bool c", "(b, d) { b = Neg(x)  d = Abs(x) }", "1 outputs, the other 2"),
         ("bool c", "(b) { b = Neg(nowhere) }", "nothing defines the value 'nowhere'"),
-        ("bool[2] c", "(b) { b = Neg(x) }", "must be one value"),
+        ("bool[2] c", "(b) { b = Neg(x) }", "must be a single value"),
         ("float c", "(b) { b = Neg(x) }", "must be boolean"),
     ],
 )
@@ -132,6 +134,20 @@ def test_invalid_branches_are_refused(condition, otherwise, complaint):
     }}""")
     with pytest.raises(gk.ModelError, match=complaint):
         gk.compile(proto, target="ref")
+
+
+def test_a_product_that_decides_a_rank_runs_natively_also_from_the_cache(monkeypatch, tmp_path):
+    graph = f"""(float[N, 2] x) => (y) {{
+        scores = MatMul(x, w)  mask = Greater(scores, bar)
+        kept = Compress <axis = 0> (x, mask) {SQUEEZE_IF_ONE}
+    }}"""
+    proto = parse(graph, w=np.float32([1, -1]), bar=np.float32(0), one=[1], zero=[0])
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    x, first = np.float32([[2, 1], [0, 1], [5, 3]]), gk.compile(path)
+    for model in (first, first, gk.compile(path)):
+        assert_close(model.run({"x": x})["y"], x[[0, 2]])
+        assert_close(model.run({"x": x[:2]})["y"], x[0])
+        monkeypatch.setattr(MatMul, "evaluate", None)
 
 
 def test_a_random_number_cannot_decide_a_rank():
