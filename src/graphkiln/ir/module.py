@@ -161,6 +161,8 @@ class Module:
 
 def map_sizes(item: T, function: Callable[[Expr], Size]) -> T:
     """Apply `function` to each symbolic size within an op, a type, a condition or a tuple of those."""
+    if type(item) is int:  # By far the commonest case.
+        return item
     found: Any = item
     if isinstance(item, Expr):
         found = function(item)
@@ -175,11 +177,14 @@ def map_sizes(item: T, function: Callable[[Expr], Size]) -> T:
 
 
 def symbols_in(item: object) -> set[Symbol]:
+    """The symbols of the sizes that `map_sizes` would come to."""
     found: set[Symbol] = set()
-
-    def collect(size: Expr) -> Expr:
-        found.update(size.symbols)
-        return size
-
-    map_sizes(item, collect)
+    waiting: list[Any] = [item]
+    for part in waiting:
+        if isinstance(part, Expr):
+            found |= part.symbols
+        elif isinstance(part, tuple):
+            waiting += part
+        elif hasattr(type(part), "__dataclass_fields__") and not isinstance(part, Module):
+            waiting += [getattr(part, name) for name in part.__match_args__]
     return found

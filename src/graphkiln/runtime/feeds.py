@@ -24,6 +24,14 @@ from graphkiln.ir.types import (
 )
 
 
+def layout_of(feeds: Mapping[str, Any]) -> object:
+    """All about these feeds but their values, as a key. It is None unless they are all arrays."""
+    try:
+        return tuple([(name, type(x), x.dtype, x.shape, x.flags.num) for name, x in feeds.items()])
+    except AttributeError:
+        return None
+
+
 def fed_inputs(signature: Signature, feeds: Mapping[str, Any]) -> tuple[TensorSpec, ...]:
     """The inputs that this call feeds: all that are required, and then those whose default it replaces."""
     if not isinstance(feeds, Mapping):

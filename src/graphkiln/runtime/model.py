@@ -8,15 +8,15 @@ import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.files import ModelFiles
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.ir.types import UINT64, Array, dtype_name, show
-from graphkiln.runtime.feeds import check_shape, fed_inputs, to_array
+from graphkiln.ir.types import STRING, UINT64, Array, dtype_name, show
+from graphkiln.runtime.feeds import check_shape, fed_inputs, layout_of, to_array
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.supply import Supply
 from graphkiln.runtime.variant import Variant
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 MOST_VARIANTS = 16
 """A model keeps this many variants, and drops the one that it has not needed for longest."""
 
-REMEMBERED_SHAPES = 256
+REMEMBERED_LAYOUTS = 256
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,15 @@ class Stats:
     native_steps: int
     host_steps: int
     arena_bytes: int
+
+
+class _Route(NamedTuple):
+    """What one call found out, for later calls whose feeds have the same layout."""
+
+    variant: Variant
+    sizes: dict[str, int]
+    ready: list[str] | None
+    """The names of the inputs in order, if such feeds can be used just as they are."""
 
 
 class Model:
@@ -50,7 +59,7 @@ class Model:
         self._lock = threading.Lock()
         self._compilations = 0
         self._variants: list[Variant] = []  # The one that was needed last comes first.
-        self._by_shapes: dict[tuple[object, ...], tuple[Variant, dict[str, int]]] = {}
+        self._routes: dict[object, _Route] = {}
         if variant := self._supply.general_variant():
             self._adopt(variant)
 
@@ -88,20 +97,30 @@ class Model:
 
     def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
         """The variant that serves these feeds, its inputs, and the value of each of its input symbols."""
-        specs = fed_inputs(self._signature, feeds)
-        arrays = [to_array(spec, feeds.get(spec.name)) for spec in specs]
-        key = (*feeds, *[array.shape for array in arrays])
-        found = self._by_shapes.get(key)
-        if found is None or not found[0].contract.admits_contents(arrays, found[1]):
-            with self._lock:
-                found = self._select(specs, arrays)
-                if len(self._by_shapes) >= REMEMBERED_SHAPES:
-                    self._by_shapes.clear()
-                self._by_shapes[key] = found
-        variant, sizes = found
+        layout = layout_of(feeds)
+        route = self._routes.get(layout)
+        if route is None or route.ready is None:
+            arrays = [to_array(spec, feeds.get(spec.name)) for spec in fed_inputs(self._signature, feeds)]
+        else:
+            arrays = [feeds[name] for name in route.ready]
+        if route is None or not route.variant.contract.admits_contents(arrays, route.sizes):
+            route = self._find_route(feeds, arrays, layout)
+        variant, sizes, _ = route
         if variant.contract.is_random:
             arrays.append(np.array([self._seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
+
+    def _find_route(self, feeds: Mapping[str, Any], arrays: Sequence[Array], layout: object) -> _Route:
+        specs = fed_inputs(self._signature, feeds)
+        names = [spec.name for spec in specs]
+        is_ready = all(x is feeds.get(name) and x.dtype != STRING for name, x in zip(names, arrays))
+        with self._lock:
+            route = _Route(*self._select(specs, arrays), names if is_ready else None)
+            if len(self._routes) >= REMEMBERED_LAYOUTS:
+                self._routes.clear()
+            if layout is not None:
+                self._routes[layout] = route
+        return route
 
     def _select(self, specs: Sequence[TensorSpec], arrays: Sequence[Array]) -> tuple[Variant, dict[str, int]]:
         for spec, array in zip(specs, arrays):
@@ -118,7 +137,7 @@ class Model:
     def _adopt(self, variant: Variant) -> None:
         self._compilations += 1
         self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
-        self._by_shapes.clear()
+        self._routes.clear()
 
     def _run_selected(
         self,

@@ -9,8 +9,11 @@ from graphkiln.ir.types import Array
 class Executable(Protocol):
     native_steps: int
     host_steps: int
-    arena_bytes: int
-    """The largest arena that a call has needed so far."""
+
+    @property
+    def arena_bytes(self) -> int:
+        """The largest arena that a call has needed so far."""
+        ...
 
     def run(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]

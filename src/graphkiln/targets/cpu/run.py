@@ -2,19 +2,19 @@
 
 import ctypes
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Symbol, evaluate
-from graphkiln.ir.types import Array
+from graphkiln.ir.types import Array, DType
 from graphkiln.ops.control import range_complaint
 from graphkiln.ops.indexing import index_complaint
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.targets.cpu.image import Image
-from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, aligned_bytes, copy_from
+from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, aligned_bytes, allocate, copy_from
 from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed
 from graphkiln.targets.cpu.threads import Player
 
@@ -22,7 +22,7 @@ from graphkiln.targets.cpu.threads import Player
 class Run:
     """It is kept for a later call, which then finds its memory ready."""
 
-    def __init__(self, image: Image, weights: Array, player: Player) -> None:
+    def __init__(self, image: Image, weights: Array, player: Player, donated: Collection[int]) -> None:
         self._plan, self._tape, self._play = image.plan, image.tape, player.play
         self._weights, self._offsets = weights, image.offsets
         self.registers = (ctypes.c_int64 * len(self._tape.initial))(*self._tape.initial)
@@ -30,17 +30,47 @@ class Run:
         for buffer, register in self._tape.addresses.items():
             if buffer in self._offsets:
                 self.registers[register] = address_of(weights) + self._offsets[buffer]
-        self.sizes: Mapping[str, int] | None = None
         self.arena_bytes = 0
-        self.arrays: dict[Buffer, Array] = {}
-        """This call's inputs and outputs, and the results of its host steps."""
         self._memory: dict[int, Array] = {}
         self._provide(Fixed.SCRATCH, SCRATCH_BYTES)
 
+        outputs = [buffer for buffer, _ in self._plan.outputs]
+        self._handed_over = {b for n, b in enumerate(outputs) if b.kind == "output" or n in donated}
+        self._sizes: Mapping[str, int] | None = None
+        self._to_allocate: list[tuple[int, tuple[int, ...], DType]] = []
+        """The number, shape and type of each output whose shape is known before the run starts."""
+        self._arrays: dict[Buffer, Array] = {}
+        """This call's inputs and outputs, and the results of its host steps."""
+
+    def call(
+        self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
+    ) -> list[Array]:
+        """For a small model this is most of the time, so the usual case calls as little as it can."""
+        if sizes is not self._sizes:
+            self._bind(sizes)
+        results, registers = [], self.registers
+        for number, shape, dtype in self._to_allocate:
+            array = into[number]
+            if array is None or array.shape != shape or array.dtype != dtype:
+                array = allocate(shape, dtype)
+            results.append(array)
+        arrays = [*inputs, *results]
+        for register, array in zip(self._tape.arrays.values(), arrays):
+            registers[register] = id(array)
+        position = self._play(registers, 0)
+        if self._tape.reasons.get(position) == "end" and len(results) == len(into):
+            return results
+        self._arrays = dict(zip(self._tape.arrays, arrays))
+        try:
+            self._finish(position)
+            return [self._result(tensor) for tensor in self._plan.outputs]
+        finally:
+            self._arrays = {}
+
     def value_of(self, symbol: Symbol) -> int:
-        assert self.sizes is not None
+        assert self._sizes is not None
         return (
-            self.sizes[symbol.name]
+            self._sizes[symbol.name]
             if symbol.kind == "input"
             else self.registers[self._tape.symbols[symbol.name]]
         )
@@ -48,36 +78,45 @@ class Run:
     def shape_of(self, shape: Shape) -> tuple[int, ...]:
         return tuple(evaluate(size, self.value_of) for size in shape)
 
-    def bind(self, sizes: Mapping[str, int]) -> None:
-        self.sizes = sizes
+    def _bind(self, sizes: Mapping[str, int]) -> None:
+        self._sizes = None  # An interruption must not leave this looking done.
         self._set_symbols(sizes)
+        self._to_allocate = [
+            (number, tuple(evaluate(size, lambda s: sizes[s.name]) for size in type_.shape), buffer.dtype)
+            for number, (buffer, type_) in enumerate(self._plan.outputs)
+            if buffer.kind == "output"
+        ]
+        self._sizes = sizes
 
     def _set_symbols(self, sizes: Mapping[str, int]) -> None:
         for name, value in sizes.items():
             if name in self._tape.symbols:
                 self.registers[self._tape.symbols[name]] = value
 
-    def play(self) -> None:
-        for buffer, register in self._tape.arrays.items():
-            self.registers[register] = id(self.arrays[buffer])
-        position = 0
-        while True:
-            position = self._play(self.registers, position)
+    def _finish(self, position: int) -> None:
+        """Answer the player, which has just returned this position, until it comes to the end."""
+        while (reason := self._tape.reasons.get(position)) != "end":
             if position < 0:
                 position = ~position
-            elif (reason := self._tape.reasons.get(position)) == "end":
-                return
             elif reason == "arena":
                 self._grow_arena()
                 position = 0
             else:
                 self._answer(reason)
                 position += INSTRUCTION_WORDS
+            position = self._play(self.registers, position)
 
-    def fetch(self, tensor: Tensor) -> Array:
+    def _result(self, tensor: Tensor) -> Array:
+        buffer = tensor[0]
+        if buffer in self._handed_over and buffer in self._arrays:
+            return self._arrays[buffer]
+        array = self._fetch(tensor)
+        return array if array.flags.owndata else array.copy()
+
+    def _fetch(self, tensor: Tensor) -> Array:
         """The array that a buffer is, or else a copy of what it holds."""
         buffer, type_ = tensor
-        shape, array = self.shape_of(type_.shape), self.arrays.get(buffer, buffer.contents)
+        shape, array = self.shape_of(type_.shape), self._arrays.get(buffer, buffer.contents)
         if buffer in self._offsets:
             return np.ndarray(shape, buffer.dtype, self._weights, self._offsets[buffer])
         if array is None:
@@ -119,11 +158,11 @@ class Run:
                 raise InputError("with these feeds, a size is too large for 64 bits")
 
     def _host_step(self, step: HostStep) -> None:
-        assert self.sizes is not None
+        assert self._sizes is not None
         sizes = {name: self.registers[register] for name, register in self._tape.symbols.items()}
-        sizes |= self.sizes
-        results: Sequence[Array] = execute(step.instruction, [self.fetch(arg) for arg in step.args], sizes)
+        sizes |= self._sizes
+        results: Sequence[Array] = execute(step.instruction, [self._fetch(arg) for arg in step.args], sizes)
         self._set_symbols(sizes)
         for buffer, result in zip(step.results, results):
-            self.arrays[buffer] = np.require(result, requirements=["C", "A"])
-            self.registers[self._tape.addresses[buffer]] = address_of(self.arrays[buffer])
+            self._arrays[buffer] = np.require(result, requirements=["C", "A"])
+            self.registers[self._tape.addresses[buffer]] = address_of(self._arrays[buffer])

@@ -90,9 +90,9 @@ class Player:
         self.pool = Pool()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Workers run this code until the very end.
 
-    def ensure_threads(self, threads: int) -> None:
-        if threads > self.pool.threads:
-            self.pool.grow(threads, self._worker)
+    def add_threads(self, threads: int) -> None:
+        """Until there are this many in all."""
+        self.pool.grow(threads, self._worker)
 
 
 shared_player = cache(Player)
