@@ -21,3 +21,10 @@ def _private_kernel_cache(tmp_path_factory):
 @pytest.fixture(params=["ref", "cpu"])
 def target(request):
     return request.param
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("GRAPHKILN_CACHE_MB", raising=False)
+    return tmp_path / "cache"

@@ -93,3 +93,16 @@ def test_feeds_must_be_a_mapping():
 def test_any_byte_but_zero_is_true(target):
     model = gk.compile(parse("(bool[N] x) => (y) { y = Cast<to = 6>(x) }"), target=target)
     assert model.run({"x": np.uint8([0, 1, 2, 255]).view(bool)})["y"].tolist() == [0, 1, 1, 1]
+
+
+def test_a_remembered_layout_lets_no_other_feed_through(target):
+    model = gk.compile(
+        parse("(float[2, 2] x, string[1] s) => (y, t) { y = Neg(x) t = Identity(s) }"), target=target
+    )
+    plain = gk.compile(parse("(float[2, 2] x) => (y) { y = Neg(x) }"), target=target)
+    x = np.float32([[1, 2], [3, 4]])
+    for feed in [x, x.T, x.astype(">f4"), x.astype(np.float64), x.tolist(), np.ma.array(x)] * 2:
+        assert_close(plain.run({"x": feed})["y"], -np.array(feed, np.float32))
+    model.run({"x": x, "s": np.array(["a"], object)})
+    with pytest.raises(gk.InputError, match="must hold string"):
+        model.run({"x": x, "s": np.array([1], object)})

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli import compile, generate, onnx, params, perf, read, run, verify
+from graphkiln.cli import cache, compile, generate, onnx, params, perf, read, run, verify
 from graphkiln.cli.flags import join_sizes, spread_groups
 from graphkiln.cli.terminal import note, say
 from graphkiln.errors import Error
@@ -17,7 +17,7 @@ TROUBLE = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _RUNNING = run.run, generate.generate, perf.perf, verify.verify
-_INSPECTING = params.params, read.read, compile.compile, onnx.onnx
+_INSPECTING = params.params, read.read, compile.compile, cache.cache, onnx.onnx
 for _command in _RUNNING + _INSPECTING:
     app.command()(spread_groups(_command))
 

@@ -23,7 +23,7 @@ def compile(
         bool, typer.Option("--plan", help="Print the kernels, and their places in memory.")
     ] = False,
 ) -> None:
-    """Compile a model, which leaves its kernels in the cache."""
+    """Compile a model, which leaves it in the cache."""
     source = open_model(model)
     specs = sized_inputs(source, sizes)
     fix_sizes(source, specs)

@@ -95,7 +95,8 @@ def _name_of(kind: type) -> str:
 def _find_class(name: str) -> Callable[..., object]:
     module, _, attribute = name.rpartition(".")
     kind: type = getattr(importlib.import_module(_PACKAGE + module), attribute)
-    if _name_of(kind) != name or not (dataclasses.is_dataclass(kind) or issubclass(kind, Expr)):
+    is_plain = dataclasses.is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, Expr))
+    if not is_plain or _name_of(kind) != name:
         raise Unwritable(kind)
     return kind
 

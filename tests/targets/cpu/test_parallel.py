@@ -1,0 +1,35 @@
+import threading
+from functools import partial
+
+import pytest
+
+from graphkiln.targets.cpu.parallel import in_parallel
+
+
+@pytest.mark.parametrize("threads", [1, 3, 20])
+@pytest.mark.parametrize("count", [0, 1, 9])
+def test_results_come_in_order(threads, count):
+    assert in_parallel([partial(pow, n, 2) for n in range(count)], threads) == [n * n for n in range(count)]
+
+
+def test_jobs_overlap():
+    meeting = threading.Barrier(2, timeout=60)
+    assert sorted(in_parallel([meeting.wait, meeting.wait], 2)) == [0, 1]
+
+
+def test_an_interruption_starts_no_more_jobs():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    started = []
+    with pytest.raises(KeyboardInterrupt):
+        in_parallel([interrupted, partial(started.append, 1)], 1)
+    assert not started
+
+
+def test_the_caller_does_all_if_no_thread_can_be_had(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert in_parallel([int, str], 2) == [0, ""]
