@@ -25,8 +25,8 @@ def onnxruntime(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
     return lambda: session.run(None, feeds)
 
 
-def openvino(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
-    """It is given the shapes of the feeds, and held to float32, which it would otherwise leave by itself."""
+def openvino(model: Path | bytes, feeds: Feeds, threads: int, precision: str = "f32") -> Call:
+    """It is given the shapes of the feeds, and held to a precision, since it would choose one by itself."""
     import openvino as ov
 
     core = ov.Core()
@@ -34,7 +34,7 @@ def openvino(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
     graph.reshape({name: list(array.shape) for name, array in feeds.items()})
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = core.compile_model(graph, "CPU", settings).create_infer_request()

@@ -57,6 +57,30 @@ def speeds(stream: Stream, prompt: list[int], more: int) -> tuple[float, float]:
     return len(prompt) / (times[0] - start), more / (times[-1] - times[0])
 
 
+def race(folder: Path, rivals: list[Stream], prompt: list[int], more: int, threads: int, rounds: int) -> None:
+    """Print the speeds of graphkiln and of its peer."""
+    turns, bandwidths = [], []
+    for _ in range(rounds):
+        turns.append([speeds(stream, prompt, more) for stream in rivals])
+        time.sleep(PAUSE)
+        bandwidths.append(memory_bandwidth(threads))
+    (prompt_speed, decode_speed), (peer_prompt, peer_decode) = np.median(turns, axis=0)
+    # Each token reads every weight once. The embedding is the output matrix, and is stored only once.
+    bandwidth, weights = np.median(bandwidths), (folder / "model.onnx.data").stat().st_size
+    ceiling = bandwidth / weights
+    print(f"{weights / 1e6:.0f} MB at {bandwidth / 1e9:.1f} GB/s allow {ceiling:.1f} tokens a second.\n")
+    rows = [
+        [name, f"{first:.0f}", f"{second:.1f}", f"{second / ceiling:.0%}"]
+        for name, first, second in [
+            ("graphkiln", prompt_speed, decode_speed),
+            ("onnxruntime-genai", peer_prompt, peer_decode),
+        ]
+    ]
+    ratios = ["ratio", f"{prompt_speed / peer_prompt:.2f}", f"{decode_speed / peer_decode:.2f}", ""]
+    header = ["tokens a second", f"prompt of {len(prompt)}", f"{more} more", "share of the ceiling"]
+    print_table(header, [*rows, ratios])
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--prompt", type=int, default=128, help="tokens in the prompt")
@@ -70,28 +94,8 @@ def main() -> None:
     ours, theirs = (list(stream(prompt, 1 + options.more)) for stream in rivals)
     if ours != theirs:
         raise SystemExit(f"The greedy tokens differ:\n{ours}\n{theirs}")
-
-    rounds, bandwidths = [], []
-    for _ in range(options.rounds):
-        rounds.append([speeds(stream, prompt, options.more) for stream in rivals])
-        time.sleep(PAUSE)
-        bandwidths.append(memory_bandwidth(options.threads))
-    (prompt_speed, decode_speed), (peer_prompt, peer_decode) = np.median(rounds, axis=0)
-    # Each token reads every weight once. The embedding is the output matrix, and is stored only once.
-    bandwidth, weights = np.median(bandwidths), (folder / "model.onnx.data").stat().st_size
-    ceiling = bandwidth / weights
     print(f"{describe_machine(options.threads)}. All {len(ours)} greedy tokens agree.")
-    print(f"{weights / 1e6:.0f} MB at {bandwidth / 1e9:.1f} GB/s allow {ceiling:.1f} tokens a second.\n")
-    rows = [
-        [name, f"{first:.0f}", f"{second:.1f}", f"{second / ceiling:.0%}"]
-        for name, first, second in [
-            ("graphkiln", prompt_speed, decode_speed),
-            ("onnxruntime-genai", peer_prompt, peer_decode),
-        ]
-    ]
-    ratios = ["ratio", f"{prompt_speed / peer_prompt:.2f}", f"{decode_speed / peer_decode:.2f}", ""]
-    header = ["tokens a second", f"prompt of {len(prompt)}", f"{options.more} more", "share of the ceiling"]
-    print_table(header, [*rows, ratios])
+    race(folder, rivals, prompt, options.more, options.threads, options.rounds)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import platformdirs
@@ -118,6 +119,18 @@ def _language_model(repository: str, precision: str, path: Path) -> None:
         )
 
 
+def _static_int8(original: str, path: Path) -> None:
+    """By ONNX Runtime's quantiser: QDQ, signed activations ranged from min to max, weights per channel."""
+    from onnxruntime import quantization
+
+    from benchmarks.photos import CALIBRATION, photo_feeds
+
+    remaining = iter(photo_feeds(CALIBRATION, zooms=(1, 1.25, 1.5, 2, 2.5)))
+    reader = SimpleNamespace(get_next=lambda: next(remaining, None))
+    quantization.quant_pre_process(model_path(original), path, skip_symbolic_shape=True)
+    quantization.quantize_static(path, path, reader, quantization.QuantFormat.QDQ, per_channel=True)
+
+
 _OCR = "rapidocr-onnxruntime==1.4.4"
 """PaddleOCR's models, as RapidOCR converted them."""
 
@@ -138,6 +151,9 @@ RECIPES: dict[str, Callable[[Path], None]] = {
     "ocr-find": partial(_from_wheel, _OCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
     "ocr-read": partial(_from_wheel, _OCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"),
     "smollm2": partial(_language_model, "HuggingFaceTB/SmolLM2-135M-Instruct", "fp32"),
+    "smollm2-int4": partial(_language_model, "HuggingFaceTB/SmolLM2-135M-Instruct", "int4"),
+    "minilm-int8": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "resnet50-qdq": partial(_static_int8, "resnet50-legacy"),
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,164 @@
+"""Times int8, int4 and bfloat16 models in turns with their peers, and measures their accuracy."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+import graphkiln as gk
+from benchmarks import engines, generation
+from benchmarks.ceilings import peak_flops
+from benchmarks.engines import Call, Feeds
+from benchmarks.photos import CALIBRATION, OTHERS, photo_feeds
+from benchmarks.timing import check, describe_machine, in_turns, milliseconds, parser, print_table
+from benchmarks.workloads import WORKLOADS
+from benchmarks.zoo import model_path
+
+OURS, ORT, OPENVINO = "graphkiln", "ONNX Runtime", "OpenVINO"
+
+PRODUCTS_A_LANE = {"int8": 4, "bf16": 2}
+"""What a dot-product instruction does in a 32-bit lane. A ceiling is that of float32 times this."""
+NONSENSE = 1.0
+"""A relative error above this is a wrong answer, and no longer an imprecise one."""
+
+PROSE = """\
+The ferry left the harbour a little after six, when the fog had lifted enough for the captain to see the \
+end of the breakwater. Most of the passengers stayed below with their coffee. A boy and his grandmother \
+stood at the rail, and counted the fishing boats that were coming home from the night's work.
+
+Bread needs only flour, water, salt and yeast. The yeast feeds on the sugars in the flour and gives off a \
+gas, which the dough traps in thousands of small bubbles. If the kitchen is cold, the dough will take \
+longer to rise, but many bakers say that the loaf tastes better for it.
+
+When a program asks for more memory than the computer has, the operating system moves the pages that have \
+not been used for a while to the disk. The program does not notice, except that it runs more slowly. This \
+is why adding memory to an old machine often helps more than replacing its processor.
+
+The town council met on Tuesday to discuss the new bridge. Several residents said that the old one could \
+be repaired for half the cost, and asked why nobody had studied that option. The mayor promised to publish \
+the engineers' report before the vote, which is now expected in March."""
+
+
+def race(
+    name: str,
+    model: gk.Model,
+    kind: str,
+    peers: Mapping[str, Call],
+    workload: str,
+    threads: int,
+    rounds: int,
+) -> float:
+    """Print a table, and return how many times as fast the model is as the fastest peer."""
+    original, feeds, _ = WORKLOADS[workload]
+    expected = engines.onnxruntime(model_path(original), feeds, threads)()
+    calls = {OURS: lambda: list(model.run(feeds).values()), **peers}
+    errors = {who: check(f"{name} on {who}", call(), expected, NONSENSE) for who, call in calls.items()}
+    variant, arrays, sizes = model._prepare(feeds)
+    flops = sum(step.flops for step in variant.executable.profile(arrays, sizes))
+    floor = flops / peak_flops(threads) / PRODUCTS_A_LANE[kind]
+    times = in_turns(calls, rounds)
+    rows = (
+        [who, milliseconds(time), f"{time / times[OURS]:.2f}", f"{floor / time:.0%}", f"{errors[who]:.2%}"]
+        for who, time in times.items()
+    )
+    print_table([name, "ms", "× our time", "of ceiling", "error against fp32"], rows)
+    return min(times[who] for who in peers) / times[OURS]
+
+
+def int8(name: str, workload: str, threads: int, rounds: int) -> None:
+    """A file that ONNX Runtime's quantiser wrote."""
+    path, feeds = model_path(name), WORKLOADS[workload].feeds
+    peers = {ORT: engines.onnxruntime(path, feeds, threads), OPENVINO: engines.openvino(path, feeds, threads)}
+    race(name, gk.compile(path, threads=threads), "int8", peers, workload, threads, rounds)
+
+
+def bf16(workload: str, threads: int, rounds: int) -> float:
+    path, feeds = model_path(WORKLOADS[workload].model), WORKLOADS[workload].feeds
+    model = gk.compile(path, threads=threads, precision="bf16")
+    peers = {OPENVINO: engines.openvino(path, feeds, threads, "bf16")}
+    return race(f"{workload} in bf16", model, "bf16", peers, workload, threads, rounds)
+
+
+def our_int8(threads: int, rounds: int) -> None:
+    """ResNet-50, calibrated on four photos and judged on others."""
+    path, feeds = model_path("resnet50-legacy"), WORKLOADS["resnet50"].feeds
+    quantized = gk.quantize(path, "int8", calibration=photo_feeds(CALIBRATION))
+    model = gk.compile(quantized, threads=threads)
+    peers = {"graphkiln on resnet50-qdq": engines.graphkiln(model_path("resnet50-qdq"), feeds, threads)}
+    race("our int8 of resnet50-legacy", model, "int8", peers, "resnet50", threads, rounds)
+
+    photos = {"pixel_values": np.concatenate([each["pixel_values"] for each in photo_feeds(OTHERS)])}
+    (logits,), (expected,) = model.run(photos).values(), engines.onnxruntime(path, photos, threads)()
+    correlations = [np.corrcoef(pair)[0, 1] for pair in zip(logits, expected)]
+    print(
+        f"\n{quantized.ByteSize() / 1e6:.1f} MB. On {len(OTHERS)} other photos the logits correlate with "
+        f"fp32's at {np.mean(correlations):.3f} on average, and at {min(correlations):.3f} at worst."
+    )
+
+
+def int4(threads: int, rounds: int) -> None:
+    path = model_path("smollm2-int4")
+    tokens = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).encode(PROSE).ids
+    feeds = first_feeds(path, tokens)
+    ours, theirs = (
+        perplexity(engine(path, feeds, threads)()[0][0], tokens)
+        for engine in (engines.graphkiln, engines.onnxruntime)
+    )
+    print(
+        f"smollm2-int4 has a perplexity of {ours:.2f} on {len(tokens)} tokens, "
+        f"which is {ours / theirs:.3f}× {ORT}'s {theirs:.2f}."
+    )
+    rivals = [engine(path.parent, threads) for engine in (generation.graphkiln, generation.onnxruntime_genai)]
+    for stream in rivals:
+        list(stream(tokens[:128], 2))  # The first call may compile.
+    generation.race(path.parent, rivals, tokens[:128], 64, threads, rounds)
+
+
+def first_feeds(path: Path, tokens: list[int]) -> Feeds:
+    """What a language model takes to read these tokens with nothing in its cache."""
+    decoder = json.loads(path.with_name("genai_config.json").read_text())["model"]["decoder"]
+    empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
+    layers = range(decoder["num_hidden_layers"])
+    cache = {f"past_key_values.{layer}.{part}": empty for layer in layers for part in ("key", "value")}
+    return {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), np.int64), **cache}
+
+
+def perplexity(logits: np.ndarray, tokens: list[int]) -> float:
+    totals = np.logaddexp.reduce(logits[:-1], axis=1, dtype=np.float64)
+    return float(np.exp(np.mean(totals - logits[np.arange(len(totals)), tokens[1:]])))
+
+
+BF16 = {f"bf16-{name}": partial(bf16, name) for name in ("resnet50", "minilm-8x128", "bert-1x128", "vit")}
+ROWS: dict[str, Callable[[int, int], float | None]] = {
+    "resnet50-qdq": partial(int8, "resnet50-qdq", "resnet50"),
+    "minilm-int8": partial(int8, "minilm-int8", "minilm-8x128"),
+    "smollm2-int4": int4,
+    **BF16,
+    "our-int8": our_int8,
+}
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("rows", nargs="*", help=f"some of: bf16, {', '.join(ROWS)}")
+    options = arguments.parse_args()
+    names = [name for given in options.rows or ROWS for name in (BF16 if given == "bf16" else [given])]
+    if unknown := set(names) - set(ROWS):
+        arguments.error(f"unknown rows: {', '.join(sorted(unknown))}")
+    print(describe_machine(options.threads))
+    results = {}
+    for name in names:
+        print()
+        results[name] = ROWS[name](options.threads, options.rounds)
+    if results.keys() >= BF16.keys():
+        ratios = [results[name] for name in BF16]
+        mean = statistics.geometric_mean(ratios)
+        print(f"\nbf16, against {OPENVINO}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()
