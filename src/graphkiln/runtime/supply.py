@@ -71,10 +71,7 @@ class Supply:
         files.check_unchanged()
         self._files, self._options, self._threads = files, options, options.thread_count()
         self._source: Source | None = None
-        # Small models that exist only in memory are mostly made by the thousand, and never seen again.
-        is_lasting = files.data.model_path is not None or len(files.model.contents) >= LARGE
-        is_lasting &= not options.throwaway
-        self._is_cached = is_lasting and options.target == "cpu" and not os.environ.get("GRAPHKILN_DUMP")
+        self._is_cached = _is_worth_caching(files, options)
         self._identity: list[object] = []
         self.signature = self._identify() if self._is_cached else self._outline().signature
 
@@ -227,6 +224,13 @@ def _is_heavy(probe: Module) -> bool:
     from graphkiln.ops import Attention, Conv, Loop, MatMul
 
     return any(isinstance(instruction.op, MatMul | Conv | Attention | Loop) for instruction in probe.walk())
+
+
+def _is_worth_caching(files: ModelFiles, options: Options) -> bool:
+    """Small models that exist only in memory are mostly made by the thousand, and never seen again."""
+    is_lasting = files.data.model_path is not None or len(files.model.contents) >= LARGE
+    is_wanted = cache.capacity() > 0 and not os.environ.get("GRAPHKILN_DUMP")
+    return is_lasting and is_wanted and options.target == "cpu"
 
 
 def _is_switch(variable: str) -> bool:
