@@ -10,8 +10,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-import graphkiln.importer
-from graphkiln.runtime import supply
+from graphkiln.runtime import compiler, supply
 from graphkiln.targets.cpu.isa import available_isas
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -23,7 +22,7 @@ X, W = normal(3, 512), normal(512, 512) / 16
 @pytest.fixture
 def imports():
     """Counts the times that the compiler is started."""
-    with mock.patch.object(graphkiln.importer, "import_model", wraps=graphkiln.importer.import_model) as spy:
+    with mock.patch.object(compiler, "import_model", wraps=compiler.import_model) as spy:
         yield spy
 
 
@@ -118,6 +117,17 @@ def test_each_variant_is_found_by_its_guards(save, imports):
     for feeds in reversed(calls):
         assert_close(gk.compile(path).run(feeds)["y"], feeds["a"] + feeds["b"])
     assert model.stats.compilations > 1 and not imports.called
+
+
+def test_variants_that_differ_only_in_a_compiled_probe_are_told_apart(save, imports):
+    nodes = "p = MatMul(x, w) axes = ArgMax(p) y = Unsqueeze(x, axes)"
+    path = save(f"(float[2] x) => (y) {{ {nodes} }}", w=np.eye(2, dtype=np.float32)[::-1])
+    for _ in ("cold", "warm"):
+        imports.reset_mock()
+        model = gk.compile(path)
+        assert [model.run({"x": x})["y"].shape for x in ([0, 1], [1, 0])] == [(1, 2), (2, 1)]
+        assert model.stats.compilations == 2
+    assert not imports.called
 
 
 def test_the_key_is_the_content_and_not_the_path(save, imports):

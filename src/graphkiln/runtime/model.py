@@ -103,10 +103,10 @@ class Model:
             arrays = [to_array(spec, feeds.get(spec.name)) for spec in fed_inputs(self._signature, feeds)]
         else:
             arrays = [feeds[name] for name in route.ready]
-        if route is None or not route.variant.contract.admits_contents(arrays, route.sizes):
+        if route is None or not route.variant.accepts_contents(arrays, route.sizes):
             route = self._find_route(feeds, arrays, layout)
         variant, sizes, _ = route
-        if variant.contract.is_random:
+        if variant.is_random:
             arrays.append(np.array([self._seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
 
@@ -126,11 +126,12 @@ class Model:
         for spec, array in zip(specs, arrays):
             check_shape(spec, array.shape)
         for variant in self._variants:
-            if (sizes := variant.contract.admit(specs, arrays)) is not None:
+            sizes = variant.bind(specs, arrays)
+            if sizes is not None and variant.accepts_contents(arrays, sizes):
                 self._variants = [variant, *(other for other in self._variants if other is not variant)]
                 return variant, sizes
         self._adopt(variant := self._supply.variant_for(specs, arrays))
-        sizes = variant.contract.admit(specs, arrays)
+        sizes = variant.bind(specs, arrays)
         assert sizes is not None, "a variant refuses the feeds that it was compiled for"
         return variant, sizes
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 
 from graphkiln.errors import InputError, UnsupportedError
@@ -41,6 +42,7 @@ class Options:
         if not isinstance(self.dims, Mapping):
             raise InputError(f"dims must be a dict from names to sizes, not {self.dims!r}")
 
+    @cached_property
     def thread_count(self) -> int:
         if self.threads is not None:
             return int(self.threads)

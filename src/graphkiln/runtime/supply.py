@@ -10,9 +10,9 @@ import gc
 import hashlib
 import importlib.metadata
 import os
-import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,24 +22,21 @@ import numpy as np
 from graphkiln import cache
 from graphkiln.files import LARGE, ModelFiles
 from graphkiln.ir.facts import FeedsNeeded
-from graphkiln.ir.module import Module
 from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.variant import Contract, Variant
-from graphkiln.targets import Executable
-from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.image import Image
+from graphkiln.runtime.variant import Blueprint, Variant
 from graphkiln.targets.cpu.isa import chosen_isa
 from graphkiln.targets.cpu.weights import Weights, join
-from graphkiln.targets.ref import Reference
 
 if TYPE_CHECKING:
-    from graphkiln.importer import Source
+    from graphkiln.runtime.compiler import Compiler
 
 SLOTS = 16
 """The cache has room for this many variants of a model, besides the general one."""
+NEEDS_FEEDS = "needs feeds"
+"""Stands in the cache for the general variant of a model that has none."""
 
 
 @dataclass(frozen=True)
@@ -50,64 +47,73 @@ class Outline:
     data_locations: list[str]
 
 
-@dataclass(frozen=True)
-class Code:
-    image: Image
-    weights: cache.Block
-
-
-@dataclass(frozen=True)
-class StoredVariant:
-    contract: Contract
-    """Without its probes, which have to be started too."""
-    code: Code
-    probes: list[tuple[Code | Module, Array]]
-
-
 class Supply:
     """Between two requests it holds only the model's files. It serves one request at a time."""
 
     def __init__(self, files: ModelFiles, options: Options) -> None:
         files.check_unchanged()
-        self._files, self._options, self._threads = files, options, options.thread_count()
-        self._source: Source | None = None
+        self._files, self._options = files, options
         self._is_cached = _is_worth_caching(files, options)
         self._identity: list[object] = []
-        self.signature = self._identify() if self._is_cached else self._outline().signature
+        """All that is fixed about this model and decides its variants."""
+        self._compiler: Compiler | None = None
+        self._blocks: dict[cache.Block, Array] = {}
+        """Those that have been mapped for the request in hand."""
+        self.signature = self._identify() if self._is_cached else self._open_compiler().signature
+
+    def general_variant(self) -> Variant | None:
+        """The one for the inputs as the model declares them, if there is such a one."""
+        with self._request():
+            name = self._name("general")
+            blueprint = self._recall(name)
+            if blueprint == NEEDS_FEEDS:
+                return None
+            if blueprint is not None and (variant := self._load(blueprint)):
+                return variant
+            try:
+                return self._compile(name, self.signature.inputs, None)
+            except FeedsNeeded:
+                self._remember(name, NEEDS_FEEDS)
+                return None
+
+    def variant_for(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Variant:
+        """A new one takes the first slot that is empty or damaged, or else any."""
+        with self._request():
+            for name in map(self._name, range(SLOTS)):
+                blueprint: Blueprint | None = self._recall(name)
+                if blueprint is None:
+                    break
+                if (sizes := blueprint.bind(specs, feeds)) is not None:
+                    if (variant := self._load(blueprint)) is None:
+                        break
+                    if variant.accepts_contents(feeds, sizes):
+                        return variant
+            else:
+                name = self._name(secrets.randbelow(SLOTS))
+            return self._compile(name, specs, feeds)
+
+    @contextmanager
+    def _request(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            has_compiled, self._compiler, self._blocks = self._compiler is not None, None, {}
+            self._files.release()
+            if has_compiled and sum(len(blob.contents) for blob in self._files.blobs) >= 4 * LARGE:
+                gc.collect()  # A module is full of cycles, and holds copies of the weights.
+
+    # ------------------------------------------------------------ from the cache
 
     def _identify(self) -> Signature:
-        """Collect all that is fixed about this model and decides its variants."""
         options = replace(self._options, dims=dict(self._options.dims), threads=1, seed=0, progress=None)
         self._identity += [_release(), options, self._files.model.digest]
         name = cache.name_for("outline", self._identity)
         outline: Outline | None = self._recall(name)
         if outline is None:
-            self._remember(name, outline := self._outline())
+            outline = Outline(self._open_compiler().signature, list(self._files.data.opened))
+            self._remember(name, outline)
         self._identity += [self._files.data[location].digest for location in outline.data_locations]
         return outline.signature
-
-    def general_variant(self) -> Variant | None:
-        """The one for the inputs as the model declares them, if there is such a one."""
-        name = self._name("general")
-        stored = self._recall(name)
-        if stored == "needs feeds":
-            return None
-        try:
-            return self._load(stored) or self._compile(name, self.signature.inputs, None)
-        except FeedsNeeded:
-            self._remember(name, "needs feeds")
-            return None
-
-    def variant_for(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Variant:
-        for slot in range(SLOTS):
-            name = self._name(slot)
-            if (variant := self._load(self._recall(name))) is None:
-                return self._compile(name, specs, feeds)
-            if variant.contract.admit(specs, feeds) is not None:
-                return variant
-        return self._compile(self._name(random.SystemRandom().randrange(SLOTS)), specs, feeds)
-
-    # ------------------------------------------------------------ from the cache
 
     def _name(self, slot: object) -> str:
         if not self._is_cached:
@@ -125,88 +131,30 @@ class Supply:
             with suppress(codec.Unwritable):
                 cache.write(name, codec.encode(item))
 
-    def _load(self, stored: StoredVariant | None) -> Variant | None:
-        if stored is None:
-            return None
-        executable = self._revive(stored.code, self._donated(stored.contract))
-        probes = [(found, expected) for code, expected in stored.probes if (found := self._revive(code))]
-        if executable is None or len(probes) < len(stored.probes):
-            return None
-        self._source = None
-        return Variant(replace(stored.contract, probes=probes), executable)
-
-    def _revive(self, code: Code | Module, donated: Collection[int] = ()) -> Executable | None:
-        """None if the cache has lost the weights."""
-        if isinstance(code, Module):
-            return Reference(code)
-        if (mapping := cache.read_block(code.weights)) is None:
-            return None
-        return CpuExecutable(code.image, np.frombuffer(mapping, UINT8), self._threads, donated)
-
-    def _donated(self, contract: Contract) -> list[int]:
-        return [n for n, spec in enumerate(contract.outputs) if spec.name in self._options.donations]
+    def _load(self, blueprint: Blueprint) -> Variant | None:
+        """None if the cache has lost any of its weights."""
+        for block in blueprint.weights:
+            if isinstance(block, cache.Block) and block not in self._blocks:
+                if (mapping := cache.read_block(block)) is None:
+                    return None
+                self._blocks[block] = np.frombuffer(mapping, UINT8)
+        return Variant(blueprint, self._blocks, self._options.thread_count)
 
     # ------------------------------------------------------------ from the compiler
 
-    def _parsed(self) -> Source:
-        from graphkiln.runtime.program import parse_source
+    def _open_compiler(self) -> Compiler:
+        from graphkiln.runtime.compiler import Compiler
 
-        self._source = self._source or parse_source(self._files)
-        return self._source
-
-    def _outline(self) -> Outline:
-        from graphkiln.importer import read_signature
-
-        source = self._parsed()
-        source.open_data()
-        return Outline(read_signature(source.proto.graph, self._options.dims), list(source.data.opened))
+        self._compiler = self._compiler or Compiler(self._files, self._options, self._house)
+        return self._compiler
 
     def _compile(self, name: str, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Variant:
-        try:
-            return self._build(name, specs, feeds)
-        finally:
-            self._source = None
-            self._files.release()
-            if sum(len(blob.contents) for blob in self._files.blobs) >= 4 * LARGE:
-                gc.collect()  # A module is full of cycles, and holds copies of the weights.
+        blueprint = self._open_compiler().compile(specs, feeds)
+        if all(isinstance(weights, cache.Block) for weights in blueprint.weights):
+            self._remember(name, blueprint)
+        return Variant(blueprint, self._blocks, self._options.thread_count)
 
-    def _build(self, name: str, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Variant:
-        from graphkiln.importer import import_model
-        from graphkiln.runtime.program import inferred_outputs
-
-        imported = import_model(self._parsed(), specs, feeds)
-        self._source = None
-        facts, outputs = imported.facts, inferred_outputs(self.signature.outputs, imported)
-        contract = Contract(dict(imported.shapes), facts.guards, outputs, imported.is_random)
-        donations = {
-            number: list(imported.shapes).index(self._options.donations[outputs[number].name])
-            for number in self._donated(contract)
-        }
-        executable, code = self._translate(imported.module, donations)
-        probes, stored_probes = [], []
-        for probe in facts.probes:
-            module = probe.module
-            runner, kept = self._translate(module, {}) if _is_heavy(module) else (Reference(module), module)
-            probes.append((runner, probe.expected))
-            stored_probes += [(kept, probe.expected)] if kept else []
-        if code is not None and len(stored_probes) == len(probes):
-            self._remember(name, StoredVariant(contract, code, stored_probes))
-        return Variant(replace(contract, probes=probes), executable)
-
-    def _translate(self, module: Module, donations: Mapping[int, int]) -> tuple[Executable, Code | None]:
-        """The module made runnable, and what a warm start needs of it if the cache took its weights."""
-        from graphkiln.passes import lower
-        from graphkiln.targets.cpu.compiler import compile_module
-
-        if self._options.target == "ref":
-            return Reference(module), None
-        image, (block, weights) = compile_module(
-            lower(module), donations, self._house, self._threads, self._options.progress
-        )
-        executable = CpuExecutable(image, weights, self._threads, list(donations))
-        return executable, None if block is None else Code(image, block)
-
-    def _house(self, weights: Weights) -> tuple[cache.Block | None, Array]:
+    def _house(self, weights: Weights) -> cache.Block | Array:
         """Weights that go straight to the cache are in memory once, and just as a warm start finds them."""
 
         def pieces() -> Iterator[memoryview]:
@@ -214,16 +162,12 @@ class Supply:
                 yield piece
                 self._files.release()
 
-        if self._is_cached and (written := cache.write_block(repr(self._identity), weights.size, pieces())):
-            return written[0], np.frombuffer(written[1], UINT8)
-        return None, join(weights.size, pieces())
-
-
-def _is_heavy(probe: Module) -> bool:
-    """Most probes read a few numbers, which is not worth a compilation. Some run half the model."""
-    from graphkiln.ops import Attention, Conv, Loop, MatMul
-
-    return any(isinstance(instruction.op, MatMul | Conv | Attention | Loop) for instruction in probe.walk())
+        written = cache.write_block(repr(self._identity), weights.size, pieces()) if self._is_cached else None
+        if written is None:
+            return join(weights.size, pieces())
+        block, mapping = written
+        self._blocks[block] = np.frombuffer(mapping, UINT8)
+        return block
 
 
 def _is_worth_caching(files: ModelFiles, options: Options) -> bool:

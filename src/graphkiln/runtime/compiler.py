@@ -1,0 +1,62 @@
+"""The whole pipeline, from a model's files to a blueprint. A warm start never imports it."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from graphkiln.cache import Block
+from graphkiln.files import ModelFiles
+from graphkiln.importer import import_model, read_signature
+from graphkiln.ir.module import Module
+from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.types import Array
+from graphkiln.ops import Attention, Conv, Loop, MatMul
+from graphkiln.passes import lower
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import inferred_outputs, parse_source
+from graphkiln.runtime.variant import Blueprint, Code, NativeCode
+from graphkiln.targets.cpu.compiler import compile_module
+from graphkiln.targets.cpu.weights import Weights
+
+
+class Compiler:
+    """It holds the parsed model, which may be as large as the weights, so nothing keeps it for long."""
+
+    def __init__(
+        self, files: ModelFiles, options: Options, house: Callable[[Weights], Block | Array]
+    ) -> None:
+        self._options, self._house = options, house
+        self._source = parse_source(files)
+        self._source.open_data()
+        self.signature = read_signature(self._source.proto.graph, options.dims)
+
+    def compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Blueprint:
+        """For these inputs in general, or for calls like the one with these feeds. It can be called once."""
+        imported = import_model(self._source, specs, feeds)
+        del self._source
+        outputs = inferred_outputs(self.signature.outputs, imported)
+        donations = {
+            number: list(imported.shapes).index(self._options.donations[spec.name])
+            for number, spec in enumerate(outputs)
+            if spec.name in self._options.donations
+        }
+        probes = [
+            (self._translate(probe.module, {}) if _is_heavy(probe.module) else probe.module, probe.expected)
+            for probe in imported.facts.probes
+        ]
+        code = self._translate(imported.module, donations)
+        return Blueprint(
+            dict(imported.shapes), imported.facts.guards, probes, code, outputs, imported.is_random
+        )
+
+    def _translate(self, module: Module, donations: Mapping[int, int]) -> Code:
+        options = self._options
+        if options.target == "ref":
+            return module
+        image, weights = compile_module(
+            lower(module), donations, self._house, options.thread_count, options.progress
+        )
+        return NativeCode(image, weights, list(donations))
+
+
+def _is_heavy(probe: Module) -> bool:
+    """Most probes read a few numbers, which is not worth a compilation. Some run half the model."""
+    return any(isinstance(instruction.op, MatMul | Conv | Attention | Loop) for instruction in probe.walk())
