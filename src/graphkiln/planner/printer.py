@@ -83,7 +83,7 @@ class _BodyPrinter:
         lines: list[str] = []
         for node in nodes:
             text = self._text(node)
-            if isinstance(node, body.Fold) or (isinstance(node, body.Apply) and children.count(node) > 1):
+            if isinstance(node, body.Fold) or (node.children and children.count(node) > 1):
                 lines.append(f"t{len(lines)} = {text}")
                 text = f"t{len(lines) - 1}"
             self._texts[node] = text
