@@ -24,7 +24,7 @@ Aggregate: TypeAlias = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(7)
 
-STEPS_PER_TRIP = 4
+STEPS_PER_TRIP = 2
 """A walk takes this many steps in one kernel, before it looks whether every sample has reached a leaf."""
 
 
