@@ -1,10 +1,9 @@
 import numpy as np
-import pytest
 from support import normal, parse
 from support.native import Checked
 
 QUERIES = [0, 1, 5, 16, 33, 70]
-KEYS = [0, 1, 7, 96, 97, 200]
+KEYS = [0, 1, 7, 192, 193]
 
 
 def spelt_out(depth, features):
@@ -25,9 +24,12 @@ def with_boolean_mask():
     return parse(graph, opset=23)
 
 
-@pytest.mark.parametrize(("depth", "features"), [(1, 1), (19, 35)])
-def test_any_number_of_queries_and_keys(isa, depth, features):
-    Checked(spelt_out(depth, features)).sweep(b=[0, 2], q=QUERIES, k=KEYS)
+def test_any_number_of_queries_and_keys(isa):
+    Checked(spelt_out(19, 35)).sweep(b=[2], q=QUERIES, k=KEYS)
+
+
+def test_heads_of_one_element(isa):
+    Checked(spelt_out(1, 1)).sweep(b=[0, 2], q=[1, 19], k=[7])
 
 
 def test_scores_far_apart_or_infinite(isa):

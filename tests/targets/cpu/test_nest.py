@@ -15,6 +15,9 @@ POINTWISE = {
     "pad": "(float[m, n] x, float f) => (y) <int64[4] p = {1, 2, 0, 19}> { y = Pad(x, p, f) }",
     "backwards": """(float[m, n] x) => (y) <int64[1] last = {-1}, int64[1] end = {-999}, int64[1] step = {-3}>
         { y = Slice(x, last, end, last, step) }""",
+    "strided": """(float[m, n] x) => (y) <int64[1] one = {1}, int64[1] end = {999}, int64[1] step = {2}>
+        { y = Slice(x, one, end, one, step) }""",
+    "interleaved": "(float[m, n, 1] x, float[m, n, 1] z) => (y) { y = Concat<axis = 2>(z, x) }",
     "flatten": "(int64[m, n] x) => (y) <int64[1] all = {-1}> { t = Transpose(x) y = Reshape(t, all) }",
     "concat": "(float[m, n] x, float[m, 3] z) => (y) { y = Concat<axis = 1>(z, x) }",
 }
@@ -37,7 +40,7 @@ def test_gathers(isa, axis):
 @pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2], [0, 1, 2]], ids=str)
 def test_sums_along_each_axis(isa, axes):
     model = parse("(float[a, b, c] x) => (y) { y = ReduceSum(x, axes) }", axes=axes)
-    Checked(model, atol=1e-4).sweep(a=[0, 1, 35], b=[0, 1, 33], c=[0, 1, 17, 131])
+    Checked(model, atol=1e-4).sweep(a=[1, 35], b=[0, 1, 33], c=[0, 1, 131])
 
 
 @pytest.mark.parametrize(

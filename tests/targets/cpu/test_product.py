@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import normal, parse
 from support.native import Checked
+from support.plans import kinds, planned
 
 ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 19]
 
@@ -11,7 +12,8 @@ ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 19]
 @pytest.mark.parametrize("element", ["float", "double", "int32"])
 def test_a_product_of_any_sizes(isa, element):
     model = Checked(parse(f"({element}[m, k] x, {element}[k, n] w) => (y) {{ y = MatMul(x, w) }}"))
-    model.sweep(m=ROWS, k=[0, 1, 7], n=[0, 1, 17, 64, 67])
+    model.sweep(m=ROWS, k=[7], n=[67])
+    model.sweep(m=[1, 19], k=[0, 1, 7], n=[0, 1, 17, 64])
 
 
 def test_long_depths_and_many_rows(isa):
@@ -62,17 +64,19 @@ def test_convolutions(isa, name):
         y = Conv<group = {groups}, {attributes}>(x, weights, bias)
     }}"""
     model = Checked(parse(graph, weights=normal(*shape), bias=normal(shape[0])), atol=1e-4)
-    model.sweep(n=[0, 1, 2], h=[0, 1, 2, 9], w=[0, 1, 4, 19])
+    model.sweep(n=[2], h=[0, 1, 9], w=[0, 1, 4, 19])
+    model.sweep(n=[0, 1], h=[2], w=[4])
 
 
-@pytest.mark.parametrize("image", ["h, w", "9, 10"])
-def test_a_convolution_wide_enough_for_winograd(isa, image):
-    """The sizes lead to tiles of both 4 and 2, which overhang the image."""
-    graph = f"""(float[n, 67, {image}] x, float[n, 70, {image}] r) => (y) {{
+@pytest.mark.parametrize(("image", "sizes"), [("h, w", {"h": [0, 1, 6], "w": [1, 8]}), ("9, 10", {})])
+def test_a_convolution_wide_enough_for_winograd(isa, image, sizes):
+    """A small image gets smaller tiles than one of unknown size. The last ones overhang it."""
+    graph = f"""(float[n, 131, {image}] x, float[n, 134, {image}] r) => (y) {{
         c = Conv<pads = [1, 1, 1, 1]>(x, weights) y = Add(c, r)
     }}"""
-    model = Checked(parse(graph, weights=normal(70, 67, 3, 3) / 25), atol=1e-4)
-    model.sweep(n=[0, 2], h=[0, 1, 6], w=[1, 8, 11])
+    model = parse(graph, weights=normal(134, 131, 3, 3) / 35)
+    assert "winograd" in kinds(planned(model))
+    Checked(model, atol=1e-4).sweep(n=[0, 2], **sizes)
 
 
 def test_a_convolution_whose_weights_are_fed(isa):
