@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+import onnxruntime_genai as genai
 
 import graphkiln as gk
 from benchmarks import engines, generation
@@ -102,7 +102,7 @@ def our_int8(threads: int, rounds: int) -> None:
 
 def int4(threads: int, rounds: int) -> None:
     path = model_path("smollm2-int4")
-    tokens = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).encode(PROSE).ids
+    tokens = genai.Tokenizer(genai.Model(str(path.parent))).encode(PROSE).tolist()
     feeds = first_feeds(path, tokens)
     ours, theirs = (
         perplexity(engine(path, feeds, threads)()[0][0], tokens)
