@@ -198,10 +198,23 @@ def convolution(g, rng):
     weights = g.fresh([*map(fixed, first), *taps], x.dtype, is_fed=rng.random() < 0.15, low=-1, high=1)
     bias = [g.fresh([fixed(maps * group)], x.dtype)] * rng.randint(0, 1)
     attributes["dilations"] = rng.choices([1, 1, 1, 2], k=x.rank - 2)
-    y = g.add(name, x, weights, *bias, group=group, rounds=x.dtype.itemsize < 4, **attributes)
+    rounds = x.dtype.itemsize < 4 or attributes["kernel_shape"] == [3, 3]  # Winograd's method has fractions.
+    y = g.add(name, x, weights, *bias, group=group, rounds=rounds, **attributes)
     if rng.random() < 0.3:
         statistics = [g.fresh(y.shape[1:2], x.dtype, low=low) for low in (-3, -3, -3, 1)]
         g.add("BatchNormalization", y, *statistics, rounds=True)
+
+
+@move(2)
+def residual_block(g, rng):
+    """With enough channels for Winograd's method."""
+    x, channels = image(g), fixed(rng.choice([40, 64]))
+    unit, taps = [fixed(1)] * (x.rank - 2), [fixed(3)] * (x.rank - 2)
+    wide = g.add("Conv", x, g.fresh([channels, x.shape[1], *unit], x.dtype, low=-1, high=1), rounds=True)
+    weights = g.fresh([channels, channels, *taps], x.dtype, low=-1, high=1)
+    y = g.add("Conv", wide, weights, pads=rng.choices([1, 1, 1, 0], k=2 * len(taps)), rounds=True)
+    if y.shape == wide.shape:
+        g.add("Add", y, wide)
 
 
 @move(2)
