@@ -145,8 +145,8 @@ class Cast(Op):
     """Convert between number types. Floats round to nearest even, and integers wrap around.
 
     A float becomes an integer by dropping its fraction on the way to `integer_step(dtype)`. ONNX leaves
-    values beyond that type open; here they, and NaN, give its lowest value. An integer of less than a
-    byte is its own step, and they give 0.
+    values beyond that type open; here they, and NaN, give its lowest value. Beyond an integer of less
+    than a byte they give what ml_dtypes gives, as ONNX's own tests expect: that differs between its releases.
     """
 
     dtype: DType
@@ -158,12 +158,11 @@ class Cast(Op):
     def evaluate(self, x: Array) -> Array:
         if x.dtype.isbuiltin != 1 or x.dtype == np.float16:
             x = x.astype(FLOAT32 if is_float(x.dtype) else INT32)
-        if is_float(x.dtype) and is_integer(self.dtype):
+        if is_float(x.dtype) and self.dtype.kind in "iu":
             step, whole = integer_step(self.dtype), np.trunc(x)
-            is_tiny = self.dtype.kind not in "iu"
-            low, high = extremes(self.dtype if is_tiny else step)
+            low, high = extremes(step)
             fits = (whole >= float(low)) & (whole < float(high + 1))
-            x = np.where(fits, whole, 0.0 if is_tiny else float(low)).astype(step)
+            x = np.where(fits, whole, float(low)).astype(step)
         return x.astype(self.dtype)
 
 
