@@ -1,8 +1,8 @@
 """From ONNX to the IR."""
 
 from graphkiln.importer import operators
+from graphkiln.importer.catalogue import operator_names
 from graphkiln.importer.model import Imported, import_model
-from graphkiln.importer.registry import operator_names
 from graphkiln.importer.signature import read_signature
 from graphkiln.importer.source import Source
 from graphkiln.importer.support import check_supported

@@ -24,14 +24,14 @@ def function_schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.def
     if not onnx.defs.has(str(node.op_type), opsets.get(domain, 1), str(domain)):
         return None
     schema = onnx.defs.get_schema(node.op_type, opsets.get(domain, 1), domain)
-    return schema if _body_opsets(schema) else None
+    return schema if body_opsets(schema) else None
 
 
 def standard_body(
     schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
 ) -> onnx.FunctionProto:
     """The schema's body for this node and these inputs, with the defaults of its attributes."""
-    versions = _body_opsets(schema)
+    versions = body_opsets(schema)
     version = max((version for version in versions if version <= opset), default=min(versions))
     if schema.has_function:  # type: ignore[attr-defined]
         encoded = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
@@ -46,7 +46,7 @@ def standard_body(
     return body
 
 
-def _body_opsets(schema: onnx.defs.OpSchema) -> list[int]:
+def body_opsets(schema: onnx.defs.OpSchema) -> list[int]:
     return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
 
 

@@ -96,6 +96,7 @@ def _checked(p: inspect.Parameter, value: Value | None) -> Value | None:
 class Operator:
     function: Callable[..., Value | Sequence[Value | None]]
     since: int
+    host: str
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -161,16 +162,21 @@ class Operator:
         return [results] if isinstance(results, Value) else results
 
 
-_OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
-def operator(name: str, *, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
-    """Register the meaning of an operator from the opset `since` until the next one that is registered."""
+def operator(
+    name: str, *, domain: str = "", since: int = 1, host: str = ""
+) -> Callable[[Function], Function]:
+    """Register the meaning of an operator from the opset `since` until the next one that is registered.
+
+    `host` says, for the manual, when the function emits a primitive that has no kernel for plain numbers.
+    """
 
     def register(function: Function) -> Function:
-        versions = _OPERATORS.setdefault((domain, name), [])
+        versions = OPERATORS.setdefault((domain, name), [])
         assert all(version.since != since for version in versions), f"{name} is registered twice"
-        versions.append(Operator(function, since))
+        versions.append(Operator(function, since, host))
         versions.sort(key=lambda version: -version.since)
         return function
 
@@ -183,9 +189,5 @@ def canonical_domain(domain: str) -> str:
 
 def find_operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator | None:
     domain = canonical_domain(node.domain)
-    versions = _OPERATORS.get((domain, node.op_type), [])
+    versions = OPERATORS.get((domain, node.op_type), [])
     return next((version for version in versions if version.since <= opsets.get(domain, 1)), None)
-
-
-def operator_names() -> list[str]:
-    return sorted(f"{domain}.{name}" if domain else name for domain, name in _OPERATORS)

@@ -8,7 +8,7 @@ from graphkiln.ops import Builder
 from graphkiln.ops.host import DecodeImage
 
 
-@operator("ImageDecoder", since=20)
+@operator("ImageDecoder", since=20, host="always")
 def image_decoder(
     b: Builder, encoded: Value, *, pixel_format: Literal["RGB", "BGR", "Grayscale"] = "RGB"
 ) -> Value:

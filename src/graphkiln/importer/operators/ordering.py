@@ -55,7 +55,7 @@ def top_k(
     return [b.emit(Gather(axes), x, indices), indices]
 
 
-@operator("Unique")
+@operator("Unique", host="always")
 def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: bool = True) -> list[Value]:
     if axis is None:
         x, axis = b.reshape(x, [x.type.count]), 0

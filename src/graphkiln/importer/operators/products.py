@@ -78,7 +78,7 @@ def grouped_matmul(
     return b.cast(result, x.dtype)
 
 
-@operator("Det")
+@operator("Det", host="always")
 def det(b: Builder, x: Value) -> Value:
     complaint = f"the input must hold square matrices, but is {x.type}"
     expect(x.rank >= 2, complaint)

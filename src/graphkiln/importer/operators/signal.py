@@ -17,7 +17,8 @@ from graphkiln.ops.host import Fourier
 from graphkiln.ops.rules import expect
 
 LONGEST_FRAME = 1024
-"""Up to this length a real signal is transformed by one native product. All else is a host step."""
+"""Up to this length one product is about as quick as a fast transform, and it needs no host step."""
+_UNLESS_SHORT = f"except for the forward transform of real frames of a fixed length up to {LONGEST_FRAME}"
 
 
 def _length(b: Builder, given: Value, name: str, least: int = 1) -> Size:
@@ -59,7 +60,7 @@ def _inverse_real(b: Builder, spectrum: Value, length: Size) -> Value:
     return b.narrow(b.emit(Fourier(inverse=True), b.select(is_unpaired, half, b.add(half, half))), -1, 0, 1)
 
 
-@operator("DFT", since=17)
+@operator("DFT", since=17, host=_UNLESS_SHORT)
 def dft(
     b: Builder,
     x: Value,
@@ -87,7 +88,7 @@ def dft(
     return b.cast(b.move_axis(result, -2, axis), x.dtype)
 
 
-@operator("STFT", since=17)
+@operator("STFT", since=17, host=_UNLESS_SHORT)
 def stft(
     b: Builder,
     signal: Value,

@@ -57,7 +57,7 @@ def _grams(pool: Sequence[object], starts: Ints) -> Iterator[tuple[object, ...]]
         yield from (tuple(pool[first : first + length]) for first in range(start, stop, length))
 
 
-@operator("TfIdfVectorizer")
+@operator("TfIdfVectorizer", host="always")
 def tf_idf_vectorizer(
     b: Builder,
     x: Value,
