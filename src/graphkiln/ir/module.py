@@ -20,6 +20,8 @@ class Op:
 
     has_effect: ClassVar[bool] = False
     """Whether the instruction matters even when nothing uses its results."""
+    may_fold: ClassVar[bool] = True
+    """Whether to evaluate it at once if its operands are constants."""
 
     def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
         """The types of the results, from those of the operands. Raises `ModelError` if they do not fit."""

@@ -25,7 +25,7 @@ GROWTH = 1 << 18
 
 def fold(op: Op, args: Sequence[Value], types: Sequence[TensorType]) -> list[Op] | None:
     """A leaf for each result of `op`, if they can be known now."""
-    if isinstance(op, Constant | Sizes) or op.has_effect or op.binds or op.modules:
+    if isinstance(op, Constant | Sizes) or not op.may_fold or op.has_effect or op.binds or op.modules:
         return None
     if not all(isinstance(arg.op, Constant | Sizes) for arg in args) or symbols_in((op, *types)):
         return None

@@ -4,17 +4,34 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.errors import ModelError
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Shape
-from graphkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, Array, TensorType
-from graphkiln.ops.rules import expect, expect_same_dtype, integers
+from graphkiln.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT32,
+    UINT64,
+    Array,
+    DType,
+    TensorType,
+    dtype_name,
+)
+from graphkiln.ops.rules import expect, integers
 from graphkiln.ops.views import Pad, Windows
 
+_NARROW_SUMS = {("uint8", "int8"): INT32, ("bfloat16", "bfloat16"): FLOAT32, ("float32", "float16"): FLOAT32}
+"""Only passes emit these. The right side is then a constant, and the depth a whole number of 32-bit words."""
 
-def _expect_accumulable(left: TensorType, right: TensorType) -> None:
-    expect_same_dtype(left, right)
-    wide = left.dtype in (FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64)
-    expect(wide, f"a product is not defined for {left}")
+
+def sum_type(left: DType, right: DType) -> DType:
+    is_wide = left == right and left in (FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64)
+    dtype = left if is_wide else _NARROW_SUMS.get((left.name, right.name))
+    if dtype is None:
+        raise ModelError(f"{dtype_name(left)} cannot be multiplied by {dtype_name(right)} in a product")
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -22,13 +39,13 @@ class MatMul(Op):
     """`[*batch, M, K]` times `[*batch, K, N]`."""
 
     def infer(self, left: TensorType, right: TensorType) -> TensorType:
-        _expect_accumulable(left, right)
         fits = left.rank == right.rank >= 2 and (*left.shape[:-2], left.shape[-1]) == right.shape[:-1]
         expect(fits, f"{left} cannot be multiplied by {right}")
-        return left.with_shape((*left.shape[:-1], right.shape[-1]))
+        return TensorType(sum_type(left.dtype, right.dtype), (*left.shape[:-1], right.shape[-1]))
 
     def evaluate(self, left: Array, right: Array) -> Array:
-        return np.asarray(left @ right)
+        dtype = sum_type(left.dtype, right.dtype)
+        return np.asarray(left.astype(dtype, copy=False) @ right.astype(dtype, copy=False))
 
 
 @dataclass(frozen=True)
@@ -47,9 +64,8 @@ class Conv(Op):
     """How many outputs along each axis Winograd's method computes together. It changes only the rounding."""
 
     def infer(self, x: TensorType, weights: TensorType) -> TensorType:
-        _expect_accumulable(x, weights)
         expect(x.rank == weights.rank == len(self.positions) + 2, f"{x} cannot be convolved with {weights}")
-        return x.with_shape((x.shape[0], weights.shape[0], *self.positions))
+        return TensorType(sum_type(x.dtype, weights.dtype), (x.shape[0], weights.shape[0], *self.positions))
 
     def padding(self, x: Shape, window: Shape) -> Pad:
         """The padding after which every window lies inside the image."""
@@ -63,6 +79,8 @@ class Conv(Op):
         return Windows(self.positions, window, self.strides, self.dilations)
 
     def evaluate(self, x: Array, weights: Array) -> Array:
+        dtype = sum_type(x.dtype, weights.dtype)
+        x, weights = x.astype(dtype, copy=False), weights.astype(dtype, copy=False)
         maps, channels, *window = weights.shape
         out = np.zeros((len(x), maps, *integers(self.positions)), x.dtype)
         if out.size == 0 or weights.size == 0:

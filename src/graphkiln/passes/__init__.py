@@ -9,7 +9,9 @@ from graphkiln.passes import (
     attention,
     batching,
     broadcasts,
+    integers,
     lowering,
+    precision,
     recognise,
     siblings,
     simplify,
@@ -20,22 +22,19 @@ from graphkiln.passes.driver import Pass, run_passes
 
 OPTIMISATIONS = (
     # Afterwards, a value that repeats along an axis is a Broadcast or a Constant.
-    Pass("simplify", (*simplify.RULES, *broadcasts.RULES)),
+    Pass("simplify", (*simplify.RULES, *broadcasts.RULES, precision.widen_halves, integers.unsigned_codes)),
     Pass("recognise", (recognise.softmax, recognise.log_softmax, recognise.normalize, recognise.gelu)),
     # This looks for batched products, so it comes before they are folded.
     Pass("attention", (attention.fuse_attention,)),
-    Pass("weights", (weights.fold_scale, weights.fold_shift)),
     # Afterwards, a product with one right side is a 2-D MatMul.
     Pass("batching", (batching.fold_batch, batching.slice_before_product)),
+    Pass("integers", (integers.dequantized_product, integers.byte_product, integers.blocked_product)),
+    # Afterwards, all weights are constants.
+    Pass("dequantize", (integers.fold_dequantize,), optional=False),
+    Pass("requantize", (integers.requantize,)),
+    Pass("weights", (weights.fold_scale, weights.fold_shift)),
     Pass("biases", (batching.bias_before_reshape,)),
     Pass("siblings", survey=siblings.MergeSiblings, repeat=False),
-)
-
-LOWERING = (
-    # Afterwards, the only composites and products left are those that have a kernel.
-    Pass("decompose", (lowering.decompose, lowering.thin_product, lowering.thin_convolution), optional=False),
-    Pass("winograd", (winograd.choose_tile,), repeat=False),
-    Pass("split", (lowering.split_reduction,), repeat=False),
 )
 
 
@@ -43,6 +42,21 @@ def optimize(module: Module) -> Module:
     return run_passes(module, OPTIMISATIONS)
 
 
-def lower(module: Module) -> Module:
+def lower(module: Module, precision_name: str = "fp32") -> Module:
     """Optimise a module, and make it ready for the planner."""
-    return run_passes(module, OPTIMISATIONS + LOWERING)
+    rounding = [Pass("bfloat16", survey=precision.bfloat16_products, repeat=False)] * (
+        precision_name == "bf16"
+    )
+    lowerings = (
+        # Afterwards, the only composites and products left are those that have a kernel.
+        Pass(
+            "decompose",
+            (lowering.decompose, lowering.thin_product, lowering.thin_convolution),
+            optional=False,
+        ),
+        *rounding,
+        Pass("winograd", (winograd.choose_tile,), repeat=False),
+        Pass("halves", survey=precision.half_weights(may_round=precision_name == "fp16"), repeat=False),
+        Pass("split", (lowering.split_reduction,), repeat=False),
+    )
+    return run_passes(module, OPTIMISATIONS + lowerings)

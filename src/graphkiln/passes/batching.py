@@ -46,7 +46,7 @@ def slice_before_product(b: Rewriter, value: Value) -> Value | None:
             return None
         source = x.args[0] if isinstance(x.op, Reshape) else x
         match source:
-            case Value(MatMul(), [left, right]) if source.rank == 2 and b.used_once(source):
+            case Value(MatMul(), [left, *right]) if source.rank == 2 and b.used_once(source):
                 if x.shape[-1:] == source.shape[-1:] == op.shape[-1:] and (op.starts[-1], op.steps[-1]) == (
                     0,
                     1,
@@ -55,7 +55,7 @@ def slice_before_product(b: Rewriter, value: Value) -> Value | None:
                     rows = b.slice(rows, op.starts, (*op.shape[:-1], left.shape[-1]), op.steps)
                     b.context.origins = source.instruction.origins
                     flat = b.reshape(rows, (product(op.shape[:-1]), left.shape[-1]))
-                    return b.reshape(b.emit(MatMul(), flat, right), op.shape)
+                    return b.reshape(b.emit(source.op, flat, *right), op.shape)
             case Value(Map() | Cast()) if source is x:
                 found = [from_product(arg, depth - 1) for arg in x.args]
                 if any(found):

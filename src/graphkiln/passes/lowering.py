@@ -6,11 +6,14 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, bounds, ceil_div, floor_div, product
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops import Attention, Composite, Conv, MatMul, Reduce, Windows, constant_of
+from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.views import replaced
 from graphkiln.passes.driver import Rewriter
+from graphkiln.passes.patterns import is_wide_product
 
 LARGEST_HEAD = 1024
+LARGEST_BLOCK = 256
 FEW_ROWS = 8
 LONG_ROW = 1 << 15
 ROW_CHUNK = 1 << 13
@@ -22,9 +25,16 @@ def has_attention_kernel(queries: Value, values: Value) -> bool:
     return queries.dtype == FLOAT32 and all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in sizes)
 
 
+def _has_block_kernel(op: BlockMatMul, *weights: Value) -> bool:
+    fills_words = op.size * op.bits % 32 == 0 and op.size <= LARGEST_BLOCK and weights[0].type.count != 0
+    return fills_words and all(constant_of(value) is not None for value in weights)
+
+
 def decompose(b: Rewriter, value: Value) -> Value | None:
     """The planner fuses the primitives of a softmax or a normalisation back into one kernel."""
     if isinstance(value.op, Attention) and has_attention_kernel(value.args[0], value.args[2]):
+        return None
+    if isinstance(value.op, BlockMatMul) and _has_block_kernel(value.op, *value.args[1:]):
         return None
     return value.op.decompose(b, *value.args) if isinstance(value.op, Composite) else None
 
@@ -39,12 +49,10 @@ def thin_product(b: Rewriter, value: Value) -> Value | None:
 
 def thin_convolution(b: Rewriter, value: Value) -> Value | None:
     """With very few maps in a group, as in a depthwise convolution, vectors must run across the groups."""
-    if not isinstance(conv := value.op, Conv):
+    if not isinstance(conv := value.op, Conv) or is_wide_product(value):
         return None
     x, weights = value.args
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
-    if not isinstance(maps, int) or maps > 2:
-        return None
     if (array := constant_of(weights)) is not None:
         fastest = 0 if conv.groups > 1 else 1  # The axis along which the vectors run.
         weights = b.constant(np.moveaxis(np.moveaxis(array, fastest, -1).copy(), -1, fastest))

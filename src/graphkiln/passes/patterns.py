@@ -2,10 +2,17 @@
 
 from collections.abc import Iterator
 
-from graphkiln.ir.module import Value
+import numpy as np
+
+from graphkiln.ir.module import Op, Value
+from graphkiln.ir.size import bounds
 from graphkiln.ir.types import Array, is_float
-from graphkiln.ops import Broadcast, Builder, Constant, Map, Reshape, scalar_of
+from graphkiln.ops import Broadcast, Builder, Constant, Conv, Map, MatMul, Reshape, scalar_of
 from graphkiln.ops.rules import compact
+from graphkiln.ops.views import replaced
+
+FEWEST_MAPS = 2
+"""With no more maps than this in a group, a convolution is better done as a reduction."""
 
 
 def either_order(value: Value, function: str) -> Iterator[tuple[Value, Value]]:
@@ -49,6 +56,23 @@ def varies_along(value: Value, axis: int) -> Array | None:
         return None
     distinct = compact(value.op.array)
     return distinct.ravel() if distinct.size == distinct.shape[axis] > 0 else None
+
+
+def is_wide_product(value: Value) -> bool:
+    """Whether this is a plain matrix product or a convolution, with enough columns to fill a product tile."""
+    if isinstance(value.op, Conv):
+        return bounds(value.shape[1])[1] > FEWEST_MAPS * value.op.groups
+    return value.op == MatMul() and value.rank == 2 and value.shape[1] != 1
+
+
+def with_whole_words(b: Builder, op: Op, left: Value, weights: Array) -> tuple[Value, Value]:
+    """The operands of a product, with zeros added until the depth fills whole 32-bit words."""
+    axis = 1 if isinstance(op, Conv) else 0
+    missing = -weights.shape[axis] % (4 // weights.itemsize)
+    weights = (
+        np.pad(weights, [(0, missing * (n == axis)) for n in range(weights.ndim)]) if missing else weights
+    )
+    return b.pad(left, [0] * left.rank, replaced(left.shape, 1, left.shape[1] + missing)), b.constant(weights)
 
 
 def through_reshape(value: Value, kept: int) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.ir.module import Module, Value
-from graphkiln.ir.types import Array
+from graphkiln.ir.types import Array, is_float
 from graphkiln.ops import MatMul, constant_of
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order, varies_along
@@ -32,6 +32,7 @@ class MergeSiblings:
             if (
                 value.op == MatMul()
                 and value.rank == 2
+                and is_float(value.dtype)
                 and (weights := constant_of(value.args[1])) is not None
             ):
                 siblings[value] = _Sibling(value, weights, None, value)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Shape
+from graphkiln.ir.types import BOOL
 from graphkiln.ops import Bitcast, Cast, Conv, Map, MatMul, Reshape, Transpose
 from graphkiln.ops.views import Index
 from graphkiln.planner.layout import channels_last, strides_after, strides_for
@@ -77,7 +78,12 @@ def _grow(product: Value, module: Module, users: dict[Value, list[int]], taken: 
             break
         (value,) = instruction.results
         values.append(value)
-        if not waiting and (isinstance(op, Map | Cast | Bitcast) or value in module.outputs):
+        # Once the sums have been narrowed, whoever reads them can widen them again.
+        kept = best.values[-1].dtype
+        is_wider = kept != BOOL and kept.itemsize < min(value.dtype.itemsize, 4)
+        if not waiting and (
+            (isinstance(op, Map | Cast | Bitcast) and not is_wider) or value in module.outputs
+        ):
             best = Epilogue(tuple(values), strides)
         for user in users[value]:
             heapq.heappush(waiting, user)

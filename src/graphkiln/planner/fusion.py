@@ -24,6 +24,8 @@ MOST_READS = 4
 """How many different elements of one value a kernel may compute, as a normalisation does in its passes."""
 CHEAP = 8
 """Arithmetic on positions alone, of up to this many operations, is cheaper to repeat than to load."""
+LONGEST_UNPACKING = 5
+"""Dequantising, in up to this many operations, is cheaper to repeat than to store."""
 FEW_ROWS = 8
 SHORT_KERNEL = 1 << 15
 
@@ -72,6 +74,7 @@ class _Fusion:
         self._in_epilogue = {value for epilogue in epilogues.values() for value in epilogue.values[:-1]}
         self._reads: dict[Value, dict[_Read, int]] = defaultdict(dict)
         self._cheap: dict[Value, int] = {}
+        self._unpacked: dict[Value, int] = {}
         self._per_row: set[Value] = set()
         for instruction in module.instructions:
             if isinstance(instruction.op, (*INLINABLE, ops.Constant)):
@@ -102,8 +105,18 @@ class _Fusion:
             cost = sum(self._cheap.get(arg, CHEAP + 1) for arg in value.args) + isinstance(op, ops.Map)
             if cost <= CHEAP and (value.dtype.kind in "biu" or not isinstance(op, ops.Map)):
                 self._cheap[value] = cost
+            if (depth := self._unpacking_depth(value)) <= LONGEST_UNPACKING:
+                self._unpacked[value] = depth
             if not isinstance(op, ops.Broadcast) and not self._per_row.isdisjoint(value.args):
                 self._per_row.add(value)
+
+    def _unpacking_depth(self, value: Value) -> int:
+        """How many operations lead to a value from a narrower one, if they only widen, shift and scale it."""
+        sources, too_long = [arg for arg in value.args if arg not in self._cheap], LONGEST_UNPACKING + 1
+        if isinstance(value.op, ops.Cast) and value.dtype.itemsize != value.args[0].dtype.itemsize:
+            return 1 if value.dtype.itemsize > value.args[0].dtype.itemsize else too_long
+        is_linear = isinstance(value.op, ops.Cast) or value.op in (ops.Map("sub"), ops.Map("mul"))
+        return self._unpacked.get(sources[0], too_long) + 1 if is_linear and len(sources) == 1 else too_long
 
     def _need_in_memory(self, *values: Value) -> None:
         """These are read through strides, so whatever lies beneath their views must be stored."""
@@ -146,8 +159,7 @@ class _Fusion:
         op = value.op
         if any(read.depth > DEEPEST_BODY for read in reads):
             return False
-        widens = isinstance(op, ops.Cast) and value.dtype.itemsize > value.args[0].dtype.itemsize
-        if isinstance(op, ops.View | ops.Pad) or value in self._cheap or widens or not reads:
+        if isinstance(op, ops.View | ops.Pad) or value in self._cheap or value in self._unpacked or not reads:
             return True
         kernel = reads[0].kernel
         if any(read.kernel is not kernel for read in reads) or kernel.size > LARGEST_BODY:

@@ -64,7 +64,7 @@ class Nest(Kernel):
 
     @cached_property
     def folds(self) -> tuple[Fold, ...]:
-        return tuple(node for node in walk(self.store) if isinstance(node, Fold))
+        return tuple(node for node in walk(*self.roots) if isinstance(node, Fold))
 
     @property
     def kind(self) -> str:
@@ -92,11 +92,42 @@ class Nest(Kernel):
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """How a product's operands are stored when one step of its depth is a block of quantised weights.
+
+    A column has the words of its codes, its scale, and with zero points `-scale * zero_point`. Each byte of
+    a word has several fields. The lowest fields of its bytes are four codes in a row, and so are the next.
+
+    A row has its floats. With `in_bytes` it has a record: their int8 codes, their scale, and the codes' sum.
+    """
+
+    bits: int
+    size: int
+    in_bytes: bool
+    has_zero_points: bool
+    """Without them, the zero point is the middle code."""
+
+    @property
+    def code_words(self) -> int:
+        return self.size * self.bits // 32
+
+    @property
+    def right_words(self) -> int:
+        return self.code_words + 1 + self.has_zero_points
+
+    @property
+    def left_words(self) -> int:
+        return self.size // 4 + 2 if self.in_bytes else self.size
+
+
+@dataclass(frozen=True)
 class Product(Kernel):
     """A matrix product or a convolution: the accumulator is the sum of `left * right` over the depth loops.
 
     The offset of `left` may be any expression, but is linear in the last depth loop, which its mask does
     not mention. `right` is packed: its offset leads to `[column // panel][*depth][column % panel]`.
+
+    With bytes or bfloat16 on the left, a step of the last depth loop is a 32-bit word of them on both sides.
     """
 
     name: str
@@ -107,6 +138,7 @@ class Product(Kernel):
     left: Load
     right: Load
     panel: int
+    blocks: Blocks | None = None
 
     @property
     def kind(self) -> str:
@@ -122,7 +154,8 @@ class Product(Kernel):
 
     @property
     def flops(self) -> Size:
-        return 2 * volume(*self.loops)
+        per_step = self.blocks.size if self.blocks else max(4 // self.left.dtype.itemsize, 1)
+        return 2 * volume(*self.loops) * per_step
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def merge_loops(root: N, loops: Sequence[Symbol]) -> tuple[N, tuple[Symbol, ...]
 
 def _by_step(loops: Sequence[Symbol], offset: Size) -> list[Symbol]:
     ordered = sorted(loops, key=lambda loop: -step_of(offset, loop))
-    if ordered and bounds(ordered[-1].extent)[1] < SHORT_LOOP:
+    if ordered and bounds(ordered[-1].extent)[1] <= SHORT_LOOP:
         longest = max(reversed(ordered), key=lambda loop: min(typical(loop.extent), 16))
         ordered.append(ordered.pop(ordered.index(longest)))
     return ordered

@@ -21,11 +21,12 @@ from graphkiln.ir.size import (
     substitute,
     symbols_of,
 )
-from graphkiln.ir.types import TensorType
+from graphkiln.ir.types import Array, TensorType
+from graphkiln.ops.products import sum_type
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import Index, flatten, unflatten
 from graphkiln.planner.bodies import BodyWriter, narrowed, within
-from graphkiln.planner.body import Load, Mask, Store
+from graphkiln.planner.body import Load, Mask, Store, rebuild
 from graphkiln.planner.epilogues import Epilogue
 from graphkiln.planner.fusion import loop_index, loops_in
 from graphkiln.planner.kernels import Product, volume
@@ -57,10 +58,26 @@ def _matmul(storage: Storage, writer: BodyWriter, epilogue: Epilogue) -> Product
         index_symbol("n", columns),
         index_symbol("k", left.shape[-1]),
     )
-    lhs = linear_load(storage, writer, left, (*batch, row, depth), [depth])
-    rhs, panel = _pack(storage, writer, right, (*batch, depth, column), loops_in(*batch), [depth], column)
+    lhs = linear_load(storage, writer, left, (*batch, row, depth), [depth], dense=left.dtype.itemsize < 4)
+    lhs, words, right = _in_words(lhs, depth, right, axis=-2)
+    rhs, panel = _pack(storage, writer, right, (*batch, words, column), loops_in(*batch), [words], column)
     store = epilogue_store(storage, writer, epilogue, (*batch, row, column))
-    return Product(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
+    return Product(store, "matmul", loops_in(*batch), row, column, (words,), lhs, rhs, panel)
+
+
+def _in_words(left: Load, depth: Symbol, right: Value, axis: int) -> tuple[Load, Symbol, Value]:
+    """If the left side is narrow, step through the depth a 32-bit word at a time, and pack the right so."""
+    per_word, weights = 4 // left.dtype.itemsize, ops.constant_of(right)
+    if per_word <= 1:
+        return left, depth, right
+    assert weights is not None
+    words = index_symbol(depth.name, depth.extent // per_word)
+    packed = np.moveaxis(weights, axis, -1).copy().view(sum_type(left.dtype, right.dtype))
+    return rebuild(left, {depth: words * per_word}), words, _constant(np.moveaxis(packed, -1, axis))
+
+
+def _constant(array: Array) -> Value:
+    return Instruction(ops.Constant(array), (), [TensorType(array.dtype, array.shape)]).results[0]
 
 
 def linear_load(
@@ -105,14 +122,16 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
     axes = loop_index(conv.positions, "o")
     by_row: dict[Atom, Size] = {loop: at for loop, at in zip(axes, pixel) if isinstance(loop, Symbol)}
     mask = tuple(substitute(size, by_row) for size in within(source(axes, conv.before), x.shape[2:]))
-    depth, before = [*loops_in(*taps), channel], conv.before
-    if bounds(channels)[1] < FEW_CHANNELS and loops_in(*taps):
+    before = conv.before
+    if bounds(channels)[1] < FEW_CHANNELS and mask:
         padded = _padded(x, conv, tuple(window))
         x, before, mask = storage.stand_in(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
-        depth.sort(key=lambda loop: loop.extent != 1)
-    else:
-        x = with_channels_last(storage, x)
+    x = with_channels_last(storage, x)
     element = writer.load(x, (image, group * channels + channel, *source(pixel, before)), mask)
+    element, channel, weights = _in_words(element, channel, weights, axis=1)
+    depth = [*loops_in(*taps), channel]
+    if channel.extent == 1 and not mask:  # A tap makes a longer innermost loop.
+        depth.insert(0, depth.pop())
 
     at = (group * maps + column, channel, *taps)
     rhs, panel = _pack(storage, writer, weights, at, loops_in(group), depth, column)
@@ -122,9 +141,8 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
 
 
 def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
-    zero = Instruction(ops.Constant(np.zeros((), x.dtype)), (), [TensorType(x.dtype, ())])
     pad = conv.padding(x.shape, window)
-    return Instruction(pad, (x, *zero.results), [x.type.with_shape(pad.shape)]).results[0]
+    return Instruction(pad, (x, _constant(np.zeros((), x.dtype))), [x.type.with_shape(pad.shape)]).results[0]
 
 
 def epilogue_store(

@@ -4,8 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from graphkiln import ops
 from graphkiln.ir.module import Instruction, Module, Value
-from graphkiln.ir.size import Shape, bounds
+from graphkiln.ir.size import Shape
+from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.planner import anchors
+from graphkiln.planner.blocks import plan_blocks
 from graphkiln.planner.control import plan_branches, plan_loop
 from graphkiln.planner.epilogues import find_epilogues
 from graphkiln.planner.fusion import stored_values
@@ -21,7 +23,7 @@ from graphkiln.planner.plan import (
     Require,
     Tensor,
 )
-from graphkiln.planner.products import FEW_CHANNELS, plan_product
+from graphkiln.planner.products import plan_product
 from graphkiln.planner.storage import Machine, Storage, known_at_start
 from graphkiln.planner.winograd import plan_winograd
 
@@ -89,6 +91,8 @@ def schedule(
             anchor = epilogues[value].product.op
             if isinstance(anchor, ops.Conv) and anchor.tile > 1:
                 plan_winograd(storage, epilogues[value], anchor)
+            elif isinstance(anchor, BlockMatMul):
+                plan_blocks(storage, epilogues[value], anchor)
             else:
                 plan_product(storage, epilogues[value])
         elif value in stored:
@@ -138,8 +142,7 @@ def _wanted_layouts(module: Module) -> dict[Value, Shape]:
     for instruction in module.instructions:
         if isinstance(instruction.op, ops.Conv):
             x = instruction.args[0]
-            if bounds(x.shape[1])[1] >= FEW_CHANNELS:
-                wanted[x] = channels_last(x.shape)
+            wanted[x] = channels_last(x.shape)
         elif isinstance(instruction.op, ops.Attention):
             bias = instruction.args[3]
             while (

@@ -52,7 +52,7 @@ class Compiler:
         if options.target == "ref":
             return module
         image, weights = compile_module(
-            lower(module), donations, self._house, options.thread_count, options.progress
+            lower(module, options.precision), donations, self._house, options.thread_count, options.progress
         )
         return NativeCode(image, weights, list(donations))
 

@@ -8,7 +8,7 @@ from numbers import Integral
 from graphkiln.errors import InputError, UnsupportedError
 
 TARGETS = ("cpu", "ref")
-PRECISIONS = ("fp32",)
+PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from graphkiln.planner.body import Load, position
 from graphkiln.planner.kernels import TiledAttention
 from graphkiln.targets.cpu.approximations import decay, tanh
 from graphkiln.targets.cpu.arithmetic import across_lanes
+from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
@@ -147,9 +148,9 @@ class _QueryBlock:
     ) -> None:
         """`right` and `sums` have a column for each query. Each tile prefetches a share of `meanwhile`."""
         fn, isa = self.fn, self.scope.isa
-        routine, height = fn.address_of(tile(isa, F32, 1)), fn.integer(isa.tile_height(1))
+        routine, height = fn.address_of(tile(Dot(isa), 1)), fn.integer(isa.tile_height(1))
         for vectors in range(2, isa.widest_tile + 1):
-            routine = self.vectors.eq(vectors).select(fn.address_of(tile(isa, F32, vectors)), routine)
+            routine = self.vectors.eq(vectors).select(fn.address_of(tile(Dot(isa), vectors)), routine)
             height = self.vectors.eq(vectors).select(isa.tile_height(vectors), height)
         share = (meanwhile.rows * height + left.rows - 1) // left.rows
         fetched = fn.variable(0)
@@ -157,7 +158,7 @@ class _QueryBlock:
             meanwhile.lower(fetched.value, share.at_most(meanwhile.rows - fetched.value)).prefetch()
             fetched.value += share
             self.starts.store((left.corner + (top + fn.vector(range(TALLEST_TILE), I64)) * left.down).address)
-            part = Left(self.starts, height.at_most(left.rows - top), 1, left.columns, left.along)
+            part = Left(self.starts, height.at_most(left.rows - top), 1, left.columns, 4 * left.along)
             multiply(routine, part, right, sums + top * self.width, fn.constant(adding, BIT))
 
     def _soften(self, scope: Scope, column: Reg, start: Reg, count: Reg) -> None:

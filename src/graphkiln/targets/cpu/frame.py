@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from graphkiln.ir.size import Size, Symbol
 from graphkiln.planner.body import Load, Store, walk
 from graphkiln.planner.kernels import Kernel
-from graphkiln.targets.cpu.elements import stored_type
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import IS_X86, Isa
 from graphkiln.targets.cpu.memory import CACHE_LINE, SCRATCH_BYTES
@@ -49,7 +48,7 @@ class Frame:
             if isinstance(node, Load | Store) and node.slot not in self.buffers:
                 address = operand(len(self.sizes) + node.slot).bits_as(PTR)
                 is_input = node.slot != kernel.store.slot
-                self.buffers[node.slot] = Pointer(address, stored_type(node.dtype), constant=is_input)
+                self.buffers[node.slot] = Pointer(address, U8, constant=is_input)
 
     def scratch(self, element: Type, count: int) -> Pointer:
         start = self._scratch_used + -self._scratch_used % CACHE_LINE

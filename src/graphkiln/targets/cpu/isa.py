@@ -2,7 +2,7 @@
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -27,6 +27,8 @@ class Isa:
     cheap_masks: bool = False
     """Whether a masked load or store costs no more than a plain one."""
     converts_halves: bool = False
+    extras: tuple[str, ...] = ()
+    """Instructions for narrow products, which are used if the processor has them."""
 
     @property
     def lanes(self) -> int:
@@ -43,7 +45,7 @@ class Isa:
 
     def panel_width(self, columns: Size, dtype: DType) -> int:
         """The widest tile does the fewest loads for each product, but a narrower one may waste less."""
-        lanes = self.vector_bytes // dtype.itemsize
+        lanes = self.vector_bytes // max(dtype.itemsize, 4)
 
         def cost(vectors: int) -> float:
             padded = -(-columns // (vectors * lanes)) * vectors if isinstance(columns, int) else 1
@@ -54,9 +56,10 @@ class Isa:
 
 _LEVEL_3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_DOTS = ("avx512vnni", "avx512bf16")
 
 ISAS = (
-    Isa("avx512", "x86-64-v4", _LEVEL_4, 64, 32, cheap_masks=True, converts_halves=True),
+    Isa("avx512", "x86-64-v4", _LEVEL_4, 64, 32, cheap_masks=True, converts_halves=True, extras=_DOTS),
     Isa("avx2", "x86-64-v3", _LEVEL_3, 32, 16, converts_halves=True),
     Isa("generic", "x86-64" if IS_X86 else "generic", (), 16, 16),
 )
@@ -66,7 +69,11 @@ ISAS = (
 def available_isas() -> dict[str, Isa]:
     """Those that this processor can run, the fastest first."""
     features = llvm.get_host_cpu_features()
-    return {isa.name: isa for isa in ISAS if all(features.get(feature) for feature in isa.needs)}
+    return {
+        isa.name: replace(isa, extras=tuple(filter(features.get, isa.extras)))
+        for isa in ISAS
+        if all(map(features.get, isa.needs))
+    }
 
 
 def chosen_isa() -> Isa:

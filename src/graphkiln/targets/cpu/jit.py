@@ -120,8 +120,11 @@ def _compile(function: Function, isa: Isa, binary: bool) -> bytes:
     llvmlite takes one lock around every call all the same, so the two long ones are made through `_cfn`.
     """
     target = llvm.Target.from_triple(llvm.get_process_triple())
+    extras = ",".join(f"+{feature}" for feature in isa.extras)
     with (
-        target.create_target_machine(cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small") as machine,
+        target.create_target_machine(
+            cpu=isa.llvm_cpu, features=extras, opt=2, reloc="pic", codemodel="small"
+        ) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(str(function), context) as module,
     ):

@@ -23,13 +23,14 @@ from graphkiln.ir.size import (
     product,
     stride_of,
 )
+from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.views import unflatten
 from graphkiln.planner.body import Accumulator
 from graphkiln.planner.kernels import Product, volume
-from graphkiln.targets.cpu.elements import stored_type
+from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
-from graphkiln.targets.cpu.registers import I64, PTR, U8, Int, Pointer, Reg
+from graphkiln.targets.cpu.registers import F32, I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.tile import Left, Stream, multiply, tile
 
@@ -37,6 +38,7 @@ BLOCK_TILES = 40
 SMALL_WEIGHTS, SMALL_BLOCK_TILES = 600_000, 8
 """Weights of this many bytes stay in the second cache. Small blocks then make threads share out rows, not
 columns, so that each reads what it wrote in the kernel before."""
+SLAB_BYTES = 1 << 18
 SLAB_DEPTH = 1024
 SLAB_TAPS = 64
 STREAM_AHEAD = 4096
@@ -57,22 +59,23 @@ class _Product:
     def __init__(self, kernel: Product, isa: Isa) -> None:
         self.kernel, self.frame = kernel, Frame(kernel, isa)
         self.fn, self.root = self.frame.fn, Scope(self.frame)
-        self.element = stored_type(kernel.left.dtype)
-        self.row_bytes = kernel.panel * self.element.bits // 8
-        self.vectors = self.row_bytes // isa.vector_bytes
+        self.dot = Dot(isa, kernel.left.dtype, kernel.right.dtype, kernel.blocks)
+        self.vectors = kernel.panel // self.dot.lanes
+        self.step_bytes = self.dot.step_bytes(self.vectors)
         self.height = isa.tile_height(self.vectors)
 
         tiles = ceil_div(kernel.row.extent, self.height)
-        weights = bounds(volume(*kernel.depth, kernel.column))[1] * kernel.left.dtype.itemsize
+        weights = bounds(volume(*kernel.depth, kernel.column))[1] * self.step_bytes // kernel.panel
         most_tiles = SMALL_BLOCK_TILES if weights <= SMALL_WEIGHTS else BLOCK_TILES
         self.blocks, self.block_tiles = ceil_div(tiles, most_tiles), _even_share(tiles, most_tiles)
         *self.taps, self.channel = kernel.depth
-        self.slab_length = _even_share(self.channel.extent, SLAB_DEPTH)
-        most_taps = clamp(floor_div(SLAB_DEPTH, maximum(self.channel.extent, 1)), 1, SLAB_TAPS)
+        slab_steps = min(SLAB_BYTES // self.step_bytes, SLAB_DEPTH)
+        self.slab_length = _even_share(self.channel.extent, slab_steps)
+        most_taps = clamp(floor_div(slab_steps, maximum(self.channel.extent, 1)), 1, SLAB_TAPS)
         self.slab_taps = _even_share(volume(*self.taps), most_taps)
         self.is_one_slab = (self.slab_taps, self.slab_length) == (volume(*self.taps), self.channel.extent)
 
-        self.sums = self.frame.scratch(self.element, BLOCK_TILES * self.height * kernel.panel)
+        self.sums = self.frame.scratch(self.dot.sum, BLOCK_TILES * self.height * kernel.panel)
         self.starts = self.frame.scratch(PTR, SLAB_TAPS * TALLEST_TILE)
 
     def emit(self) -> Code:
@@ -85,24 +88,28 @@ class _Product:
                 scope = root.at(dict(zip(kernel.batch, batch)))
                 self._tiles(scope, panel, block * sizes[-1] + first, stop - first)
         # Reading a weight from memory takes about as long as multiplying it by several rows.
-        steps = volume(*kernel.batch, *kernel.depth) * panels * self.vectors
+        steps = (
+            volume(*kernel.batch, *kernel.depth)
+            * panels
+            * ceil_div(self.step_bytes, self.dot.isa.vector_bytes)
+        )
         return Code(self.fn, product(counts), (steps + 1) * (kernel.row.extent + 4))
 
     def _tiles(self, scope: Scope, panel: Reg, first_tile: Reg, count: Reg) -> None:
         kernel, fn = self.kernel, self.fn
         rows, tiles = scope.size(kernel.row.extent), scope.size(self.blocks * self.block_tiles)
         channels, depth = scope.size(self.channel.extent), scope.size(volume(*kernel.depth))
-        routine = fn.address_of(tile(scope.isa, self.element, self.vectors))
-        weights = scope.pointer(kernel.right)[0] + panel * depth * kernel.panel
+        routine = fn.address_of(tile(self.dot, self.vectors))
+        weights = scope.pointer(kernel.right)[0].cast(U8) + panel * depth * self.step_bytes
         # The tiles that meet a slab one after another share the fetching of the next.
         sharers = scope.size(self.block_tiles) if self.is_one_slab else count
         earlier = first_tile % sharers if self.is_one_slab else 0
-        pace = (self.row_bytes + sharers - 1) // sharers
-        stride = scope.size(stride_of(kernel.left.offset, self.channel) or 0)
+        pace = (self.step_bytes + sharers - 1) // sharers
+        stride = scope.size(stride_of(kernel.left.offset, self.channel) or 0) * kernel.left.dtype.itemsize
         for tap, taps, channel, length in self._slabs(scope):
             done, steps = tap * channels + channel, taps * length
-            slab, at_slab = weights + done * kernel.panel, scope.at({self.channel: channel})
-            following = slab.cast(U8) + sharers.eq(1).select(STREAM_AHEAD, steps * self.row_bytes)
+            slab, at_slab = weights + done * self.step_bytes, scope.at({self.channel: channel})
+            following = slab + sharers.eq(1).select(STREAM_AHEAD, steps * self.step_bytes)
             for number in fn.range(0, count):
                 # Rows are spread evenly, so that no tile has too few sums to keep the processor busy.
                 top, bottom = ((first_tile + number + n) * rows // tiles for n in (0, 1))
@@ -138,11 +145,13 @@ class _Product:
         """The rows of a tile at its last tap, which no earlier tile has read. They usually lie end to end."""
         last_tap = {tap: scope.size(tap.extent - 1) for tap in self.taps}
         start, _ = scope.at({self.kernel.row: top, **last_tap}).pointer(self.kernel.left)
-        return Stream(start, self.height * self.element.bits // 8)
+        words = self.kernel.blocks.left_words if self.kernel.blocks else 1
+        return Stream(start, self.height * words * self.dot.sum.bits // 8)
 
     def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
         kernel = self.kernel
+        dtype = FLOAT32 if self.dot.sum == F32 else kernel.right.dtype
         for columns in scope.vectors(kernel.column, kernel.panel, panel, panel + 1):
             for row in self.fn.range(top, bottom):
                 total = (sums + (row - top) * kernel.panel).load(kernel.panel)
-                columns.at({kernel.row: row}).at({Accumulator(kernel.left.dtype): total}).write(kernel.store)
+                columns.at({kernel.row: row, Accumulator(dtype): total}).write(kernel.store)

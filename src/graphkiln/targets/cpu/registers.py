@@ -207,6 +207,11 @@ class Reg:
         opcode = "inttoptr" if target.kind == "ptr" else "ptrtoint" if self.type.kind == "ptr" else "bitcast"
         return self.fn.emit(target, f"{opcode} {self} to {target}")
 
+    def regrouped(self, scalar: Type) -> Reg:
+        """The same bits, as lanes of another width."""
+        target = scalar.times(self.lanes * self.type.bits // scalar.bits)
+        return self.fn.emit(target, f"bitcast {self} to {target}")
+
     def pointing_at(self, element: Type) -> Pointer:
         return Pointer(self if self.type.kind == "ptr" else self.bits_as(PTR), element)
 

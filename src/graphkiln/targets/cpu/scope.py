@@ -159,7 +159,7 @@ class Scope:
         scope = (
             self.at({symbol: self.value(index) for symbol, index in access.picks}) if access.picks else self
         )
-        buffer = self.frame.buffers[access.slot]
+        buffer = self.frame.buffers[access.slot].cast(elements.stored_type(access.dtype))
         match scope._linear(access.offset):
             case first, step if 0 <= step <= (LONGEST_STEP if self.isa.cheap_masks else 1):
                 return buffer + first, step

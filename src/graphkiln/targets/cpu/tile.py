@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.function import Function
-from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
+from graphkiln.targets.cpu.isa import TALLEST_TILE
 from graphkiln.targets.cpu.memory import CACHE_LINE
-from graphkiln.targets.cpu.registers import BIT, I64, PTR, U8, Int, Pointer, Reg, Type
+from graphkiln.targets.cpu.registers import BIT, I64, PTR, U8, Int, Pointer, Reg
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Left:
     segments: Int
     length: Int
     stride: Int
+    """In bytes."""
 
 
 class Stream(NamedTuple):
@@ -50,33 +52,29 @@ def multiply(
 
 
 @cache
-def tile(isa: Isa, element: Type, vectors: int) -> Function:
+def tile(dot: Dot, vectors: int) -> Function:
     fn = Function("tile", [PTR, I64, I64, I64, I64, PTR, PTR, BIT, PTR, I64, PTR, I64])
     starts, height, segments, length, stride, right, result, adding = fn.parameters[:8]
     next_left, left_pace, next_right, right_pace = fn.parameters[8:]
-    lanes = 8 * isa.vector_bytes // element.bits
-    vector = element.times(lanes)
-    lines = -(-vectors * isa.vector_bytes // CACHE_LINE)
-    for rows in fn.switch(height, range(1, isa.tile_height(vectors) + 1)):
-        places = [result.pointing_at(element) + n * lanes for n in range(rows * vectors)]
-        sums = [fn.variable(fn.constant(0, vector)) for _ in places]
-        with fn.when(adding):
+    vector, step_bytes = dot.sum.times(dot.lanes), dot.step_bytes(vectors)
+    for rows in fn.switch(height, range(1, dot.isa.tile_height(vectors) + 1)):
+        places = [result.pointing_at(vector) + n for n in range(rows * vectors)]
+        sums = places if dot.sums_in_memory else [fn.array(vector, 1) for _ in places]
+        by_row = [sums[row * vectors : (row + 1) * vectors] for row in range(rows)]
+        for is_adding in fn.switch(adding.to(I64), (False, True)):
             for total, place in zip(sums, places):
-                total.value = place.load(lanes)
+                total.value = place.value if is_adding else 0
         for segment in fn.range(0, segments):
             table = starts.pointing_at(PTR) + segment * TALLEST_TILE
-            left = [table[row].pointing_at(element) for row in range(rows)]
+            left = [table[row].pointing_at(U8) for row in range(rows)]
             for k in fn.range(0, length):
                 step = segment * length + k
-                line = right.pointing_at(element) + step * (vectors * lanes)
-                columns = [(line + n * lanes).load(lanes) for n in range(vectors)]
-                for n in range(lines):
-                    (next_right.pointing_at(U8) + step * right_pace + n * CACHE_LINE).prefetch(2)
+                for line in range(0, step_bytes, CACHE_LINE):
+                    (next_right.pointing_at(U8) + step * right_pace + line).prefetch(2)
                 (next_left.pointing_at(U8) + k * left_pace).prefetch(1)
-                for row in range(rows):
-                    factor = left[row][k * stride]
-                    for total, column in zip(sums[row * vectors :], columns):
-                        total.value = column.times_plus(factor, total.value)
+                dot.step(
+                    [row + k * stride for row in left], right.pointing_at(U8) + step * step_bytes, by_row
+                )
         for total, place in zip(sums, places):
-            place.store(total.value)
+            place.value = total.value
     return fn

@@ -7,7 +7,8 @@ from graphkiln.importer.source import dtype_of
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import ceil_div
 from graphkiln.ir.types import FLOAT32, INT32, UINT8, DType, dtype_name, extremes, is_float, is_integer
-from graphkiln.ops import Builder
+from graphkiln.ops import Builder, constant_of
+from graphkiln.ops.quantized import Dequantize
 from graphkiln.ops.rules import expect, expect_same_dtype
 from graphkiln.ops.views import replaced
 
@@ -92,9 +93,33 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    steps = centred(b, x, zero_point and spread(b, zero_point, x, axis, block_size))
-    values = b.mul(b.cast(steps, FLOAT32), spread(b, b.cast(scale, FLOAT32), x, axis, block_size))
-    return b.cast(values, dtype_of(output_dtype) if output_dtype else _precision_of(scale))
+    dtype = dtype_of(output_dtype) if output_dtype else _precision_of(scale)
+    scale = b.cast(scale, FLOAT32)
+    if _are_weights(x, scale, zero_point):
+        values = _dequantize_later(b, x, zero_point or b.constant(0, x.dtype), scale, axis, block_size)
+    else:
+        steps = centred(b, x, zero_point and spread(b, zero_point, x, axis, block_size))
+        values = b.mul(b.cast(steps, FLOAT32), spread(b, scale, x, axis, block_size))
+    return b.cast(values, dtype)
+
+
+def _are_weights(codes: Value, *parameters: Value | None) -> bool:
+    are_constant = all(constant_of(value) is not None for value in (codes, *parameters) if value)
+    return are_constant and codes.rank >= 2 and is_integer(codes.dtype) and codes.dtype.itemsize == 1
+
+
+def _dequantize_later(
+    b: Builder, codes: Value, zero_point: Value, scale: Value, axis: int, block_size: int
+) -> Value:
+    """A block becomes an axis of its own, so that its parameters are only broadcast."""
+    expect_same_dtype(codes.type, zero_point.type)
+    shape, parameters = codes.shape, [spread(b, p, codes, axis, block_size) for p in (zero_point, scale)]
+    if block_size and shape[axis := b.axis(axis, codes.rank)] % block_size == 0:
+        codes = b.reshape(codes, replaced(shape, axis, shape[axis] // block_size, block_size))
+        parameters = [
+            b.unsqueeze(p, axis + 1) if q.rank else q for p, q in zip((zero_point, scale), parameters)
+        ]
+    return b.reshape(b.emit(Dequantize(), codes, *(b.broadcast(p, codes.shape) for p in parameters)), shape)
 
 
 @operator("DynamicQuantizeLinear", since=11)

@@ -11,6 +11,7 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, ceil_div, maximum, product
 from graphkiln.ir.types import FLOAT32, UINT8, show
 from graphkiln.ops import Builder
+from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
 
@@ -62,31 +63,36 @@ def matmul_nbits(
     K: int,
     N: int,
     block_size: int,
-    accuracy_level: int = 0,  # The least accuracy that will do. Float32 meets every level.
+    accuracy_level: int = 0,  # The least that will do. 4 allows int8, and float32 meets the rest.
     bits: Bits = 4,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
     _expect_sizes(K, N, block_size)
     blocks = ceil_div(K, block_size)
 
-    def by_column(parameter: Value) -> Value:
-        columns = b.repeat(parameter, 1, block_size) if g_idx is None else b.take(parameter, g_idx, 1)
-        return b.pad(columns, (0, 0), (N, K))
-
+    rows = b.conform(wide_float(b, x), (*x.shape[:-1], K))
     if packed.type.count == 0:  # The schema's way to leave a projection out.
-        weights = b.full((N, K), 0, FLOAT32)
+        result = b.full((*x.shape[:-1], N), 0, rows.dtype)
     else:
-        codes = unpack(b, _laid_out(b, packed, "B", N, blocks * block_size * bits // 8), bits)
+        codes = _laid_out(b, packed, "B", N, blocks, block_size * bits // 8)
         if zero_points is None:
-            offsets = b.scalar(2 ** (bits - 1), FLOAT32)
+            offsets = b.full((N, blocks), 2 ** (bits - 1), FLOAT32)
         elif zero_points.dtype == UINT8:
             packed_points = _laid_out(b, zero_points, "zero_points", N, ceil_div(blocks * bits, 8))
-            offsets = by_column(b.cast(unpack(b, packed_points, bits), FLOAT32))
+            offsets = b.cast(b.narrow(unpack(b, packed_points, bits), 1, 0, blocks), FLOAT32)
         else:
-            offsets = by_column(b.cast(_laid_out(b, zero_points, "zero_points", N, blocks), FLOAT32))
-        steps = b.sub(b.cast(b.narrow(codes, 1, 0, K), FLOAT32), offsets)
-        weights = b.mul(steps, by_column(b.cast(_laid_out(b, scales, "scales", N, blocks), FLOAT32)))
-    result = wide_matmul(b, wide_float(b, x), b.transpose(weights, (1, 0)))
+            offsets = b.cast(_laid_out(b, zero_points, "zero_points", N, blocks), FLOAT32)
+        factors = b.cast(_laid_out(b, scales, "scales", N, blocks), FLOAT32)
+        if g_idx is None:
+            count = product(x.shape[:-1])
+            rows = b.pad(b.reshape(rows, (count, K)), (0, 0), (count, blocks * block_size))
+            op = BlockMatMul(bits, block_size, in_bytes=accuracy_level == 4)
+            result = b.reshape(b.emit(op, rows, codes, offsets, factors), (*x.shape[:-1], N))
+        else:
+            fields = b.narrow(b.reshape(unpack(b, codes, bits), (N, blocks * block_size)), 1, 0, K)
+            offsets, factors = (b.pad(b.take(p, g_idx, 1), (0, 0), (N, K)) for p in (offsets, factors))
+            weights = b.mul(b.sub(b.cast(fields, FLOAT32), offsets), factors)
+            result = wide_matmul(b, rows, b.transpose(weights, (1, 0)))
     return b.cast(b.add(result, b.conform(b.widen(bias), [N])) if bias else result, x.dtype)
 
 

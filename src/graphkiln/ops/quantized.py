@@ -1,0 +1,64 @@
+"""Composites that keep quantised weights as codes, for the kernels that can use them so."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphkiln.ir.module import Value
+from graphkiln.ir.types import FLOAT32, INT32, UINT8, TensorType
+from graphkiln.ops.builder import Builder
+from graphkiln.ops.composite import Composite
+from graphkiln.ops.products import MatMul
+from graphkiln.ops.rules import expect
+
+
+@dataclass(frozen=True)
+class Dequantize(Composite):
+    """`(codes - zero_point) * scale`, of constants with one shape. A pass folds it if no product takes it."""
+
+    may_fold: ClassVar[bool] = False
+
+    def infer(self, *args: TensorType) -> TensorType:
+        return TensorType(FLOAT32, args[0].shape)
+
+    def decompose(self, b: Builder, *args: Value) -> Value:
+        codes, zero_point, scale = args
+        return b.mul(b.cast(b.sub(b.cast(codes, INT32), b.cast(zero_point, INT32)), FLOAT32), scale)
+
+
+@dataclass(frozen=True)
+class BlockMatMul(Composite, MatMul):
+    """A product whose weights are `(code - zero_point) * scale`, with a scale for each block of the depth.
+
+    | operand             | type                       |                                             |
+    |---------------------|----------------------------|---------------------------------------------|
+    | x                   | float32[M, B * size]       |                                             |
+    | codes               | uint8[N, B, size * bits/8] | several to a byte, the first in the low bits |
+    | zero points, scales | float32[N, B]              |                                             |
+    """
+
+    bits: int
+    size: int
+    in_bytes: bool = False
+    """Whether each block of `x` is first rounded to int8, so that integer instructions can multiply."""
+
+    def infer(self, *args: TensorType) -> TensorType:
+        x, codes, _, _ = args
+        expect(x.dtype == FLOAT32 and codes.dtype == UINT8, f"{x} cannot be multiplied by {codes}")
+        return x.with_shape((x.shape[0], codes.shape[0]))
+
+    def decompose(self, b: Builder, *args: Value) -> Value:
+        x, codes, zero_points, scales = args
+        columns, blocks, _ = codes.shape
+        fields = b.map("shr", b.unsqueeze(codes, 3), b.constant(range(0, 8, self.bits), UINT8))
+        fields = b.reshape(b.map("and", fields, 2**self.bits - 1), (columns, blocks, self.size))
+        weights = b.mul(b.sub(b.cast(fields, FLOAT32), b.unsqueeze(zero_points, 2)), b.unsqueeze(scales, 2))
+        if self.in_bytes:
+            parts = b.reshape(x, (x.shape[0], blocks, self.size))
+            peak = b.reduce("max", b.map("abs", parts), [2])
+            rounded = b.map("round", b.mul(parts, b.div(127, b.max(peak, SMALLEST_PEAK))))
+            x = b.reshape(b.mul(rounded, b.div(peak, 127)), x.shape)
+        return b.matmul(x, b.transpose(b.reshape(weights, (columns, x.shape[1])), (1, 0)))
+
+
+SMALLEST_PEAK = 1e-30
+"""Stands in for the largest magnitude of a block of zeros."""

@@ -1,0 +1,91 @@
+"""Rewrites for 16-bit floats: models that come in float16, and float32 models that may round to go faster."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from graphkiln.ir.module import Module, Value
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.types import FLOAT16, FLOAT32, Array, DType
+from graphkiln.ops import Cast, Concat, Conv, Map, Pad, View, constant_of
+from graphkiln.passes.driver import Rewrite, Rewriter
+from graphkiln.passes.patterns import is_wide_product, with_whole_words
+
+_EXPLICIT = frozenset({"Cast", "CastLike"})
+
+
+def _is_implicit_rounding(value: Value) -> bool:
+    """Whether this float16 is only an operator's float32 result on its way out, and no cast in the model."""
+    was_asked_for = any(origin.op_type in _EXPLICIT for origin in value.instruction.origins)
+    return value.op == Cast(FLOAT16) and value.args[0].dtype == FLOAT32 and not was_asked_for
+
+
+def widen_halves(b: Rewriter, value: Value) -> Value | None:
+    """What a float16 model computes stays float32 from one operator to the next, as processors compute it."""
+    args = value.args
+    if not any(map(_is_implicit_rounding, args)):
+        return None
+    if value.op == Cast(FLOAT32):
+        return args[0].args[0]
+    if not isinstance(value.op, Map | View | Pad | Concat) or value.dtype != FLOAT16:
+        return None
+    wide = (x.args[0] if _is_implicit_rounding(x) else b.widen(x) if x.dtype == FLOAT16 else x for x in args)
+    return b.cast(b.emit(value.op, *wide), FLOAT16)
+
+
+def _float_weights(value: Value) -> Array | None:
+    is_direct = is_wide_product(value) and not (isinstance(value.op, Conv) and value.op.tile > 1)
+    weights = constant_of(value.args[1]) if is_direct else None
+    return weights if weights is not None and weights.dtype == FLOAT32 and weights.size else None
+
+
+def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:
+    """Weights are stored as float16: all that are in its range, or just those that a float16 model had."""
+
+    def survey(module: Module) -> Rewrite:
+        values = (value for instruction in module.walk() for value in instruction.results)
+        is_wanted = may_round or any(value.dtype == FLOAT16 for value in values)
+
+        def store_as_halves(b: Rewriter, value: Value) -> Value | None:
+            if not is_wanted or (weights := _float_weights(value)) is None:
+                return None
+            with np.errstate(over="ignore"):
+                halves = weights.astype(FLOAT16)
+            fits = np.isfinite(halves).all() if may_round else (halves == weights).all()
+            return b.emit(value.op, value.args[0], b.constant(halves)) if fits else None
+
+        return store_as_halves
+
+    return survey
+
+
+def _takes_bfloat16(value: Value) -> bool:
+    weights = _float_weights(value)
+    is_grouped = isinstance(value.op, Conv) and value.op.groups > 1
+    return weights is not None and not (is_grouped and weights.shape[1] % 2)
+
+
+def _cast_at_source(b: Rewriter, value: Value, dtype: DType) -> Value:
+    """Beneath the views, the cast can join the kernel that makes the value."""
+    if isinstance(value.op, View):
+        return b.emit(value.op, _cast_at_source(b, value.args[0], dtype))
+    return (
+        value.args[0] if isinstance(value.op, Cast) and value.args[0].dtype == dtype else b.cast(value, dtype)
+    )
+
+
+def bfloat16_products(module: Module) -> Rewrite:
+    """Products with constant weights round both operands. An image that one reads is kept only rounded."""
+    products = {value for i in module.instructions for value in i.results if _takes_bfloat16(value)}
+    images = {value.args[0] for value in products if isinstance(value.op, Conv)} - set(module.outputs)
+
+    def round_operands(b: Rewriter, value: Value) -> Value | None:
+        result = value
+        if b.original in products and (weights := constant_of(value.args[1])) is not None:
+            left = _cast_at_source(b, value.args[0], BFLOAT16)
+            result = b.emit(value.op, *with_whole_words(b, value.op, left, weights.astype(BFLOAT16)))
+        if b.original in images and isinstance(value.op, Map | Conv):
+            result = b.cast(b.cast(result, BFLOAT16), FLOAT32)
+        return result
+
+    return round_operands

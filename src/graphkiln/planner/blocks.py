@@ -1,0 +1,90 @@
+"""Plans a product whose weights stay quantised in blocks. One step of its depth is one block."""
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
+from graphkiln.ir.types import FLOAT32, INT8, INT32, Array, DType
+from graphkiln.ops.quantized import SMALLEST_PEAK, BlockMatMul
+from graphkiln.planner.body import Apply, Fold, Load, Node, Store, literal, rebuild
+from graphkiln.planner.epilogues import Epilogue
+from graphkiln.planner.kernels import Blocks, Nest, Product, volume
+from graphkiln.planner.plan import Buffer
+from graphkiln.planner.products import epilogue_store, linear_load
+from graphkiln.planner.storage import Storage, temporary
+
+
+def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
+    x, *constants = epilogue.product.args
+    codes, zero_points, scales = (array for arg in constants if (array := ops.constant_of(arg)) is not None)
+    columns, count = scales.shape
+    blocks = Blocks(
+        op.bits, op.size, op.in_bytes, has_zero_points=bool((zero_points != 2 ** (op.bits - 1)).any())
+    )
+    row, column, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
+    writer = storage.writer(epilogue.product.instruction)
+    if op.in_bytes:
+        if (x, op.size) not in storage.packed:
+            storage.packed[x, op.size] = _round_to_bytes(storage, epilogue.product, blocks, row, block)
+        left = Load(INT32, writer.slot(storage.packed[x, op.size]), _record(blocks, row, block), (), ())
+    else:
+        element = index_symbol("j", op.size)
+        left = linear_load(storage, writer, x, (row, block * op.size + element), [block, element], dense=True)
+        left = rebuild(left, {element: 0})
+
+    panel = storage.machine.panel_width(columns, FLOAT32)
+    words = _words(codes, [scales, -zero_points * scales][: 1 + blocks.has_zero_points], op.bits)
+    packed = Buffer("packed", FLOAT32, ceil_div(columns, panel) * panel * len(words), words, panel)
+    right, store = (
+        Load(FLOAT32, writer.slot(packed), 0, (), ()),
+        epilogue_store(storage, writer, epilogue, (row, column)),
+    )
+    storage.steps.append(
+        writer.launch(Product(store, "matmul", (), row, column, (block,), left, right, panel, blocks))
+    )
+
+
+def _words(codes: Array, factors: list[Array], bits: int) -> Array:
+    """A column of 32-bit words for each column of the weights, laid out as `Blocks` describes."""
+    shifts = range(0, 8, bits)
+    fields = np.stack([codes >> shift & 2**bits - 1 for shift in shifts], -1)
+    by_word = fields.reshape(*codes.shape[:2], -1, len(shifts), 4).view(np.uint32)[..., 0]
+    words = np.bitwise_or.reduce(by_word << np.array(shifts, np.uint32), -1).view(FLOAT32)
+    return np.concatenate([words, *(factor[..., None] for factor in factors)], -1).reshape(len(codes), -1).T
+
+
+def _record(blocks: Blocks, row: Symbol, block: Symbol) -> Size:
+    return (row * block.extent + block) * blocks.left_words
+
+
+def _round_to_bytes(storage: Storage, product: Value, blocks: Blocks, row: Symbol, block: Symbol) -> Buffer:
+    """Add the kernel that makes a record of each block of the left side."""
+    writer, count = storage.writer(product.instruction), volume(row, block) * blocks.left_words
+    records = storage.reserve(temporary(INT32, count), count)
+
+    def apply(function: str, *args: Node | float, dtype: DType = FLOAT32) -> Node:
+        return Apply(dtype, function, tuple(a if isinstance(a, Node) else literal(a, FLOAT32) for a in args))
+
+    def element(loop: Symbol) -> Node:
+        return writer.read(product.args[0], (row, block * blocks.size + loop))
+
+    def rounded(loop: Symbol) -> Node:
+        return apply(
+            "round", apply("mul", element(loop), apply("div", 127, apply("max", peak, SMALLEST_PEAK)))
+        )
+
+    each, folded = index_symbol("j", blocks.size), index_symbol("r", blocks.size)
+    peak = Fold(FLOAT32, "max", (folded,), apply("abs", element(folded)))
+    start, after_codes = _record(blocks, row, block), blocks.size // 4
+    total = apply("cast", Fold(FLOAT32, "add", (folded,), rounded(folded)), dtype=INT32)
+    parts = [
+        (4 * start + each, apply("cast", rounded(each), dtype=INT8)),
+        (start + after_codes, apply("div", peak, 127)),
+        (start + after_codes + 1, total),
+    ]
+    first, *others = (
+        Store(value.dtype, writer.slot(records), offset, value, (), ()) for offset, value in parts
+    )
+    storage.steps.append(writer.launch(Nest(first, (row, block), (each,), False, tuple(others))))
+    return records
