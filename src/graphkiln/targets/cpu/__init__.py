@@ -5,7 +5,8 @@
 | registers, function                        | the vocabulary in which code is written             |
 | elements, arithmetic, approximations       | element types, and the functions of `Map`           |
 | frame, scope                               | how a kernel is called, and how its body is emitted |
-| nest, product, attention, sequential, tile | the kernels                                         |
+| nest, product, attention, sequential       | the kernels                                         |
+| tile, dots                                 | the innermost loop of products, and its one step    |
 | isa, jit, parallel, memory                 | the processor, machine code and raw memory          |
 | player, pool                               | the code that plays a tape, and shares out its work |
 | compiler, assembler, weights               | from a module to an image and a block of weights    |

@@ -1,4 +1,4 @@
-"""The attention kernel: a block of queries meets the keys a block at a time, with a running softmax.
+"""Attention for a block of queries, which meets the keys a block at a time.
 
 Vectors run across queries, and both products are computed transposed:
 
@@ -7,7 +7,7 @@ Vectors run across queries, and both products are computed transposed:
 
 So keys and values are the product tile's left side, read where they lie, in any layout and never repeated
 for the heads that share them. The softmax needs no sum across lanes. Only the queries and the result are
-transposed, once each. A unit of work is one block of queries.
+transposed, once each.
 """
 
 from __future__ import annotations
@@ -17,37 +17,22 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from graphkiln.ir.size import Symbol, ceil_div, product, stride_of
+from graphkiln.ir.size import Symbol, stride_of
 from graphkiln.ops.rules import integers
 from graphkiln.planner.body import Load, position
 from graphkiln.planner.kernels import TiledAttention
-from graphkiln.targets.cpu.approximations import decay, tanh
+from graphkiln.targets.cpu.approximations import decay
 from graphkiln.targets.cpu.arithmetic import across_lanes
+from graphkiln.targets.cpu.attention.softmax import is_kept, level_of, score_of
 from graphkiln.targets.cpu.dots import Dot
-from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.function import Function
-from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
+from graphkiln.targets.cpu.isa import TALLEST_TILE
 from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.tile import Left, multiply, tile
 
 KEY_BLOCK = 64
-
-
-def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
-    root = Scope(Frame(kernel, isa))
-    vectors = ceil_div(kernel.row.extent, isa.lanes)
-    counts = (*(loop.extent for loop in kernel.batch), ceil_div(vectors, isa.widest_tile))
-    sizes = [root.size(count) for count in counts]
-    with root.frame.flushing_subnormals():
-        for batch, first, stop in root.frame.runs(*sizes):
-            scope = root.at(dict(zip(kernel.batch, batch)))
-            for block in root.fn.range(first, stop):
-                start, end = ((block + n) * scope.size(vectors) // sizes[-1] for n in (0, 1))
-                _QueryBlock(kernel, scope, start, end - start).emit()
-    steps = product(counts[:-1]) * vectors * (kernel.key.extent + isa.lanes)
-    return Code(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))
 
 
 class _Matrix(NamedTuple):
@@ -76,7 +61,7 @@ class _Matrix(NamedTuple):
                 (self.corner + (row * self.down + column * self.along)).prefetch(2)
 
 
-class _QueryBlock:
+class QueryBlock:
     def __init__(self, kernel: TiledAttention, scope: Scope, first_vector: Reg, vectors: Reg) -> None:
         self.kernel, self.scope, self.fn = kernel, scope, scope.fn
         self.first_vector, self.vectors = first_vector, vectors
@@ -135,7 +120,7 @@ class _QueryBlock:
                 self._cell(self.result, feature, column).store(fn.constant(0, F32.times(lanes)))
             sink = scope.value(kernel.sink).spread(lanes)
             (self.peak + column).store(sink)
-            (self.mass + column).store(decay(sink - _finite_or_zero(sink)))
+            (self.mass + column).store(decay(sink - level_of(sink)))
             low, high = scope.value(kernel.first), scope.value(kernel.stop)
             if scope.active is not None:
                 low, high = scope.active.select(low, keys), scope.active.select(high, 0)
@@ -163,7 +148,7 @@ class _QueryBlock:
 
     def _soften(self, scope: Scope, column: Reg, start: Reg, count: Reg) -> None:
         """Turn a block of scores into weights, and rescale what was summed under a lower peak."""
-        kernel, fn, lanes, op = self.kernel, self.fn, self.lanes, self.kernel.op
+        kernel, fn, lanes = self.kernel, self.fn, self.lanes
         window = (
             scope.value(edge).at_least(start).at_most(start + count) for edge in (kernel.first, kernel.stop)
         )
@@ -172,16 +157,13 @@ class _QueryBlock:
         peak = fn.variable(old_peak)
         for key in fn.range(0, count):
             cell = self._cell(self.scores, key, column)
-            score, scale = cell.load(lanes), op.scale
-            if op.softcap:
-                score, scale = tanh(score * (scale / op.softcap)), op.softcap
-            score = score.times_plus(scale, scope.at({kernel.key: start + key}).value(kernel.bias))
+            score = score_of(kernel, scope.at({kernel.key: start + key}), cell.load(lanes))
             if self.is_windowed:
                 score = ((first <= key.to(I32)) & (stop > key.to(I32))).select(score, -math.inf)
             cell.store(score)
             peak.value = peak.value.at_least(score)  # A NaN is lost here, but not from the mass.
 
-        level = _finite_or_zero(peak.value)
+        level = level_of(peak.value)
         shrink = decay(old_peak - level)
         mass = fn.variable(shrink.like(0))
         for key in fn.range(0, count):
@@ -202,11 +184,9 @@ class _QueryBlock:
 
     def _finish(self) -> None:
         kernel, fn, lanes = self.kernel, self.fn, self.lanes
-        has_keys = self.scope.size(kernel.key.extent) > 0
         for _, column in self._each_vector():
             mass = (self.mass + column).load(lanes)
-            kept = {"never": has_keys, "masked": mass.ne(0), "undefined": mass > 0}[kernel.op.zero_rows]
-            self._scale_result(column, 1 / mass, kept)
+            self._scale_result(column, 1 / mass, is_kept(kernel, self.scope, mass))
         for feature in fn.range(0, self.features, lanes):
             for lane in fn.range(0, lanes):
                 self.starts[lane] = (self.result + (feature + lane) * self.width).address
@@ -217,11 +197,6 @@ class _QueryBlock:
             query = self.scope.at({kernel.row: row})
             for scope in query.vectors(kernel.feature, lanes, 0, self.padded_features // lanes):
                 scope.write(kernel.store, (line + scope.first(kernel.feature)).load(lanes))
-
-
-def _finite_or_zero(peak: Reg) -> Reg:
-    """What to subtract from scores. While they are all -inf, subtracting their peak would give NaN."""
-    return peak.eq(-math.inf).select(0, peak)
 
 
 @cache

@@ -1,0 +1,36 @@
+"""The attention kernel. It goes through the keys once with a running softmax, so scores never reach memory.
+
+The number of queries, known at run time, picks one of two ways: `blocks` for many, and `single` for the
+few that a language model has for one new token.
+"""
+
+from graphkiln.ir.condition import at_most
+from graphkiln.ir.size import ceil_div, product
+from graphkiln.planner.kernels import TiledAttention
+from graphkiln.targets.cpu.attention import single
+from graphkiln.targets.cpu.attention.blocks import QueryBlock
+from graphkiln.targets.cpu.frame import Code, Frame
+from graphkiln.targets.cpu.isa import Isa
+from graphkiln.targets.cpu.scope import Scope
+
+
+def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
+    """A unit of work is a block of queries, or a single one."""
+    root, rows = Scope(Frame(kernel, isa)), kernel.row.extent
+    vectors = ceil_div(rows, isa.lanes)
+    blocks = ceil_div(vectors, isa.widest_tile)
+    are_few = at_most(rows, isa.lanes // 2).as_size() if single.suits(kernel, isa) else 0
+    counts = (*(loop.extent for loop in kernel.batch), blocks + are_few * (rows - blocks))
+    with root.frame.flushing_subnormals():
+        for batch, first, stop in root.frame.runs(*map(root.size, counts)):
+            scope = root.at(dict(zip(kernel.batch, batch)))
+            ways = [are_few] if isinstance(are_few, int) else [False, True]
+            for unit in root.fn.range(first, stop):
+                for is_single in root.fn.switch(root.size(are_few), ways):
+                    if is_single:
+                        single.attend(kernel, scope.at({kernel.row: unit}))
+                    else:
+                        start, end = ((unit + n) * root.size(vectors) // root.size(blocks) for n in (0, 1))
+                        QueryBlock(kernel, scope, start, end - start).emit()
+    steps = product(counts[:-1]) * vectors * (kernel.key.extent + isa.lanes)
+    return Code(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))
