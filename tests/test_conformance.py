@@ -31,10 +31,6 @@ KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "It counts what a window overhangs as padding. ONNX Runtime does not, and nor do we."
     ),
-    "test_attention_4d_causal_fp16_expanded": (
-        "It expects a softmax that rounds to float16 at every step. Ours rounds once, so two of the 192 "
-        "results are two float16 steps from those expected, and nearer to the exact ones."
-    ),
 }
 
 

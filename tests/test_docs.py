@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import normal, parse
 
 import graphkiln as gk
 from graphkiln.importer import import_model
@@ -13,7 +14,6 @@ from graphkiln.planner.printer import print_plan
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import parse_source
 from graphkiln.targets.cpu.isa import ISAS
-from support import normal, parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,4 +44,6 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

@@ -101,11 +101,11 @@ def test_invalid_calls_are_refused(call, body, error, complaint):
 )
 def test_an_operator_without_an_importer_falls_back_on_its_body(monkeypatch, node):
     model = parse(f"(float[N, 3] x) => (y) {{ y = {node} }}", top=np.float32(0.2))
-    monkeypatch.delitem(registry._OPERATORS, ("", model.graph.node[0].op_type))
+    monkeypatch.delitem(registry.OPERATORS, ("", model.graph.node[0].op_type))
     assert_close(run(model, {"x": X}, "ref")[0], onnxruntime_outputs(model, {"x": X})[0])
 
 
 def test_a_fault_within_such_a_body_names_only_the_node_of_the_file(monkeypatch):
-    monkeypatch.delitem(registry._OPERATORS, ("", "GreaterOrEqual"))
+    monkeypatch.delitem(registry.OPERATORS, ("", "GreaterOrEqual"))
     with pytest.raises(gk.ModelError, match=r"^GreaterOrEqual 'y': the shapes"):
         gk.compile(parse("(float[2] a, float[3] b) => (y) { y = GreaterOrEqual(a, b) }"), target="ref")

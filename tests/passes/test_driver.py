@@ -7,7 +7,7 @@ from support.rewrites import Rewritten
 
 import graphkiln as gk
 from graphkiln.ops import Composite, MatMul
-from graphkiln.passes import LOWERING, OPTIMISATIONS
+from graphkiln.passes import OPTIMISATIONS, lowerings
 
 MODEL = parse(
     """(float[b, 4, 4] x) => (y) {
@@ -31,7 +31,9 @@ def test_the_dump_shows_each_rewrite_with_its_node_and_the_module_after_each_pas
     monkeypatch.setenv("GRAPHKILN_DUMP", "1")
     gk.compile(MODEL)
     dump = capsys.readouterr().err
-    assert re.findall("---- after (.*)", dump) == [pass_.name for pass_ in (*OPTIMISATIONS, *LOWERING)]
+    assert re.findall("---- after (.*)", dump) == [
+        pass_.name for pass_ in (*OPTIMISATIONS, *lowerings("fp32"))
+    ]
     assert re.search("^Mul .*: rewrite 1, neutral_operand$", dump, re.MULTILINE)
     assert "matmul" in dump
 

@@ -163,7 +163,17 @@ class Cast(Op):
             low, high = extremes(step)
             fits = (whole >= float(low)) & (whole < float(high + 1))
             x = np.where(fits, whole, float(low)).astype(step)
+        if self.dtype.name == "bfloat16" and not np.can_cast(x.dtype, FLOAT32):
+            x = _rounded_to_odd(x)
         return x.astype(self.dtype)
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """Some releases of ml_dtypes reach bfloat16 by way of float32. From here that rounds as if only once."""
+    nearest = x.astype(FLOAT32)
+    excess = x.astype(np.longdouble) - nearest
+    neighbour = np.nextafter(nearest, np.copysign(np.inf, excess).astype(FLOAT32))
+    return np.where((abs(excess) > 0) & (nearest.view(INT32) % 2 == 0), neighbour, nearest)
 
 
 def integer_step(dtype: DType) -> DType:

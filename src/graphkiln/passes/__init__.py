@@ -42,21 +42,19 @@ def optimize(module: Module) -> Module:
     return run_passes(module, OPTIMISATIONS)
 
 
-def lower(module: Module, precision_name: str = "fp32") -> Module:
-    """Optimise a module, and make it ready for the planner."""
-    rounding = [Pass("bfloat16", survey=precision.bfloat16_products, repeat=False)] * (
-        precision_name == "bf16"
-    )
-    lowerings = (
+def lowerings(precision_name: str) -> tuple[Pass, ...]:
+    decompositions = lowering.decompose, lowering.thin_product, lowering.thin_convolution
+    rounding = Pass("bfloat16", survey=precision.bfloat16_products, repeat=False)
+    return (
         # Afterwards, the only composites and products left are those that have a kernel.
-        Pass(
-            "decompose",
-            (lowering.decompose, lowering.thin_product, lowering.thin_convolution),
-            optional=False,
-        ),
-        *rounding,
+        Pass("decompose", decompositions, optional=False),
+        *([rounding] if precision_name == "bf16" else []),
         Pass("winograd", (winograd.choose_tile,), repeat=False),
         Pass("halves", survey=precision.half_weights(may_round=precision_name == "fp16"), repeat=False),
         Pass("split", (lowering.split_reduction,), repeat=False),
     )
-    return run_passes(module, OPTIMISATIONS + lowerings)
+
+
+def lower(module: Module, precision_name: str = "fp32") -> Module:
+    """Optimise a module, and make it ready for the planner."""
+    return run_passes(module, OPTIMISATIONS + lowerings(precision_name))

@@ -108,7 +108,7 @@ def byte_product(b: Rewriter, value: Value) -> Value | None:
 
     if isinstance(op, Conv):  # The padding stands for the zero point.
         padding = op.padding(codes.shape, weights.shape[2:])
-        if any(op.before) or not all(map(never_negative, np.subtract(codes.shape, padding.shape))):
+        if any(op.before) or not all(never_negative(x - y) for x, y in zip(codes.shape, padding.shape)):
             codes = b.pad(codes, padding.before, padding.shape, b.reshape(zero, ()))
         op = replace(op, before=(0,) * len(op.before))
     narrow = (

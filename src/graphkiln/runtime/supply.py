@@ -173,7 +173,7 @@ class Supply:
 def _is_worth_caching(files: ModelFiles, options: Options) -> bool:
     """Small models that exist only in memory are mostly made by the thousand, and never seen again."""
     is_lasting = files.data.model_path is not None or len(files.model.contents) >= LARGE
-    is_wanted = cache.capacity() > 0 and not os.environ.get("GRAPHKILN_DUMP")
+    is_wanted = cache.capacity() > 0 and not options.throwaway and not os.environ.get("GRAPHKILN_DUMP")
     return is_lasting and is_wanted and options.target == "cpu"
 
 

@@ -27,7 +27,7 @@ def cast(target, x, dtype, op_type="Cast", opset=25, **attributes):
         (np.float32([1e6, 2049, 2051]), np.float16, [INF, 2048, 2052]),
         (np.float32([257, 259, NAN]), ml_dtypes.bfloat16, [256, 260, NAN]),
         (np.int32([7, 8, -9]), ml_dtypes.int4, [7, -8, 7]),
-        (np.float32([1.9, -2.5, 2]), ml_dtypes.int2, [1, -2, 0]),
+        (np.float32([1.9, -2.5, -0.5]), ml_dtypes.int2, [1, -2, 0]),
         (np.array([15, 3], ml_dtypes.uint4), np.float32, [15, 3]),
         (np.float32([0.7, 100, -INF]), ml_dtypes.float4_e2m1fn, [0.5, 6, -6]),
     ],

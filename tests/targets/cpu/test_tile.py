@@ -5,9 +5,9 @@ import pytest
 from support import parse
 
 import graphkiln as gk
+from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.isa import ISAS
 from graphkiln.targets.cpu.jit import assembly
-from graphkiln.targets.cpu.registers import F32
 from graphkiln.targets.cpu.tile import tile
 
 MULTIPLIES = {"avx512": r"vfmadd\d+ps.*%zmm", "avx2": r"vfmadd\d+ps.*%ymm", "generic": r"\bmulps.*%xmm"}
@@ -17,7 +17,7 @@ TOO_NEW = {"avx512": "%tmm", "avx2": r"%zmm|%k\d", "generic": "%[yz]mm|fmadd"}
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_a_tile_multiplies_whole_vectors_and_keeps_its_sums_in_registers(isa):
-    text = assembly(tile(isa, F32, isa.widest_tile), isa)
+    text = assembly(tile(Dot(isa), isa.widest_tile), isa)
     assert len(re.findall(MULTIPLIES[isa.name], text)) >= isa.widest_tile * isa.tile_height(isa.widest_tile)
     assert not re.search(TOO_NEW[isa.name], text)
     assert not re.search(r"(mul|fmadd\d+)ss", text)
