@@ -1,5 +1,10 @@
 """The errors that graphkiln raises on purpose. Any other exception is a bug in graphkiln."""
 
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that a model, a feed or an option can cause."""
@@ -15,3 +20,15 @@ class UnsupportedError(Error):
 
 class InputError(Error):
     """The feeds or arguments of a call do not suit the model."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Wraps the imports of an optional dependency, so that its absence says how to install it."""
+    try:
+        yield
+    except ImportError as error:
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"graphkiln[{extra}]"])
+        raise UnsupportedError(
+            f"{purpose} needs the extra {extra!r} ({error}). Install it with: {command}"
+        ) from None

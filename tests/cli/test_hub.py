@@ -65,4 +65,4 @@ def test_a_bad_address(graphkiln, hub, name, message):
 
 def test_without_the_client(graphkiln, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "extra 'hub'" in graphkiln("params hf://owner/repo/model.onnx").err
+    assert "pip install 'graphkiln[hub]'" in graphkiln("params hf://owner/repo/model.onnx").err

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PurePosixPath
 
-from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.errors import ModelError, needs_extra
 from graphkiln.importer import Source
 from graphkiln.runtime.program import open_source
 
@@ -28,10 +28,8 @@ def _download(repository: str, revision: str | None, file: PurePosixPath) -> Pat
     """The client shows its own progress, on a terminal only."""
     if file.is_absolute() or ".." in file.parts or not str(file).isprintable():
         raise ModelError(f"{str(file)!r} is not a file inside {repository!r}")
-    try:
+    with needs_extra("hub", "a model on the Hub"):
         from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UnsupportedError("a model on the Hub needs graphkiln's extra 'hub'") from None
     try:
         return Path(hf_hub_download(repository, str(file), revision=revision))
     except Exception as error:  # The client lets through the errors of whichever HTTP library it uses.

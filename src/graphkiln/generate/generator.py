@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError, needs_extra
 from graphkiln.generate.decoder import Decoder
 from graphkiln.generate.folder import Config
 from graphkiln.generate.sampling import Sampler
@@ -29,11 +29,9 @@ class Generator:
 
     def __init__(self, folder: str | os.PathLike[str], *, threads: int | None = None) -> None:
         self._config = Config.read(Path(folder))
-        try:
+        with needs_extra("llm", "generating text"):
             from graphkiln.generate.chat import read_template
             from graphkiln.generate.text import Tokenizer
-        except ImportError as error:
-            raise UnsupportedError(f"generating text needs graphkiln's extra 'llm': {error}") from None
         self._tokenizer = Tokenizer(Path(folder))
         # Read on first use, so that a template which cannot be read does not stop plain prompts.
         self._chat_template = cache(lambda: read_template(Path(folder)))

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError, needs_extra
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, STRING, UINT8, Array, DType, TensorType, is_float
@@ -119,10 +119,8 @@ class DecodeImage(Op):
         return x.with_shape((self.height, self.width, self.channels))
 
     def evaluate(self, x: Array) -> Array:
-        try:
+        with needs_extra("images", "decoding an image"):
             from PIL import Image
-        except ImportError:
-            raise UnsupportedError("decoding needs Pillow: pip install 'graphkiln[images]'") from None
         formats = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
         try:
             with Image.open(io.BytesIO(x.tobytes()), formats=formats) as image:
