@@ -16,6 +16,13 @@ def graphkiln(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
     return lambda: list(compiled.run(feeds).values())
 
 
+def saved(model: Path, feeds: Feeds, threads: int) -> Call:
+    import graphkiln as gk
+
+    loaded = gk.load(model, threads=threads)
+    return lambda: list(loaded.run(feeds).values())
+
+
 def onnxruntime(model: Path | bytes, feeds: Feeds, threads: int) -> Call:
     import onnxruntime as ort
 

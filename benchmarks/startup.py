@@ -1,6 +1,7 @@
 """Times a new process from its start to its first answer, and finds the most memory that it held."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import graphkiln as gk
 from benchmarks.timing import check, describe_machine, milliseconds, parser, print_table
 from benchmarks.workloads import WORKLOADS
 from benchmarks.zoo import model_path
@@ -40,7 +42,8 @@ def start(engine: str, name: str, threads: int, folder: Path) -> Start:
     model, feeds, _ = WORKLOADS[name]
     for number, array in enumerate(feeds.values()):
         np.save(folder / f"{number}.npy", array)
-    command = [sys.executable, "-c", PROGRAM, engine, model_path(model), str(threads), folder, *feeds]
+    path = folder / "model.kiln" if engine == "saved" else model_path(model)
+    command = [sys.executable, "-c", PROGRAM, engine, path, str(threads), folder, *feeds]
     started = time.monotonic()
     report = subprocess.check_output(command, env=os.environ | {"GRAPHKILN_CACHE": str(folder / "cache")})
     answered, kibibytes = map(float, report.split())
@@ -50,11 +53,15 @@ def start(engine: str, name: str, threads: int, folder: Path) -> Start:
 
 def rows(name: str, threads: int, rounds: int) -> Iterator[list[str]]:
     engines = {"ONNX Runtime": "onnxruntime", "empty cache": "graphkiln", "warm cache": "graphkiln"}
+    engines["saved file"] = "saved"
     starts: dict[str, list[Start]] = {label: [] for label in engines}
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        gk.compile(model_path(WORKLOADS[name].model), threads=threads).save(folder / "model.kiln")
+        for _ in range(rounds):
             for label, engine in engines.items():
-                starts[label].append(start(engine, name, threads, Path(folder)))
+                starts[label].append(start(engine, name, threads, folder))
+            shutil.rmtree(folder / "cache")
     peer = starts["ONNX Runtime"]
     for label, samples in starts.items():
         for sample in samples:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.runtime.model import Model, compile
+from graphkiln.runtime.model import Model, compile, load
 
 if TYPE_CHECKING:
     from graphkiln.generate import Generator, Token
@@ -22,6 +22,7 @@ __all__ = [
     "Token",
     "UnsupportedError",
     "compile",
+    "load",
     "parse_onnx",
 ]
 

@@ -92,17 +92,17 @@ def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Bl
     """Store bytes that are made a piece at a time, and map them."""
     block = Block(owner, size, 0)
     with suppress(OSError), _draft(block.name, size) as file:
-        for page in _huge_pages(pieces):
+        for page in in_chunks(pieces, HUGE_PAGE):
             file.write(page)
             block = replace(block, checksum=zlib.crc32(page, block.checksum))
         _publish(file, block.name)
-        return block, _map(file)
+        return block, map_file(file)
     return None
 
 
 def read_block(block: Block) -> mmap.mmap | None:
     with suppress(OSError, ValueError), _opened(block.name) as file:
-        mapping, checksum = _map(file), 0
+        mapping, checksum = map_file(file), 0
         for start in range(0, len(mapping), HUGE_PAGE):
             checksum = zlib.crc32(memoryview(mapping)[start : start + HUGE_PAGE], checksum)
             mapping.madvise(mmap.MADV_DONTNEED, start, HUGE_PAGE)  # Only what a run reads need be resident.
@@ -111,19 +111,19 @@ def read_block(block: Block) -> mmap.mmap | None:
     return None
 
 
-def _huge_pages(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
+def in_chunks(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:
     """The same bytes, cut anew. Linux can keep a file in huge pages only if it is written in whole ones."""
-    page, filled = memoryview(bytearray(HUGE_PAGE)), 0
+    chunk, filled = memoryview(bytearray(size)), 0
     for piece in pieces:
-        while part := piece[: HUGE_PAGE - filled]:
-            page[filled : filled + len(part)] = part
-            piece, filled = piece[len(part) :], (filled + len(part)) % HUGE_PAGE
+        while part := piece[: size - filled]:
+            chunk[filled : filled + len(part)] = part
+            piece, filled = piece[len(part) :], (filled + len(part)) % size
             if not filled:
-                yield page
-    yield page[:filled]
+                yield chunk
+    yield chunk[:filled]
 
 
-def _map(file: BinaryIO) -> mmap.mmap:
+def map_file(file: BinaryIO) -> mmap.mmap:
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with suppress(OSError, AttributeError):  # Not every system has huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -5,20 +5,38 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
+import re
+import secrets
+import shutil
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from graphkiln import cache
-from graphkiln.errors import ModelError
+from graphkiln.errors import InputError, ModelError
 
 LARGE = 1 << 20
 """A file of this many bytes is mapped, and a smaller one is read."""
 SETTLED_NANOSECONDS = 2 * 10**9
 """File times are coarse. Until a file is this old, another write might leave them as they are."""
+
+SAVED_MAGIC = b"\x89KILN\r\n\0"
+
+_LFS_POINTER = rb"version https://git-lfs"
+_IMPOSTORS = {
+    _LFS_POINTER: "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|\?xml)": "a web page. Download the raw file instead",
+    rb"PK\x03\x04.*data\.pkl|\x80[\x02-\x05]": "a PyTorch checkpoint or another pickle. Export it to ONNX",
+    rb"PK\x03\x04|\x1f\x8b\x08": "an archive. Unpack it first",
+    rb'.{4}\0{4}\{"': "a safetensors file, which holds weights but no graph. Export the model to ONNX",
+    rb"GGUF": "a GGUF file. Get the model's ONNX export instead",
+    re.escape(SAVED_MAGIC): "a saved model. Open it with `gk.load`",
+}
+"""How files begin that are often taken for ONNX models."""
 
 
 class Stamp(NamedTuple):
@@ -37,12 +55,25 @@ class Stamp(NamedTuple):
 class Blob:
     """Bytes in memory."""
 
-    def __init__(self, contents: bytes | mmap.mmap) -> None:
+    def __init__(self, contents: bytes | memoryview) -> None:
         self.contents = contents
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Blob, (bytes(self.contents),)
 
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(self.contents).digest()
+
+    def part(self, start: int, stop: int) -> Blob:
+        return Blob(memoryview(self.contents)[start:stop])
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The contents, of which only the piece in hand need be in memory."""
+        for start in range(0, len(self.contents), 16 * LARGE):
+            piece = self.part(start, start + 16 * LARGE)
+            yield memoryview(piece.contents)
+            piece.release()
 
     def check_unchanged(self) -> None:
         pass
@@ -51,66 +82,107 @@ class Blob:
         """Give back the memory that reading the contents took, if they can be read again."""
 
 
+@dataclass(frozen=True, eq=False)
 class MappedFile(Blob):
     """A mapping costs no memory, and lasts when its file is deleted or replaced. Only a write changes it."""
 
-    contents: mmap.mmap
+    path: Path
+    stamp: Stamp
+    is_settled: bool
+    mapping: mmap.mmap
+    start: int
+    contents: memoryview
 
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self._path, self._stamp = path, Stamp.of(os.fstat(descriptor))
-        self._is_settled = time.time_ns() - self._stamp.changed > SETTLED_NANOSECONDS
-        super().__init__(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    @classmethod
+    def of(cls, path: Path, file: BinaryIO) -> MappedFile:
+        stamp, mapping = Stamp.of(os.fstat(file.fileno())), cache.map_file(file)
+        is_settled = time.time_ns() - stamp.changed > SETTLED_NANOSECONDS
+        return cls(path, stamp, is_settled, mapping, 0, memoryview(mapping))
 
     @cached_property
     def digest(self) -> bytes:
         """The cache remembers it by the file's stamp, so that a warm start need not read the file."""
-        name = cache.name_for("digest", str(self._path), self._stamp)
+        name = cache.name_for("digest", str(self.path), self.stamp, self.start, len(self.contents))
         digest = cache.read(name)
         if digest is None:
+            self.check_unchanged()
             digest = self._hash()
-            if self._is_settled:
+            if self.is_settled:
                 cache.write(name, digest)
         return digest
 
+    def part(self, start: int, stop: int) -> MappedFile:
+        return replace(self, start=self.start + start, contents=self.contents[start:stop])
+
     def check_unchanged(self) -> None:
+        """Only if the earlier digest is known can a file that was merely touched be told apart."""
         with suppress(OSError):
-            now, then = Stamp.of(self._path.stat()), self._stamp
-            is_touched = now != then and (now.device, now.inode) == (then.device, then.inode)
-            if is_touched and (now.size != then.size or self._hash() != self.digest):
-                raise ModelError(f"'{self._path}' has changed since it was opened. Compile it again")
+            now, then = Stamp.of(self.path.stat()), self.stamp
+            if now == then or (now.device, now.inode) != (then.device, then.inode):
+                return
+            if now.size != then.size or (
+                self._hash() != self.digest if "digest" in vars(self) else now.modified != then.modified
+            ):
+                raise ModelError(f"'{self.path}' has changed since it was opened. Open it again")
 
     def release(self) -> None:
-        self.contents.madvise(mmap.MADV_DONTNEED)
+        if self.contents:
+            lead = self.start % mmap.PAGESIZE
+            self.mapping.madvise(mmap.MADV_DONTNEED, self.start - lead, lead + len(self.contents))
 
     def _hash(self) -> bytes:
-        digest, step = hashlib.sha256(), 16 * LARGE
-        for start in range(0, len(self.contents), step):
-            digest.update(memoryview(self.contents)[start : start + step])
-            self.release()
+        digest = hashlib.sha256()
+        for piece in self.pieces():
+            digest.update(piece)
         return digest.digest()
 
 
-def _open(path: Path, description: str) -> Blob:
+def open_file(path: Path, description: str) -> Blob:
     try:
         with path.open("rb") as file:
             is_large = os.fstat(file.fileno()).st_size >= LARGE
-            return MappedFile(path, file.fileno()) if is_large else Blob(file.read())
+            return MappedFile.of(path, file) if is_large else Blob(file.read())
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise ModelError(f"cannot read {description}: {reason}") from None
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of any at this path only once all of it is on the disk."""
+    draft = path.parent / f".graphkiln-{secrets.token_hex(8)}"
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write '{path}': it is not a plain file")
+        with draft.open("xb") as file:
+            with suppress(OSError):
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
 class ExternalData:
     """The files beside a model's own, if it has one. Each is opened once, when it is first asked for."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self.model_path = model_path
-        self.opened: dict[str, Blob] = {}
+    def __init__(self, model_path: Path | None, opened: Mapping[str, Blob] = {}) -> None:
+        self.model_path, self.opened = model_path, dict(opened)
 
     def __getitem__(self, location: str) -> Blob:
         if location not in self.opened:
             path = self._locate(location)
-            self.opened[location] = _open(path, f"'{path}'")
+            if not os.path.exists(path):
+                raise ModelError(f"its external data '{path}' is missing. Copy that along with the model")
+            blob = open_file(path, f"'{path}'")
+            if re.match(_LFS_POINTER, blob.contents):
+                raise ModelError(f"'{path}' is {_IMPOSTORS[_LFS_POINTER]}")
+            self.opened[location] = blob
         return self.opened[location]
 
     def _locate(self, location: str) -> Path:
@@ -134,11 +206,16 @@ class ModelFiles:
     data: ExternalData
     description: str = "the model"
 
+    def __post_init__(self) -> None:
+        for pattern, nature in _IMPOSTORS.items():
+            if re.match(pattern, self.model.contents[:1024], re.DOTALL):
+                raise ModelError(f"{self.description} is not an ONNX model, but {nature}")
+
     @classmethod
     def open(cls, model: object) -> ModelFiles:
         if isinstance(model, str | os.PathLike):
             path = Path(model).absolute()
-            return cls(_open(path, f"'{model}'"), ExternalData(path), f"'{model}'")
+            return cls(open_file(path, f"'{model}'"), ExternalData(path), f"'{model}'")
         if not isinstance(model, bytes | bytearray | memoryview):
             from onnx import ModelProto
 
@@ -150,6 +227,10 @@ class ModelFiles:
     @property
     def blobs(self) -> list[Blob]:
         return [self.model, *self.data.opened.values()]
+
+    @property
+    def size(self) -> int:
+        return sum(len(blob.contents) for blob in self.blobs)
 
     def check_unchanged(self) -> None:
         for blob in self.blobs:

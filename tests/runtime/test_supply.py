@@ -152,7 +152,7 @@ def test_all_that_decides_the_code_is_in_the_key(save, imports, monkeypatch):
     gk.compile(path)
     monkeypatch.setattr(supply, "chosen_isa", lambda: (available_isas(), "another processor"))
     gk.compile(path)
-    monkeypatch.setattr(supply, "_release", lambda: "another release")
+    monkeypatch.setattr(supply, "release", lambda: "another release")
     gk.compile(path)
     assert imports.call_count == 5
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import secrets
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,9 @@ from graphkiln.errors import InputError
 from graphkiln.files import ModelFiles
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING, UINT64, Array, dtype_name, show
+from graphkiln.runtime import saved
 from graphkiln.runtime.feeds import check_shape, fed_inputs, layout_of, to_array
+from graphkiln.runtime.forks import new_lock
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.supply import Supply
 from graphkiln.runtime.variant import Variant
@@ -48,20 +49,29 @@ class _Route(NamedTuple):
 
 
 class Model:
-    """What `compile` returns. Any number of threads may call `run` at once."""
+    """What `compile` and `load` return. Any number of threads may call `run` at once."""
 
-    def __init__(self, files: ModelFiles, options: Options) -> None:
-        self._supply = Supply(files, options)
-        self._signature = self._supply.signature
-        self._output_names = [spec.name for spec in self._signature.outputs]
-        self._seed = secrets.randbits(64) if options.seed is None else int(options.seed) % 2**64
+    def __init__(self, files: ModelFiles, options: Options, compiled: saved.Compiled | None = None) -> None:
+        self._files, self._options = files, options
         self._runs = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._compilations = 0
         self._variants: list[Variant] = []  # The one that was needed last comes first.
         self._routes: dict[object, _Route] = {}
-        if variant := self._supply.general_variant():
-            self._adopt(variant)
+        with self._lock:
+            self._supply = Supply(files, options)
+            self._signature = compiled.signature if compiled else self._supply.signature()
+            self._output_names = [spec.name for spec in self._signature.outputs]
+            if compiled:
+                for blueprint in reversed(compiled.blueprints):
+                    self._adopt(Variant(blueprint, options.thread_count))
+            elif variant := self._supply.general_variant(self._signature.inputs):
+                self._adopt(variant)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle holds the source, so that it works on any machine. There the cache may have the code."""
+        self._files.check_unchanged()
+        return Model, (self._files, replace(self._options, progress=None))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -95,6 +105,11 @@ class Model:
         results = variant.run(arrays, sizes, [None] * len(self._output_names))
         return dict(zip(self._output_names, results))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `load`, with the model's source and the variants that it has compiled."""
+        compiled = saved.Compiled(self._signature, [variant.blueprint for variant in self._variants])
+        saved.write(path, self._files, self._options, compiled)
+
     def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
         """The variant that serves these feeds, its inputs, and the value of each of its input symbols."""
         layout = layout_of(feeds)
@@ -107,7 +122,9 @@ class Model:
             route = self._find_route(feeds, arrays, layout)
         variant, sizes, _ = route
         if variant.is_random:
-            arrays.append(np.array([self._seed, next(self._runs)], UINT64))
+            seed = self._options.seed  # One that was drawn only once would be the same in every forked child.
+            seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
+            arrays.append(np.array([seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
 
     def _find_route(self, feeds: Mapping[str, Any], arrays: Sequence[Array], layout: object) -> _Route:
@@ -197,9 +214,25 @@ def compile(
     the random operators repeatable.
     """
     options = Options(target, threads, precision, {} if dims is None else dims, seed)
+    with new_lock():
+        files = _files_of(source)
+    return Model(files, options)
+
+
+def _files_of(source: OnnxSource | Program) -> ModelFiles:
     if not isinstance(source, str | os.PathLike | bytes):
         from graphkiln.runtime.program import Program
 
         if isinstance(source, Program):
-            return Model(source._files, options)
-    return Model(ModelFiles.open(source), options)
+            return source._files
+    return ModelFiles.open(source)
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Open a file that `Model.save` wrote. It holds native code, so trust it as you would a program.
+
+    If that code is for another processor or from another release, this warns, and compiles the model again.
+    """
+    with new_lock():
+        files, options, compiled = saved.read(path, threads)
+    return Model(files, options, compiled)

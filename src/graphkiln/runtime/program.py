@@ -13,6 +13,7 @@ from graphkiln.ir.printer import print_module
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Expr, Size
 from graphkiln.ir.types import BoxType, TensorType
+from graphkiln.runtime.forks import new_lock
 
 OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -52,7 +53,8 @@ class Program:
 
 def parse_onnx(source: OnnxSource) -> Program:
     """Read a model from a path, from bytes or from a `ModelProto`."""
-    return Program(ModelFiles.open(source))
+    with new_lock():
+        return Program(ModelFiles.open(source))
 
 
 def open_source(source: OnnxSource) -> Source:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import gc
 import hashlib
-import importlib.metadata
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -55,13 +54,15 @@ class Supply:
         self._files, self._options = files, options
         self._is_cached = _is_worth_caching(files, options)
         self._identity: list[object] = []
-        """All that is fixed about this model and decides its variants."""
+        """All that is fixed about this model and decides its variants, once that has been needed."""
         self._compiler: Compiler | None = None
         self._blocks: dict[cache.Block, Array] = {}
         """Those that have been mapped for the request in hand."""
-        self.signature = self._identify() if self._is_cached else self._open_compiler().signature
 
-    def general_variant(self) -> Variant | None:
+    def signature(self) -> Signature:
+        return self._identify() if self._is_cached else self._open_compiler().signature
+
+    def general_variant(self, inputs: Sequence[TensorSpec]) -> Variant | None:
         """The one for the inputs as the model declares them, if there is such a one."""
         with self._request():
             name = self._name("general")
@@ -71,7 +72,7 @@ class Supply:
             if blueprint is not None and (variant := self._load(blueprint)):
                 return variant
             try:
-                return self._compile(name, self.signature.inputs, None)
+                return self._compile(name, inputs, None)
             except FeedsNeeded:
                 self._remember(name, NEEDS_FEEDS)
                 return None
@@ -99,25 +100,27 @@ class Supply:
         finally:
             has_compiled, self._compiler, self._blocks = self._compiler is not None, None, {}
             self._files.release()
-            if has_compiled and sum(len(blob.contents) for blob in self._files.blobs) >= 4 * LARGE:
+            if has_compiled and self._files.size >= 4 * LARGE:
                 gc.collect()  # A module is full of cycles, and holds copies of the weights.
 
     # ------------------------------------------------------------ from the cache
 
     def _identify(self) -> Signature:
         options = replace(self._options, dims=dict(self._options.dims), threads=1, seed=0, progress=None)
-        self._identity += [_release(), options, self._files.model.digest]
-        name = cache.name_for("outline", self._identity)
+        identity = [release(), _dependencies(), options, self._files.model.digest]
+        name = cache.name_for("outline", identity)
         outline: Outline | None = self._recall(name)
         if outline is None:
             outline = Outline(self._open_compiler().signature, list(self._files.data.opened))
             self._remember(name, outline)
-        self._identity += [self._files.data[location].digest for location in outline.data_locations]
+        self._identity = identity + [self._files.data[location].digest for location in outline.data_locations]
         return outline.signature
 
     def _name(self, slot: object) -> str:
         if not self._is_cached:
             return ""
+        if not self._identity:
+            self._identify()
         switches = sorted(item for item in os.environ.items() if _is_switch(item[0]))
         return cache.name_for("variant", self._identity, switches, chosen_isa(), slot)
 
@@ -138,7 +141,11 @@ class Supply:
                 if (mapping := cache.read_block(block)) is None:
                     return None
                 self._blocks[block] = np.frombuffer(mapping, UINT8)
-        return Variant(blueprint, self._blocks, self._options.thread_count)
+        return self._variant(blueprint)
+
+    def _variant(self, blueprint: Blueprint) -> Variant:
+        mapped = blueprint.with_weights(lambda w: self._blocks[w] if isinstance(w, cache.Block) else w)
+        return Variant(mapped, self._options.thread_count)
 
     # ------------------------------------------------------------ from the compiler
 
@@ -152,7 +159,7 @@ class Supply:
         blueprint = self._open_compiler().compile(specs, feeds)
         if all(isinstance(weights, cache.Block) for weights in blueprint.weights):
             self._remember(name, blueprint)
-        return Variant(blueprint, self._blocks, self._options.thread_count)
+        return self._variant(blueprint)
 
     def _house(self, weights: Weights) -> cache.Block | Array:
         """Weights that go straight to the cache are in memory once, and just as a warm start finds them."""
@@ -172,7 +179,7 @@ class Supply:
 
 def _is_worth_caching(files: ModelFiles, options: Options) -> bool:
     """Small models that exist only in memory are mostly made by the thousand, and never seen again."""
-    is_lasting = files.data.model_path is not None or len(files.model.contents) >= LARGE
+    is_lasting = files.data.model_path is not None or files.size >= LARGE
     is_wanted = cache.capacity() > 0 and not options.throwaway and not os.environ.get("GRAPHKILN_DUMP")
     return is_lasting and is_wanted and options.target == "cpu"
 
@@ -182,12 +189,18 @@ def _is_switch(variable: str) -> bool:
 
 
 @functools.cache
-def _release() -> str:
-    """A digest of our source, and of the versions of the packages that have a say in what it compiles."""
+def release() -> str:
+    """A digest of our source."""
     package = Path(cache.__file__).parent
     digest = hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
         digest.update(f"{path.relative_to(package)} {path.stat().st_size}\n".encode() + path.read_bytes())
-    for name in "llvmlite", "ml_dtypes", "numpy", "onnx":
-        digest.update(f"{name} {importlib.metadata.version(name)}\n".encode())
     return digest.hexdigest()
+
+
+@functools.cache
+def _dependencies() -> list[str]:
+    """The versions of the packages that have a say in what we compile."""
+    from importlib.metadata import version  # A saved model starts without it.
+
+    return [version(name) for name in ("llvmlite", "ml_dtypes", "numpy", "onnx")]

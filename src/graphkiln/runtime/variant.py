@@ -1,7 +1,7 @@
 """One compilation of a model, and the guards that say which calls it serves."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,12 +19,14 @@ from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.ref import Reference
 
+Home: TypeAlias = Block | tuple[int, int] | Array
+"""Weights are in the cache, between two offsets of a saved file, or right here."""
+
 
 @dataclass(frozen=True)
 class NativeCode:
     image: Image
-    weights: Block | Array
-    """They are in the cache, or else right here."""
+    weights: Home
     donated: list[int]
 
 
@@ -45,9 +47,16 @@ class Blueprint:
     is_random: bool
 
     @property
-    def weights(self) -> list[Block | Array]:
+    def weights(self) -> list[Home]:
         codes = self.code, *(code for code, _ in self.probes)
         return [code.weights for code in codes if isinstance(code, NativeCode)]
+
+    def with_weights(self, move: Callable[[Any], Home]) -> "Blueprint":
+        def moved(code: Code) -> Code:
+            return replace(code, weights=move(code.weights)) if isinstance(code, NativeCode) else code
+
+        probes = [(moved(code), expected) for code, expected in self.probes]
+        return replace(self, code=moved(self.code), probes=probes)
 
     def bind(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> dict[str, int] | None:
         """The value of each input symbol, or None if feeds of these shapes need another variant."""
@@ -69,15 +78,15 @@ class Blueprint:
 
 
 class Variant:
-    def __init__(self, blueprint: Blueprint, blocks: Mapping[Block, Array], threads: int) -> None:
+    def __init__(self, blueprint: Blueprint, threads: int) -> None:
         def load(code: Code) -> Executable:
             if isinstance(code, Module):
                 return Reference(code)
-            weights = blocks[code.weights] if isinstance(code.weights, Block) else code.weights
-            return CpuExecutable(code.image, weights, threads, code.donated)
+            assert isinstance(code.weights, np.ndarray)
+            return CpuExecutable(code.image, code.weights, threads, code.donated)
 
         self.guards, self.outputs, self.is_random = blueprint.guards, blueprint.outputs, blueprint.is_random
-        self.bind = blueprint.bind
+        self.blueprint, self.bind = blueprint, blueprint.bind
         self.executable = load(blueprint.code)
         self._probes = [(load(code), expected) for code, expected in blueprint.probes]
         self._boxed_outputs = [position for position, spec in enumerate(self.outputs) if spec.containers]

@@ -16,7 +16,7 @@ from llvmlite.binding import ffi
 
 from graphkiln import cache
 from graphkiln.targets.cpu.function import ZERO_BYTES, Function
-from graphkiln.targets.cpu.isa import Isa
+from graphkiln.targets.cpu.isa import Isa, chosen_isa
 from graphkiln.targets.cpu.memory import address_of, aligned_bytes
 from graphkiln.targets.cpu.parallel import in_parallel
 
@@ -78,6 +78,12 @@ class Library:
             name = f"graphkiln{next(_library_numbers)}"
             self._linked = builder.link(_linker(), name) if code.entries else {}
         self.addresses = [int(self._linked[name]) for name in code.entries]
+
+
+def describe_processor() -> str:
+    """Machine code runs at its best wherever this is the same."""
+    isa = chosen_isa()
+    return " ".join([llvm.get_process_triple(), isa.name, *isa.extras])
 
 
 def assembly(function: Function, isa: Isa) -> str:

@@ -1,0 +1,38 @@
+"""Makes a fork wait until no other thread is in the middle of compiling.
+
+A child has only the thread that forked. It would wait for ever for whatever another one held: a model, LLVM,
+or a module that was half imported.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+
+_registry = threading.RLock()
+_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_held: list[threading.RLock] = []
+
+
+def new_lock() -> threading.RLock:
+    """No fork happens while another thread holds it. A thread that holds one must not ask for a second."""
+    with _registry:
+        _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _before() -> None:
+    _registry.acquire()
+    for lock in list(_locks):
+        lock.acquire()
+        _held.append(lock)
+
+
+def _after() -> None:
+    while _held:
+        _held.pop().release()
+    _registry.release()
+
+
+os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after)

@@ -1,0 +1,114 @@
+"""What a saved file holds: a source part for every release, and a compiled part for just one."""
+
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.files import Blob, ExternalData, ModelFiles, open_file, replacing
+from graphkiln.ir.signature import Signature
+from graphkiln.ir.types import UINT8, Array
+from graphkiln.runtime import codec
+from graphkiln.runtime.container import Reader, Span, Writer
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.supply import release
+from graphkiln.runtime.variant import Blueprint
+from graphkiln.targets.cpu.jit import describe_processor
+from graphkiln.targets.cpu.memory import CACHE_LINE, address_of
+from graphkiln.targets.cpu.weights import join
+
+
+@dataclass(frozen=True)
+class Compiled:
+    signature: Signature
+    blueprints: list[Blueprint]
+
+
+def write(path: str | os.PathLike[str], files: ModelFiles, options: Options, compiled: Compiled) -> None:
+    files.check_unchanged()
+    writer = Writer()
+    index: dict[str, object] = {
+        "model": writer.add(files.model),
+        "data": {location: writer.add(blob) for location, blob in files.data.opened.items()},
+        "options": {
+            "target": options.target,
+            "precision": options.precision,
+            "dims": {name: int(size) for name, size in options.dims.items()},
+            "seed": None if options.seed is None else int(options.seed) % 2**64,
+        },
+    }
+    if options.target == "cpu":
+        with suppress(codec.Unwritable):
+            index["compiled"] = _add_compiled(writer, compiled)
+    with replacing(_to_path(path)) as file:
+        writer.write(file, index)
+        files.check_unchanged()
+
+
+def _add_compiled(writer: Writer, compiled: Compiled) -> dict[str, object]:
+    spans: dict[bytes, Span] = {}
+
+    def store(weights: Array) -> Span:
+        """Most variants pack their weights alike."""
+        blob = Blob(weights.data)
+        if blob.digest not in spans:
+            spans[blob.digest] = writer.add(blob)
+        return spans[blob.digest]
+
+    stored = replace(compiled, blueprints=[each.with_weights(store) for each in compiled.blueprints])
+    code = writer.add(Blob(codec.encode(stored)))
+    return {"release": release(), "processor": describe_processor(), "code": code}
+
+
+def read(path: str | os.PathLike[str], threads: int | None) -> tuple[ModelFiles, Options, Compiled | None]:
+    description, options = f"'{path}'", Options(threads=threads)
+    reader = Reader(open_file(_to_path(path), description), description, options.thread_count)
+    match reader.index:
+        case {
+            "model": model,
+            "data": dict(data),
+            "options": {"target": target, "precision": precision, "dims": dims, "seed": seed},
+        }:
+            opened = {location: reader.section(span) for location, span in data.items()}
+            files = ModelFiles(reader.section(model), ExternalData(None, opened), description)
+            options = replace(options, target=target, precision=precision, dims=dims, seed=seed)
+        case _:
+            raise reader.damage("its index does not describe a model")
+    match reader.index.get("compiled"):
+        case None:
+            return files, options, None
+        case {"release": theirs, "processor": processor, "code": code} if theirs == release():
+            if processor == describe_processor():
+                return files, options, _read_compiled(reader, code)
+            origin = f"for another processor ({processor})"
+        case _:
+            origin = "by another release of graphkiln"
+    warnings.warn(
+        f"{description} was compiled {origin}, so it is recompiled from the source that it holds. "
+        "Save it again to avoid this",
+        stacklevel=3,
+    )
+    return files, options, None
+
+
+def _read_compiled(reader: Reader, code: object) -> Compiled:
+    def fetch(span: Span) -> Array:
+        weights = np.frombuffer(reader.section(span).contents, UINT8)
+        is_aligned = address_of(weights) % CACHE_LINE == 0  # A small file is read, not mapped.
+        return weights if is_aligned else join(weights.size, [weights.data])
+
+    try:
+        stored: Compiled = codec.decode(bytes(reader.section(code).contents))
+    except ValueError:
+        raise reader.damage("its compiled part cannot be read") from None
+    return replace(stored, blueprints=[each.with_weights(fetch) for each in stored.blueprints])
+
+
+def _to_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"a saved model needs a path, not {path!r:.80}")
+    return Path(path).absolute()
