@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from graphkiln.targets.cpu.memory import address_of
 from graphkiln.targets.cpu.run import Run
 from graphkiln.targets.cpu.tape import Fixed
 from graphkiln.targets.cpu.threads import MOST_THREADS, shared_player
+
+AnyRun = TypeVar("AnyRun", bound=Run)
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,10 @@ class CpuExecutable:
         try:
             return self._idle.pop()
         except IndexError:
-            return self._new_run()
+            return self.new_run(Run)
 
-    def _new_run(self) -> Run:
-        run = Run(self._image, self._weights, self._player, self._donated)
+    def new_run(self, kind: type[AnyRun]) -> AnyRun:
+        run = kind(self._image, self._weights, self._player, self._donated)
         for register, address in zip(self._image.tape.kernels, self._library.addresses):
             run.registers[register] = address
         run.registers[Fixed.TAPE], run.registers[Fixed.THREADS] = address_of(self._words), self._threads
