@@ -3,11 +3,12 @@ import re
 import numpy as np
 import pytest
 from support import normal, parse
-from support.rewrites import Rewritten
+from support.rewrites import Rewritten, imported
 
 import graphkiln as gk
-from graphkiln.ops import Composite, MatMul
+from graphkiln.ops import Composite, Map, MatMul
 from graphkiln.passes import OPTIMISATIONS, lowerings
+from graphkiln.passes.driver import Pass, run_passes
 
 MODEL = parse(
     """(float[b, 4, 4] x) => (y) {
@@ -75,3 +76,14 @@ def test_a_replacement_answers_for_all_the_nodes_that_it_replaced():
     nodes = "m = ReduceMax(x) s = Sub(x, m) e = Exp(s) t = ReduceSum(e) y = Div(e, t)"
     (softmax,) = Rewritten(parse(f"(float[n] x) => (y) {{ {nodes} }}")).module.instructions
     assert {origin.op_type for origin in softmax.origins} == {"ReduceMax", "Sub", "Exp", "ReduceSum", "Div"}
+
+
+def test_rewrites_that_undo_each_other_come_to_an_end(monkeypatch):
+    def swap(b, value):
+        return b.add(*value.args[::-1]) if value.op == Map("add") else None
+
+    module = imported(parse("(float[2] a, float[2] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(AssertionError, match="'swapping' does not settle"):
+        run_passes(module, [Pass("swapping", (swap,))])
+    monkeypatch.delenv("GRAPHKILN_VERIFY")
+    assert len(run_passes(module, [Pass("swapping", (swap,))]).instructions) == 1

@@ -21,8 +21,10 @@ from graphkiln.passes import (
 from graphkiln.passes.driver import Pass, run_passes
 
 OPTIMISATIONS = (
+    # This moves a cast later, past broadcasts too, so it cannot share a pass with the rules that move those.
+    Pass("widen", (precision.widen_halves,), repeat=False),
     # Afterwards, a value that repeats along an axis is a Broadcast or a Constant.
-    Pass("simplify", (*simplify.RULES, *broadcasts.RULES, precision.widen_halves, integers.unsigned_codes)),
+    Pass("simplify", (*simplify.RULES, *broadcasts.RULES, integers.unsigned_codes)),
     Pass("recognise", (recognise.softmax, recognise.log_softmax, recognise.normalize, recognise.gelu)),
     # This looks for batched products, so it comes before they are folded.
     Pass("attention", (attention.fuse_attention,)),

@@ -22,6 +22,9 @@ from graphkiln.ir.printer import print_module
 from graphkiln.ir.verifier import verify
 from graphkiln.ops import Builder, Constant, Sizes, View, beneath_views
 
+MOST_SWEEPS = 20
+"""Every sweep leaves a right module, so rewrites that undo each other cost only time, and not all of it."""
+
 
 class Rewriter(Builder):
     """A builder that also knows how the values of the module being rebuilt are used."""
@@ -55,11 +58,13 @@ def run_passes(module: Module, passes: Sequence[Pass]) -> Module:
     for pass_ in passes:
         if pass_.optional and pass_.name in os.environ.get("GRAPHKILN_SKIP", "").split(","):
             continue
-        while True:
+        for _ in range(MOST_SWEEPS):
             fired = driver.fired
             module = driver.sweep(module, pass_)
             if driver.fired == fired or not pass_.repeat:
                 break
+        else:
+            assert not os.environ.get("GRAPHKILN_VERIFY"), f"the pass {pass_.name!r} does not settle"
         if driver.dumping:
             print(f"---- after {pass_.name}\n{print_module(module)}", file=sys.stderr)
         if os.environ.get("GRAPHKILN_VERIFY"):
