@@ -1,0 +1,45 @@
+"""Whether there is memory for an allocation.
+
+Linux grants almost any request, and kills the process only once the pages are written. So it is asked first.
+"""
+
+import math
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from graphkiln.errors import InputError
+
+SMALL_CHANGE = 1 << 26
+"""Asking takes longer than a small allocation does, so up to this many bytes are taken on trust."""
+
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+"""For both versions: a container's limit, and where to read how much of its use cannot be reclaimed."""
+
+
+def available_bytes(root: Path = Path("/")) -> float:
+    """The least that the machine and the container have left. It is infinite where neither says."""
+    found = [math.inf]
+    with suppress(OSError):
+        found.append(1024 * sum(_field(root / "proc/meminfo", name) for name in ("MemAvailable", "SwapFree")))
+    for limit, statistics, used in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # No limit is spelt "max".
+            folder = root / "sys/fs/cgroup"
+            found.append(int((folder / limit).read_text()) - _field(folder / statistics, used))
+    return min(found)
+
+
+def _field(path: Path, name: str) -> int:
+    return sum(map(int, re.findall(rf"(?m)^{name}:? +(\d+)", path.read_text())))
+
+
+def no_room(count: int) -> InputError:
+    return InputError(f"it takes {count:,} bytes, which is more memory than there is")
+
+
+def require_room(count: int) -> None:
+    if count > SMALL_CHANGE and count > available_bytes():
+        raise no_room(count)
