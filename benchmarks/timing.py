@@ -18,12 +18,12 @@ PAUSE = 0.15
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--threads", type=int, default=2)
-    arguments.add_argument("--rounds", type=int, default=7)
+    arguments.add_argument("--rounds", type=int, default=11)
     return arguments
 
 
-def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.3) -> dict[str, float]:
-    """The median seconds of a call. In each round every rival has a turn, whose first call is not counted."""
+def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.2) -> dict[str, float]:
+    """The typical seconds of a call. In each round every rival has a turn, whose first call is not counted."""
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, call in rivals.items():
@@ -35,7 +35,16 @@ def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, turn: floa
                 call()
                 times.append(time.perf_counter() - start)
             samples[name].append(statistics.median(times))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return dict(zip(rivals, steadied(list(samples.values()))))
+
+
+def steadied(samples: Sequence[Sequence[float]]) -> list[float]:
+    """Each rival's median over the rounds, once every round has been scaled to the machine's median pace.
+
+    A shared machine can halve its speed for seconds on end, and plain medians may then fall on either side.
+    """
+    paces = np.exp(np.log(samples).mean(axis=0))
+    return list(np.median(samples / paces, axis=1) * np.median(paces))
 
 
 def check(

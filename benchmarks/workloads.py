@@ -21,6 +21,14 @@ def pictures(model: str, count: int = 1) -> Workload:
     return noise(model, "pixel_values", count, 3, 224, 224)
 
 
+def page(height: int, width: int) -> Workload:
+    """Lines of black blobs. In noise a detector finds nothing, and all that it returns is rounding error."""
+    rows, columns = np.ogrid[:height, :width]
+    ink = (_random.random((height // 2, width // 2)) < 0.5).repeat(2, 0).repeat(2, 1)
+    picture = np.where(ink & (rows % 32 >= 18) & (columns % 10 >= 3), np.float32(-1), np.float32(1))
+    return Workload("ocr-find", {"x": np.tile(picture, (1, 3, 1, 1))})
+
+
 def text(model: str, count: int, length: int) -> Workload:
     words = _random.integers(2000, 25000, (count, length))
     return Workload(model, {"input_ids": words, "attention_mask": words * 0 + 1, "token_type_ids": words * 0})
@@ -47,7 +55,7 @@ LARGE = {
 OTHER = {
     "whisper-encoder": noise("whisper", "input_features", 1, 80, 3000),
     "wav2vec2-3s": noise("wav2vec2", "input_values", 1, 48000),
-    "ocr-find": noise("ocr-find", "x", 1, 3, 480, 640),
+    "ocr-find": page(480, 640),
     "ocr-read": noise("ocr-read", "x", 3, 3, 48, 320),
     "resnet50-x3": pictures("resnet50", 3),
     "mobilenetv2-x5": pictures("mobilenetv2", 5),
