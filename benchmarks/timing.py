@@ -23,7 +23,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.2) -> dict[str, float]:
-    """The typical seconds of a call. In each round every rival has a turn, whose first call is not counted."""
+    """The seconds of a call. In each round every rival has a turn, whose first call is not counted."""
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, call in rivals.items():

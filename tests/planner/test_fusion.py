@@ -87,6 +87,13 @@ def test_an_image_changes_its_layout_once_however_many_convolutions_follow():
     }
 
 
+def test_the_parts_of_a_concatenation_are_made_inside_it():
+    graph = """(float[n, 8, h, w] x) => (y) {
+        a = Conv(x, first)  b = Conv(x, second)  both = Concat<axis = 1>(a, b)  y = Conv(both, last) }"""
+    weights = {"first": normal(16, 8, 1, 1), "second": normal(24, 8, 1, 1), "last": normal(8, 40, 1, 1)}
+    assert kinds(planned(parse(graph, **weights))) == ["pointwise", "conv", "conv", "conv"]
+
+
 def test_equal_work_on_different_tensors_is_one_kernel():
     plan = planned(rows("p = MatMul(x, w) a = Relu(p) q = MatMul(a, v) y = Relu(q)"))
     assert len({launch.kernel for launch in launches(plan)}) == 1

@@ -10,7 +10,7 @@ from functools import cached_property
 from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
 from graphkiln.ops import Attention
 from graphkiln.ops.reductions import Combiner
-from graphkiln.planner.body import Apply, Fold, Load, Node, Store, walk
+from graphkiln.planner.body import Apply, Fold, Load, Node, Store, position, walk
 
 
 def volume(*loops: Symbol) -> Size:
@@ -182,6 +182,11 @@ class TiledAttention(Kernel):
     @property
     def kind(self) -> str:
         return "attention"
+
+    @property
+    def is_windowed(self) -> bool:
+        """Whether some queries may see only a range of the keys."""
+        return (self.first, self.stop) != (position(0), position(self.key.extent))
 
     @property
     def loops(self) -> tuple[Symbol, ...]:

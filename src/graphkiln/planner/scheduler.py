@@ -64,6 +64,7 @@ def schedule(
 ) -> list[Tensor]:
     """Add the steps of a module. Each output ends up in row-major order, in its destination if any."""
     storage.places.update(zip(module.inputs, inputs))
+    outer_stand_ins, storage.stand_ins = storage.stand_ins, {}
     for value, buffer in zip(module.outputs, destinations):
         if buffer is not None:
             storage.destinations.setdefault(value, buffer)
@@ -104,6 +105,7 @@ def schedule(
         if buffer is not None and (place is None or place.buffer is not buffer):
             storage.copy_into(value, buffer)
         outputs.append(storage.row_major(value) if buffer is None else (buffer, value.type))
+    storage.stand_ins = outer_stand_ins
     return outputs
 
 

@@ -44,6 +44,8 @@ class Storage:
         """For the parts of a concatenation, the whole and the index at which the part starts."""
         self.wholes: dict[Value, Place] = {}
         """The concatenations that some part has already been made in."""
+        self.stand_ins: dict[tuple[Value, Shape], Value] = {}
+        """Those of the module in hand."""
         self.packed: dict[object, Buffer] = {}
 
     def place_of(self, value: Value) -> Place | None:
@@ -100,9 +102,10 @@ class Storage:
 
     def stand_in(self, value: Value, strides: Shape) -> Value:
         """A copy of `value` in another layout, for a kernel that cannot read it where it is."""
-        copy = parameter("copy", value.type)
-        self.places[copy] = self.copy(value, strides)
-        return copy
+        if (value, strides) not in self.stand_ins:
+            copy = self.stand_ins[value, strides] = parameter("copy", value.type)
+            self.places[copy] = self.copy(value, strides)
+        return self.stand_ins[value, strides]
 
     def copy_into(self, value: Value, buffer: Buffer) -> None:
         if buffer.kind == "host":  # Only a host step can provide it.

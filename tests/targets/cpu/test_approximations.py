@@ -41,3 +41,10 @@ def test_the_stated_errors(isa):
             is_near = abs(actual - exact(function)) <= allowed_error(function, nearest)
         is_same = (actual == nearest) | (np.isnan(actual) & np.isnan(nearest))
         assert (is_near | is_same).all(), f"{function} is off at {SAMPLES[~(is_near | is_same)]}"
+
+
+def test_sines_and_cosines_are_within_2_ulp(isa):
+    compute = chooser(lambda b, x: {function: b.map(function, x) for function in ("sin", "cos")}, FLOAT32)
+    for function in ("sin", "cos"):
+        step = np.spacing(abs(exact(function).astype(np.float32)))
+        assert (abs(compute(function, SAMPLES) - exact(function)) <= 2 * step).all()

@@ -18,6 +18,9 @@ POINTWISE = {
     "strided": """(float[m, n] x) => (y) <int64[1] one = {1}, int64[1] end = {999}, int64[1] step = {2}>
         { y = Slice(x, one, end, one, step) }""",
     "interleaved": "(float[m, n, 1] x, float[m, n, 1] z) => (y) { y = Concat<axis = 2>(z, x) }",
+    "colours last": "(float[m, 3, n] x) => (y) { y = Transpose<perm = [0, 2, 1]>(x) }",
+    "padded pairs": """(uint8[m, 2, n] x) => (y) <int64[6] p = {0, 1, 0, 0, 2, 2}>
+        { t = Transpose<perm = [0, 2, 1]>(x) y = Pad(t, p) }""",
     "flatten": "(int64[m, n] x) => (y) <int64[1] all = {-1}> { t = Transpose(x) y = Reshape(t, all) }",
     "concat": "(float[m, n] x, float[m, 3] z) => (y) { y = Concat<axis = 1>(z, x) }",
 }
@@ -80,3 +83,10 @@ def test_long_sums_do_not_drift(isa, shape, axes):
     x = np.full(shape, 0.1, np.float32)
     (y,) = run(parse("(float[a, b, c] x) => (y) { y = ReduceSum(x, axes) }", axes=axes), {"x": x})
     assert_close(y, x.sum(tuple(axes), np.float64, keepdims=True).astype(np.float32), rtol=2e-6)
+
+
+def test_rounding_straight_to_an_integer(isa):
+    model = Checked(parse("(float[n] x) => (y) { r = Round(x) y = Cast<to = 6>(r) }"))
+    ties, beyond = np.arange(-20, 20) / 2, [2**31, -(2**31) - 300, np.inf, np.nan]
+    y = model.run({"x": np.float32([*ties, *beyond])})["y"]
+    assert y[19:26].tolist() == [0, 0, 0, 1, 2, 2, 2] and set(y[-4:]) == {-(2**31)}

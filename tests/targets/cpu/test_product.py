@@ -1,8 +1,10 @@
 """Matrix products and convolutions."""
 
+import platform
+
 import numpy as np
 import pytest
-from support import normal, parse
+from support import normal, parse, run
 from support.native import Checked
 from support.plans import kinds, planned
 
@@ -77,6 +79,24 @@ def test_a_convolution_wide_enough_for_winograd(isa, image, sizes):
     model = parse(graph, weights=normal(134, 131, 3, 3) / 35)
     assert "winograd" in kinds(planned(model))
     Checked(model, atol=1e-4).sweep(n=[0, 2], **sizes)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 56), (256, 14), (512, 7)])
+def test_winograd_keeps_within_its_stated_error(channels, side):
+    graph = f"(float[1, {channels}, {side}, {side}] x) => (y) {{ y = Conv<pads = [1, 1, 1, 1]>(x, weights) }}"
+    x, weights = normal(1, channels, side, side), normal(channels, channels, 3, 3)
+    model = parse(graph, weights=weights)
+    assert "winograd" in kinds(planned(model))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x[0], [[0], [1], [1]]), (3, 3), (1, 2))
+    exact = np.einsum("chwij,mcij->mhw", windows.astype(float), weights.astype(float), optimize=True)
+    assert np.linalg.norm(run(model, {"x": x})[0] - exact) <= 3e-6 * np.linalg.norm(exact)
+
+
+def test_subnormals_count_as_zero_in_a_product_but_not_after_it(isa):
+    model = parse("(float[m, 8] x) => (y) { y = MatMul(x, weights) }", weights=np.ones((8, 8), np.float32))
+    x = np.full((3, 8), 1e-40, np.float32)
+    assert platform.machine() != "x86_64" or not run(model, {"x": x}, threads=1)[0].any()
+    assert (x + x).view(np.int32).all()
 
 
 def test_a_convolution_whose_weights_are_fed(isa):

@@ -10,10 +10,10 @@ import math
 import numpy as np
 
 from graphkiln.ir.narrow import BFLOAT16
-from graphkiln.ir.types import BOOL, FLOAT16, DType, is_float
+from graphkiln.ir.types import BOOL, FLOAT16, INT32, DType, is_float
 from graphkiln.ops.elementwise import integer_step
-from graphkiln.targets.cpu.isa import Isa
-from graphkiln.targets.cpu.registers import BIT, F16, F32, F64, U8, U16, U32, Reg, Type
+from graphkiln.targets.cpu.isa import IS_X86, Isa
+from graphkiln.targets.cpu.registers import BIT, F16, F32, F64, I32, U8, U16, U32, Reg, Type, joined
 
 
 def stored_type(dtype: DType) -> Type:
@@ -55,12 +55,33 @@ def cast(value: Reg, dtype: DType, isa: Isa) -> Reg:
     if dtype == BOOL:
         return value.ne(0)
     if value.type.kind == "float" and not is_float(dtype):
-        step = np.iinfo(integer_step(dtype))
-        fits = (value >= float(step.min)) & (value < float(step.max + 1))
-        value = fits.select(value, float(step.min)).to(stored_type(step.dtype))
+        step = integer_step(dtype)
+        value = to_int32(value, isa) if step == INT32 else _to_integer(value, step)
     if dtype in (FLOAT16, BFLOAT16) and value.type.bits >= 32 and value.type.times(1) != F32:
         value = _round_to_odd(_as_double(value))
     return rounded(value.to(register_type(dtype)), dtype, isa)
+
+
+def _to_integer(value: Reg, dtype: DType) -> Reg:
+    limits = np.iinfo(dtype)
+    fits = (value >= float(limits.min)) & (value < float(limits.max + 1))
+    return fits.select(value, float(limits.min)).to(stored_type(dtype))
+
+
+def to_int32(value: Reg, isa: Isa, rounding: bool = False) -> Reg:
+    """x86 has one instruction for this, with the same lowest value for whatever does not fit."""
+    fn, lanes, name = value.fn, isa.lanes, "cvtps2dq" if rounding else "cvttps2dq"
+    if not IS_X86 or value.type.bits != 32 or value.lanes % lanes:
+        return _to_integer(fn.intrinsic("rint", value) if rounding else value, INT32)
+    parts, vector = (
+        (value.shuffle(range(at, at + lanes)) for at in range(0, value.lanes, lanes)),
+        I32.times(lanes),
+    )
+    if lanes == 16:
+        unmasked = fn.constant(0, vector), "i16 -1", "i32 4"
+        return joined([fn.call(f"llvm.x86.avx512.mask.{name}.512", vector, x, *unmasked) for x in parts])
+    name = f"avx.{name.replace('ps', '.ps')}.256" if lanes == 8 else f"sse2.{name}"
+    return joined([fn.call(f"llvm.x86.{name}", vector, x) for x in parts])
 
 
 def _shift_to_even(bits: Reg, places: int) -> Reg:

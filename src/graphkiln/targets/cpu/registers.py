@@ -245,6 +245,21 @@ class Reg:
         return self.fn.call(f"llvm.vector.reduce.or.{self.type.suffix}", BIT, self)
 
 
+def joined(vectors: Sequence[Reg]) -> Reg:
+    """Vectors of one length, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = (len(vectors) + 1) // 2
+    front, back = joined(vectors[:half]), joined([*vectors[half:], vectors[-1]][:half])
+    return front.shuffle(range(len(vectors) * vectors[0].lanes), back)
+
+
+def interleaved(vectors: Sequence[Reg]) -> Reg:
+    """The first lane of each vector, then the second of each, and so on."""
+    lanes = vectors[0].lanes
+    return joined(vectors).shuffle([lane + n * lanes for lane in range(lanes) for n in range(len(vectors))])
+
+
 class Pointer:
     """The address of an array, or one for each lane. Offsets count elements."""
 

@@ -26,13 +26,14 @@ from graphkiln.ir.size import (
     substitute,
     symbols_of,
 )
+from graphkiln.ir.types import FLOAT32, INT32
 from graphkiln.planner import body
 from graphkiln.planner.body import Mask, Node
 from graphkiln.targets.cpu import elements
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply, floor_quotient
 from graphkiln.targets.cpu.frame import Frame
 from graphkiln.targets.cpu.memory import CACHE_LINE
-from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg
+from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg, interleaved
 
 READ_AHEAD = 1024
 """In bytes."""
@@ -149,7 +150,8 @@ class Scope:
 
     def holds(self, mask: Mask, *more: Reg | None) -> Reg | None:
         """Where a mask and some further conditions hold. None stands for everywhere."""
-        conditions = [*map(self._not_negative, mask), *(c for c in more if c is not None)]
+        doubtful = (size for size in mask if not never_negative(size))
+        conditions = [*map(self._not_negative, doubtful), *(c for c in more if c is not None)]
         return _scalars_first(operator.and_, conditions) if conditions else None
 
     # ------------------------------------------------------------ memory
@@ -192,6 +194,15 @@ class Scope:
         else:
             pointer.store_every(step, stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
 
+    def write_interleaved(self, stores: Sequence[body.Store]) -> None:
+        """Each store writes the element after that of the one before, and together they leave no gaps."""
+        linear = self._linear(stores[0].offset)
+        assert linear is not None
+        buffer = self.frame.buffers[stores[0].slot].cast(elements.stored_type(stores[0].dtype))
+        values = interleaved([self._bits(store.value).spread(self.lanes) for store in stores])
+        mask = None if self.active is None else interleaved([self.active] * len(stores))
+        (buffer + linear[0]).store(values, mask)
+
     # ------------------------------------------------------------ nodes
 
     def value(self, node: Node) -> Reg:
@@ -212,6 +223,11 @@ class Scope:
                 return self.read(node, mask)
             case body.Checked():
                 return self._checked(node)
+            case body.Apply(function="cast", args=[body.Apply(function="round", args=[x])]) if (
+                x.dtype,
+                node.dtype,
+            ) == (FLOAT32, INT32):
+                return elements.to_int32(self.value(x), self.isa, rounding=True)
             case body.Apply(function="cast", args=[x]):
                 return elements.cast(self.value(x), node.dtype, self.isa)
             case body.Apply(function="bitcast"):

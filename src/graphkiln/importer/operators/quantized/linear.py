@@ -6,7 +6,17 @@ from graphkiln.importer.registry import operator
 from graphkiln.importer.source import dtype_of
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import ceil_div
-from graphkiln.ir.types import FLOAT32, INT32, UINT8, DType, dtype_name, extremes, is_float, is_integer
+from graphkiln.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    UINT8,
+    DType,
+    dtype_name,
+    extremes,
+    is_float,
+    is_integer,
+)
 from graphkiln.ops import Builder, constant_of
 from graphkiln.ops.quantized import Dequantize
 from graphkiln.ops.rules import expect, expect_same_dtype
@@ -28,12 +38,15 @@ def to_codes(
     b: Builder, scaled: Value, zero_point: Value | None, dtype: DType, saturate: bool = True
 ) -> Value:
     """Round values that are already divided by their scale, and only then add the zero point."""
-    if is_integer(dtype):
-        scaled = b.map("round", scaled)
-    if zero_point is not None:
+    if not is_integer(dtype):
         # Subtracting the opposite of a zero keeps the sign of -0.0.
-        scaled = b.sub(scaled, b.sub(0, b.cast(zero_point, scaled.dtype)))
-    return convert(b, b.clamp(scaled, *extremes(dtype)) if is_integer(dtype) else scaled, dtype, saturate)
+        shifted = b.sub(scaled, b.sub(0, b.cast(zero_point, scaled.dtype))) if zero_point else scaled
+        return convert(b, shifted, dtype, saturate)
+    # Limiting comes first, so that rounding and converting can be one instruction.
+    scaled = b.cast(scaled, FLOAT64) if dtype.itemsize > 2 else scaled
+    zero = b.constant(0, INT32) if zero_point is None else b.cast(zero_point, INT32)
+    low, high = (b.sub(limit, b.cast(zero, scaled.dtype)) for limit in extremes(dtype))
+    return b.cast(b.add(b.cast(b.map("round", b.clamp(scaled, low, high)), INT32), zero), dtype)
 
 
 def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from graphkiln.ir.size import Symbol, stride_of
 from graphkiln.ops.rules import integers
-from graphkiln.planner.body import Load, position
+from graphkiln.planner.body import Load
 from graphkiln.planner.kernels import TiledAttention
 from graphkiln.targets.cpu.approximations import decay
 from graphkiln.targets.cpu.arithmetic import across_lanes
@@ -68,7 +68,6 @@ class QueryBlock:
         self.lanes = lanes = scope.isa.lanes
         self.width = vectors * lanes
         self.depth, self.features = integers([kernel.depth.extent, kernel.feature.extent])
-        self.is_windowed = (kernel.first, kernel.stop) != (position(0), position(kernel.key.extent))
 
         def rows(count: int) -> Pointer:
             """Room for a matrix with a column for each query."""
@@ -158,7 +157,7 @@ class QueryBlock:
         for key in fn.range(0, count):
             cell = self._cell(self.scores, key, column)
             score = score_of(kernel, scope.at({kernel.key: start + key}), cell.load(lanes))
-            if self.is_windowed:
+            if kernel.is_windowed:
                 score = ((first <= key.to(I32)) & (stop > key.to(I32))).select(score, -math.inf)
             cell.store(score)
             peak.value = peak.value.at_least(score)  # A NaN is lost here, but not from the mass.

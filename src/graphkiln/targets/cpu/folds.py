@@ -1,0 +1,81 @@
+"""The loops of one reduction within a kernel."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+from graphkiln.ir.size import Symbol, bounds, ceil_div
+from graphkiln.ir.types import FLOAT32
+from graphkiln.ops.reductions import identity_of
+from graphkiln.planner.body import Fold, walk
+from graphkiln.planner.kernels import Nest, volume
+from graphkiln.targets.cpu.arithmetic import across_lanes, apply
+from graphkiln.targets.cpu.elements import register_type
+from graphkiln.targets.cpu.frame import Frame
+from graphkiln.targets.cpu.isa import Isa
+from graphkiln.targets.cpu.registers import F64, Int, Reg
+from graphkiln.targets.cpu.scope import Scope
+
+CHAINS = 4
+"""A fold keeps up to this many vectors, so that one step need not wait for the last."""
+
+SUM_BLOCK = 64
+"""A float32 lane sums this many terms at most before they move to a double, so long sums do not drift."""
+
+UNROLLED_NODES = 64
+
+
+def weighing(frame: Frame, kernel: Nest) -> AbstractContextManager[None]:
+    """A sum of products treats subnormal numbers as any other product does."""
+    has_weights = any(len(set(fold.factors)) == 2 and fold.dtype == FLOAT32 for fold in kernel.folds)
+    return frame.flushing_subnormals() if has_weights else nullcontext()
+
+
+def wide_vectors(scope: Scope, loop: Symbol, lanes: int, first: Int, stop: Int) -> Iterator[Scope]:
+    """Only a short body gets several chains. Masks would be much of its work, and a second copy is cheap."""
+    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
+
+
+def fold_lanes(loop: Symbol, *folds: Fold, isa: Isa) -> int:
+    """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
+    chains = CHAINS if len(walk(*folds)) < UNROLLED_NODES // 2 else 1
+    while (
+        chains > 1 and isinstance(loop.extent, int) and -loop.extent % (chains * isa.lanes) > loop.extent // 7
+    ):
+        chains //= 2
+    return chains * isa.lanes
+
+
+def emit_fold(scope: Scope, fold: Fold) -> Reg:
+    """Vectors run along the fold's last loop, unless they already run across rows."""
+    fn, type_, rows = scope.fn, register_type(fold.dtype), scope.lanes
+    steps = bounds(volume(*fold.loops))[1]
+    identity = identity_of(fold.combine, fold.dtype)
+    if rows > 1 and isinstance(volume(*fold.loops), int) and steps * len(walk(fold.value)) <= UNROLLED_NODES:
+        result = fn.constant(identity, type_)
+        for step in scope.nest(fold.loops, unroll=True):
+            result = combined(step, fold, result)
+        return result
+
+    *outer, last = fold.loops
+    lanes = 1 if rows > 1 else fold_lanes(last, fold, isa=scope.isa)
+    may_drift = fold.combine == "add" and fold.dtype == FLOAT32 and steps > SUM_BLOCK
+    total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
+    for line in scope.nest(outer):
+        vectors = line.size(ceil_div(last.extent, lanes))
+        block = SUM_BLOCK if may_drift else vectors
+        for start in fn.range(0, vectors, block):
+            partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
+            for step in wide_vectors(line, last, lanes, start, (start + block).at_most(vectors)):
+                result = combined(step, fold, partial.value)
+                if lanes > 1 and step.active is not None:
+                    result = step.active.select(result, partial.value)
+                partial.value = result
+            part = across_lanes(fold.combine, partial.value) if lanes > 1 else partial.value
+            total.value = apply(fold.combine, total.value, part.to(total.element))
+    return total.value.to(type_)
+
+
+def combined(scope: Scope, fold: Fold, so_far: Reg) -> Reg:
+    if fold.factors:
+        return apply("fma", *map(scope.value, fold.factors), so_far)
+    return apply(fold.combine, so_far, scope.value(fold.value))
