@@ -4,7 +4,7 @@ PYTHON ?= python3
 SEEDS ?= 0:3000
 BIN := .venv/bin
 
-.PHONY: demo test differential bench lint format clean
+.PHONY: demo test differential bench clients lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -15,6 +15,9 @@ test: .venv/has-dev
 bench: .venv/has-bench .venv/has-export
 	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
 	$(BIN)/python -m benchmarks.models
+
+clients: .venv/has-clients
+	$(BIN)/python -m benchmarks.clients
 
 differential: .venv/has-dev
 	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py

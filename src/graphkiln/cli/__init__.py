@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli import cache, compile, generate, onnx, params, perf, read, run, verify
+from graphkiln.cli import cache, compile, exec, generate, onnx, params, perf, read, run, verify
 from graphkiln.cli.flags import join_sizes, spread_groups
 from graphkiln.cli.terminal import note, say
 from graphkiln.errors import Error
@@ -20,6 +20,7 @@ _RUNNING = run.run, generate.generate, perf.perf, verify.verify
 _INSPECTING = params.params, read.read, compile.compile, cache.cache, onnx.onnx
 for _command in _RUNNING + _INSPECTING:
     app.command()(spread_groups(_command))
+app.command(context_settings=exec.SETTINGS)(exec.exec)
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,8 +38,9 @@ def _graphkiln(
 
 def main(words: Sequence[str] | None = None) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    words = list(sys.argv[1:] if words is None else words)
     try:
-        app(join_sizes(sys.argv[1:] if words is None else words), prog_name="graphkiln")
+        app(words if words[:1] == ["exec"] else join_sizes(words), prog_name="graphkiln")
     except (Error, OSError, MemoryError) as error:
         note(f"graphkiln: {str(error) or 'out of memory'}")
         sys.exit(TROUBLE)

@@ -1,0 +1,75 @@
+"""graphkiln with the Python API of ONNX Runtime: `import graphkiln.compat.onnxruntime as ort`."""
+
+from graphkiln.compat.onnxruntime.descriptions import ModelMetadata, NodeArg
+from graphkiln.compat.onnxruntime.imports import find_subpackage as __getattr__  # noqa: F401
+from graphkiln.compat.onnxruntime.imports import install
+from graphkiln.compat.onnxruntime.options import (
+    CPU,
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    OrtAllocatorType,
+    OrtMemType,
+    RunOptions,
+    SessionOptions,
+    ignore,
+)
+from graphkiln.compat.onnxruntime.session import InferenceSession, set_seed
+from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "create_and_register_allocator",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_build_info",
+    "get_device",
+    "get_version_string",
+    "install",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
+]
+
+__version__ = "1.32.0"
+"""The release whose API this follows. Clients choose what to call by it."""
+
+disable_telemetry_events = enable_telemetry_events = preload_dlls = ignore
+set_default_logger_severity = set_default_logger_verbosity = set_global_thread_pool_sizes = ignore
+create_and_register_allocator = OrtArenaCfg = OrtMemoryInfo = ignore
+
+
+def get_available_providers() -> list[str]:
+    return [CPU]
+
+
+get_all_providers = get_available_providers
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def get_build_info() -> str:
+    return f"graphkiln, standing in for ONNX Runtime {__version__}"

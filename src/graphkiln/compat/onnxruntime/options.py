@@ -1,0 +1,147 @@
+"""Options and providers. What only tunes ONNX Runtime is ignored; what we cannot honour is refused."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NoReturn
+
+from graphkiln.compat.onnxruntime import errors
+
+CPU = "CPUExecutionProvider"
+
+REFUSED_ENTRIES = {
+    "ep.context_enable": "0",
+    "session.compile_only": "0",
+    "session.disable_cpu_ep_fallback": "0",
+    "session.gqa_value_layout": "BNSH",
+    "session.load_model_format": "ONNX",
+}
+"""The configuration entries that do more than tune, each with the only value that we can serve."""
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class OrtAllocatorType(IntEnum):
+    ORT_DEVICE_ALLOCATOR = 0
+    ORT_ARENA_ALLOCATOR = 1
+
+
+class OrtMemType(IntEnum):
+    CPU = -1
+    DEFAULT = 0
+
+
+def ignore(*arguments: object, **keywords: object) -> None:
+    """Accepted, and without effect."""
+
+
+def _refused(what: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: object, **keywords: object) -> NoReturn:
+        raise errors.NotImplemented(f"graphkiln does not support {what}, which would change the results")
+
+    return refuse
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise RuntimeError(f"there is no configuration entry {key!r}")
+    return entries[key]
+
+
+@dataclass(slots=True, eq=False)
+class SessionOptions:
+    intra_op_num_threads: int = 0
+    optimized_model_filepath: str = ""
+    # The other attributes have no effect.
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+
+    _entries: dict[str, str] = field(default_factory=dict)
+    _providers: list[str] = field(default_factory=list)
+    _sizes_by_name: dict[str, int] = field(default_factory=dict)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+
+    add_initializer = _refused("initializers from outside the model")
+    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    register_custom_ops_library = _refused("libraries of custom operators")
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        if REFUSED_ENTRIES.get(key, value) != value:
+            raise errors.NotImplemented(f"graphkiln supports {key!r} only as {REFUSED_ENTRIES[key]!r}")
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._sizes_by_name[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._sizes_by_denotation[denotation.lower()] = size
+
+    def add_provider(self, name: str, options: object = None) -> None:
+        self._providers.append(name)
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+
+@dataclass(slots=True, eq=False)
+class RunOptions:
+    terminate: bool = False
+    # The other attributes have no effect.
+    only_execute_path_to_fetches: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
+    _entries: dict[str, str] = field(default_factory=dict)
+
+    add_active_adapter = _refused("LoRA adapters")
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+
+def check_providers(providers: Iterable[Any] | None) -> None:
+    """Each is a name, or a pair of a name and its options. The CPU is used only if the caller allows it."""
+    listed = [providers] if isinstance(providers, str) else providers or [CPU]
+    names = [provider if isinstance(provider, str) else provider[0] for provider in listed]
+    if CPU not in names:
+        raise errors.NotImplemented(f"graphkiln cannot serve the providers {names}. List {CPU!r} among them")
+    if names[0] != CPU:
+        warnings.warn(f"graphkiln cannot serve {names[0]!r}, and falls back to {CPU!r}", stacklevel=3)

@@ -1,0 +1,242 @@
+"""`InferenceSession`, on top of `Model`."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphkiln.compat.onnxruntime import errors
+from graphkiln.compat.onnxruntime.descriptions import ModelMetadata, NodeArg, key_types, merged
+from graphkiln.compat.onnxruntime.options import (
+    CPU,
+    DATA_FOLDER,
+    RunOptions,
+    SessionOptions,
+    check_providers,
+    ignore,
+)
+from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue
+from graphkiln.errors import Error, ModelError
+from graphkiln.files import ExternalData, ModelFiles, replacing
+from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.types import Array
+from graphkiln.runtime.model import Model
+from graphkiln.runtime.options import Options
+
+if TYPE_CHECKING:
+    from graphkiln.importer import Source
+
+_seed: int | None = None
+
+
+def set_seed(seed: int) -> None:
+    """For the random operators of the sessions that are made from now on."""
+    global _seed
+    _seed = seed
+
+
+class InferenceSession:
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        **tuning: object,
+    ) -> None:
+        # These five are private in ONNX Runtime too, but its clients read them.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._sess_options = options = sess_options or SessionOptions()
+        self._providers = [CPU]
+        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
+
+        check_providers(providers or options._providers)
+        self._files = _with_fixed_sizes(_open(path_or_bytes, options), options)
+        # Clients often ask for as many threads as the host has cores, whatever their container's quota.
+        threads = options.intra_op_num_threads
+        threads = min(threads, Options().thread_count) if threads > 1 else threads
+        self._compile_options = Options(threads=threads if threads > 0 else None, seed=_seed)
+        try:
+            self._compiled = Model(self._files, self._compile_options)
+        except Error as error:
+            _parse(self._files)
+            raise errors.translated(error) from None
+        self._signature, self._inferred = self._compiled._signature, self._compiled.outputs
+        self._scalars = [spec.name for spec in self._signature.inputs if spec.shape == ()]
+        if options.optimized_model_filepath:
+            _save(self._files, Path(options.optimized_model_filepath))
+
+    # ------------------------------------------------------------ running
+
+    def run(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        return self._run(output_names, input_feed, run_options, None)
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self._run(output_names, input_dict_ort_values, run_options, None)))
+
+    def run_async(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        def work(feeds: Mapping[str, Any]) -> None:
+            try:
+                results, problem = self._run(output_names, feeds, run_options, None), ""
+            except Exception as error:  # The caller waits for the callback, and can hear in no other way.
+                results, problem = [], str(error) or repr(error)
+            callback(results, user_data, problem)
+
+        threading.Thread(target=work, args=[dict(input_feed)]).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if not iobinding._buffers:
+            raise errors.InvalidArgument("no output is bound")
+        into = {name: buffer for name, buffer in iobinding._buffers.items() if buffer is not None}
+        iobinding._results = self._run(list(iobinding._buffers), iobinding._feeds, run_options, into)
+
+    def _run(
+        self,
+        names: Iterable[str] | None,
+        given: Mapping[str, Any],
+        options: RunOptions | None,
+        into: Mapping[str, Array] | None,
+    ) -> list[Any]:
+        if options is not None and options.terminate:
+            raise errors.Fail("the run was not started, since its options say to terminate")
+        feeds = {
+            name: x._contents if type(x) is OrtValue else x for name, x in given.items() if x is not None
+        }
+        wanted = names if names is None or isinstance(names, str) else list(names)
+        try:
+            has_ranked_scalar = any(np.ndim(feeds.get(name, 0)) for name in self._scalars)
+            model = self._with_open_scalars if has_ranked_scalar else self._compiled
+            results = model.run(feeds, wanted or None, into)
+        except Error as error:
+            raise errors.translated(error) from None
+        return [results[name] for name in wanted] if wanted else list(results.values())
+
+    @cached_property
+    def _with_open_scalars(self) -> Model:
+        """ONNX Runtime checks no shape for an input that is declared a scalar, and clients count on it."""
+        source = _parse(self._files)
+        for info in source.proto.graph.input:
+            if info.name in self._scalars and info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        return Model(source.serialized(), self._compile_options)
+
+    # ------------------------------------------------------------ descriptions
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._describe(self._signature.inputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._describe(self._signature.defaulted)
+
+    def get_outputs(self) -> list[NodeArg]:
+        symbols = {size for spec in self._signature.inputs for size in spec.shape or ()}
+        return self._describe(
+            [merged(*pair, symbols) for pair in zip(self._signature.outputs, self._inferred)]
+        )
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._details[0]
+
+    def _describe(self, specs: Sequence[TensorSpec]) -> list[NodeArg]:
+        return [NodeArg.of(spec, self._details[1] if "map" in spec.containers else {}) for spec in specs]
+
+    @cached_property
+    def _details(self) -> tuple[ModelMetadata, dict[str, str]]:
+        """They are read on demand, since a model that comes from the cache is never parsed."""
+        proto = _parse(self._files).proto
+        return ModelMetadata.of(proto), key_types(proto.graph)
+
+    # ------------------------------------------------------------ settings
+
+    disable_fallback = enable_fallback = set_ep_dynamic_options = ignore
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return self._providers
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return self._provider_options
+
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: object = None) -> None:
+        check_providers(providers)
+
+    def end_profiling(self) -> str:
+        """The name of the profile's file, which is empty if there is none."""
+        if self._sess_options.enable_profiling:
+            warnings.warn("no profile was written; `graphkiln perf` makes one", stacklevel=2)
+        return ""
+
+
+def _open(model: object, options: SessionOptions) -> ModelFiles:
+    try:
+        files = ModelFiles.open(model)
+    except ModelError as error:
+        is_missing = isinstance(model, str | os.PathLike) and not os.path.exists(model)
+        raise (errors.NoSuchFile if is_missing else errors.InvalidProtobuf)(*error.args) from None
+    if files.model.contents[4:8] == b"ORTM":
+        raise errors.NotImplemented(f"{files.description} is in the .ort format; graphkiln reads only ONNX")
+    if files.data.model_path is None and DATA_FOLDER in options._entries:
+        return ModelFiles(files.model, ExternalData(Path(options._entries[DATA_FOLDER], "model").absolute()))
+    return files
+
+
+def _parse(files: ModelFiles) -> Source:
+    from graphkiln.importer import Source
+
+    try:
+        return Source.parse(files)
+    except ModelError as error:
+        raise errors.InvalidProtobuf(*error.args) from None
+
+
+def _with_fixed_sizes(files: ModelFiles, options: SessionOptions) -> ModelFiles:
+    by_name, by_denotation = options._sizes_by_name, options._sizes_by_denotation
+    if not by_name and not by_denotation:
+        return files
+    source = _parse(files)
+    for info in (*source.proto.graph.input, *source.proto.graph.output):
+        for dim in info.type.tensor_type.shape.dim:
+            size = by_name.get(dim.dim_param, by_denotation.get(dim.denotation.lower()))
+            if size is not None and not dim.HasField("dim_value"):
+                dim.dim_value = size
+    return source.serialized()
+
+
+def _save(files: ModelFiles, path: Path) -> None:
+    """Clients load this file in place of the original, so the original will do."""
+    home = files.data.model_path
+    leaves_data = files.data.opened and home and path.absolute().parent != home.parent
+    if path.suffix == ".ort" or leaves_data:
+        raise errors.NotImplemented(f"'{path}' must be an ONNX file, and beside the model's external data")
+    with replacing(path) as file:
+        file.writelines(files.model.pieces())
