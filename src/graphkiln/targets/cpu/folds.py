@@ -8,6 +8,7 @@ from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.reductions import identity_of
 from graphkiln.planner.body import Fold, walk
 from graphkiln.planner.kernels import Nest, volume
+from graphkiln.planner.loops import leading_load
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply
 from graphkiln.targets.cpu.elements import register_type
 from graphkiln.targets.cpu.frame import Frame
@@ -22,6 +23,7 @@ SUM_BLOCK = 64
 """A float32 lane sums this many terms at most before they move to a double, so long sums do not drift."""
 
 UNROLLED_NODES = 64
+LONG_ROW = 4096
 
 
 def weighing(frame: Frame, kernel: Nest) -> AbstractContextManager[None]:
@@ -66,6 +68,8 @@ def emit_fold(scope: Scope, fold: Fold) -> Reg:
         for start in fn.range(0, vectors, block):
             partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
             for step in wide_vectors(line, last, lanes, start, (start + block).at_most(vectors)):
+                if lanes > 1 and steps > LONG_ROW and (load := leading_load(fold)) and not load.picks:
+                    step.read_ahead(load)
                 result = combined(step, fold, partial.value)
                 if lanes > 1 and step.active is not None:
                     result = step.active.select(result, partial.value)

@@ -35,7 +35,7 @@ from graphkiln.targets.cpu.frame import Frame
 from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg, interleaved
 
-READ_AHEAD = 1024
+READ_AHEAD = 2048
 """In bytes."""
 
 LONGEST_STEP = 8
@@ -178,9 +178,14 @@ class Scope:
         wanted = self.holds((), inside, self.active)
         if step > 1 or (step and wanted is not None and wanted.lanes > 1):
             # The processor's own prefetcher may not follow masked loads. On Zen that halves the speed.
-            for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
-                (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
+            self.read_ahead(access)
         return pointer.load_every(step, self.lanes, wanted)
+
+    def read_ahead(self, access: body.Load | body.Store) -> None:
+        """Prefetch what an access that runs along memory will come to soon."""
+        pointer, step = self.pointer(access)
+        for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
+            (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
 
     def write(self, store: body.Store, value: Reg | None = None) -> None:
         """Where an index is out of range, nothing is written."""
