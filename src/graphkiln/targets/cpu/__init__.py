@@ -12,6 +12,7 @@
 | compiler, assembler, weights               | from a module to an image and a block of weights    |
 | image, tape                                | a compiled module as plain data                     |
 | executable, run, threads                   | running an image                                    |
+| timeline, ceilings                         | what each thread did, and what the machine could do |
 """
 
 from graphkiln.targets.cpu.executable import CpuExecutable, StepTime
