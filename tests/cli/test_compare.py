@@ -31,3 +31,17 @@ def test_narrow_floats_get_more_room_and_integers_none():
 
 def test_the_largest_error_passes_over_what_is_not_finite():
     assert largest_error(np.float32([INF, NAN, 1.5, 2]), np.float32([INF, NAN, 1, 2])) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "agrees"),
+    [
+        ([100, 1, 0, 0], [100, 0, 0, 0], True),
+        ([100, 1, 1, 1], [100, 0, 0, 0], False),
+        ([INF, NAN, 0], [INF, NAN, 0], True),
+        ([NAN, 1], [1, 1], False),
+        ([], [], True),
+    ],
+)
+def test_the_rms_error_is_relative_to_the_largest_magnitude(actual, expected, agrees):
+    assert (Tolerance(rms=0.006).mismatch(np.float32(actual), np.float32(expected)) is None) == agrees

@@ -1,9 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 from support import normal
 
-LAYERS = """(int64[4] ids, float[2, 2] square) => (z, d) {
+LAYERS = """(int64[N] ids, float[2, 2] square) => (z, d) {
     [embed] x = Gather(table, ids)
     [project] p = MatMul(x, w)
     [activate] y = Relu(p)
@@ -17,7 +18,7 @@ def layers(save):
 
 
 def test_the_report_for_programs(graphkiln, layers):
-    status, out, _ = graphkiln("perf model.onnx -n 7 --json --threads 1")
+    status, out, _ = graphkiln("perf model.onnx --batch 4 -n 7 --json --threads 1")
     report = json.loads(out)
     assert (status, report["iterations"]) == (0, 7)
     assert list(report["ms"]) == ["fastest", "median", "p90", "p95", "p99"]
@@ -38,7 +39,23 @@ def test_the_report_for_programs(graphkiln, layers):
 
 
 def test_the_report_for_people(graphkiln, layers):
-    lines = graphkiln("perf model.onnx -n 3").out.splitlines()
+    lines = graphkiln("perf model.onnx -n 3 --batch 99").out.splitlines()
     assert lines[0].split() == ["ms", "share", "rate", "kind", "detail", "nodes"]
     assert any("GFLOP/s  matmul" in line and "MatMul project, Relu activate" in line for line in lines)
+    assert any("GB/s  reduce" in line for line in lines)
     assert lines[-2].startswith("3 runs") and "median" in lines[-1]
+
+
+def test_the_work_in_a_loop_covers_all_its_trips(graphkiln, save):
+    body = "g (int64 i, bool c, float[4, 16] v) => (c, u) { u = MatMul(v, w) }"
+    graph = f"(float[4, 16] x) => (y) {{ y = Loop(n, yes, x) <body = {body}> }}"
+    save(graph, n=np.array(100), yes=np.True_, w=np.eye(16, dtype=np.float32))
+    kinds = {kind["kind"]: kind for kind in json.loads(graphkiln("perf model.onnx -n 1 --json").out)["kinds"]}
+    assert kinds["matmul"]["gflop_per_s"] * kinds["matmul"]["ms"] * 1e6 == pytest.approx(
+        100 * 2 * 4 * 16 * 16
+    )
+
+
+def test_time_gives_only_the_whole_runs(graphkiln, layers, target):
+    count, times = graphkiln(f"time model.onnx -n 3 --{target}").out.splitlines()
+    assert count.startswith("3 runs") and times.split()[::3] == ["fastest", "median", "p90", "p95", "p99"]

@@ -1,23 +1,24 @@
 """The `graphkiln` command. Each subcommand is one function, in the file of its name."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from graphkiln.cli import cache, compile, exec, generate, onnx, params, perf, read, run, verify
+from graphkiln.cli import cache, compile, exec, generate, onnx, op, params, perf, read, run, time, verify
 from graphkiln.cli.flags import join_sizes, spread_groups
-from graphkiln.cli.terminal import note, say
+from graphkiln.cli.terminal import note, printable, say
 from graphkiln.errors import Error
 
 TROUBLE = 2
 """The exit status for a bad model, input or flag. 1 is for a mismatch that `verify` finds."""
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_RUNNING = run.run, generate.generate, perf.perf, verify.verify
-_INSPECTING = params.params, read.read, compile.compile, cache.cache, onnx.onnx
+_RUNNING = run.run, generate.generate, time.time, perf.perf, verify.verify
+_INSPECTING = params.params, read.read, compile.compile, cache.cache, onnx.onnx, op.op
 for _command in _RUNNING + _INSPECTING:
     app.command()(spread_groups(_command))
 app.command(context_settings=exec.SETTINGS)(exec.exec)
@@ -39,6 +40,7 @@ def _graphkiln(
 def main(words: Sequence[str] | None = None) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     words = list(sys.argv[1:] if words is None else words)
+    warnings.formatwarning = lambda message, *_, **__: f"graphkiln: {printable(message)}\n"
     try:
         app(words if words[:1] == ["exec"] else join_sizes(words), prog_name="graphkiln")
     except (Error, OSError, MemoryError) as error:

@@ -8,15 +8,35 @@ import numpy as np
 
 from graphkiln.cli.containers import as_feed
 from graphkiln.cli.files import read_inputs
-from graphkiln.cli.flags import Inputs
+from graphkiln.cli.flags import Build, Inputs, Sizes
+from graphkiln.cli.hub import is_saved, open_model, open_saved
 from graphkiln.cli.samples import make_up
-from graphkiln.cli.sizes import find_input, with_shapes
+from graphkiln.cli.sizes import find_input, sized_inputs, with_shapes
 from graphkiln.cli.terminal import note, printable, progress
+from graphkiln.errors import InputError
 from graphkiln.importer import Source
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.options import Options
+
+
+def prepare_call(name: str, inputs: Inputs, sizes: Sizes, build: Build) -> tuple[Model, dict[str, Any]]:
+    source, options = open_build(name, build)
+    feeds = gather_feeds(source, sized_inputs(source, sizes), inputs)
+    return load(name, threads=build.threads) if is_saved(name) else compile_model(
+        source, options, feeds
+    ), feeds
+
+
+def open_build(name: str, build: Build) -> tuple[Source, Options]:
+    """A model, and how to compile it."""
+    options = Options(build.target, build.threads, build.precision)
+    if not is_saved(name):
+        return open_model(name), options
+    if options != Options(threads=build.threads):
+        raise InputError(f"'{name}' keeps the target and precision that it was saved with")
+    return open_saved(name, build.threads)
 
 
 def gather_feeds(source: Source, specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, Any]:

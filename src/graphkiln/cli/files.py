@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.errors import InputError, ModelError
-from graphkiln.files import ExternalData
+from graphkiln.files import ExternalData, replacing
 from graphkiln.importer import Source
 from graphkiln.ir.types import FLOAT32, INT8, STRING, Array, is_float
 
@@ -60,9 +60,22 @@ def _tensors(path: Path, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
             raise InputError(f"'{path}' must be a .npy, .npz or .pb file")
 
 
+def check_destination(path: Path | None, suffix: str) -> None:
+    """Before any long work. Asking for a suffix also keeps a slip of the hand from overwriting the model."""
+    if path is not None and path.suffix != suffix:
+        raise InputError(f"'{path}' must end in {suffix}")
+    if path is not None and not path.parent.is_dir():
+        raise InputError(f"cannot write '{path}': there is no such folder")
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """Write an .npz file. `np.savez` will not do, as it takes some names for its own arguments."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             with archive.open(_key(name) + ".npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, _storable(array), allow_pickle=False)

@@ -8,15 +8,27 @@ from typing import Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
+from graphkiln.errors import InputError
+
 ModelName: TypeAlias = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.", show_default=False)
+    str, Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://OWNER/REPO/FILE.", show_default=False)
 ]
 Threads: TypeAlias = Annotated[
     int | None, Option(min=1, metavar="N", help="How many threads to use.", show_default="every usable core")
 ]
-Ref: TypeAlias = Annotated[
-    bool, Option("--ref/--cpu", help="The target: the NumPy reference, or native code.")
+Iterations: TypeAlias = Annotated[
+    int | None,
+    Option("--iterations", "-n", min=1, metavar="N", help="How many runs.", show_default="a second's worth"),
 ]
+
+
+def _switch(name: str, text: str) -> Any:
+    return Option(name, help=text, rich_help_panel="Compilation")
+
+
+def needless(*names: str) -> Any:
+    """Flags with which migraphx-driver asks for what is always so here."""
+    return Option(*names, hidden=True)
 
 
 def _repeated(metavar: str, text: str, panel: str) -> Any:
@@ -50,6 +62,41 @@ class Sizes:
     input_dim: Annotated[
         list[str] | None, _repeated("@NAME N...", "The whole shape of an input.", "Sizes")
     ] = None
+    onnx: Annotated[bool, needless("--onnx")] = False
+
+
+@dataclass(frozen=True)
+class Precision:
+    bf16: Annotated[bool, _switch("--bf16", "Round both sides of products to bfloat16.")] = False
+    fp16: Annotated[bool, _switch("--fp16", "Store the weights of products as float16.")] = False
+
+    @property
+    def precision(self) -> str:
+        return self.chosen("bf16", "fp16") or "fp32"
+
+    def chosen(self, *rivals: str) -> str | None:
+        """The one of these switches that is on."""
+        on = [name for name in rivals if getattr(self, name)]
+        if on[1:]:
+            raise InputError(
+                " and ".join(f"--{name.replace('_', '-')}" for name in on) + " exclude each other"
+            )
+        return on[0] if on else None
+
+
+@dataclass(frozen=True)
+class Build(Precision):
+    cpu: Annotated[bool, _switch("--cpu", "Compile to native code, which is the default.")] = False
+    ref: Annotated[bool, _switch("--ref", "Use the slow NumPy reference.")] = False
+    gpu: Annotated[bool, Option("--gpu", hidden=True)] = False
+    threads: Threads = None
+    tuning: Annotated[bool, needless("--enable-offload-copy", "--exhaustive-tune", "--disable-fast-math")] = (
+        False
+    )
+
+    @property
+    def target(self) -> str:
+        return self.chosen("cpu", "ref", "gpu") or "cpu"
 
 
 def spread_groups(command: Callable[..., None]) -> Callable[..., None]:

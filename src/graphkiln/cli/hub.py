@@ -1,14 +1,35 @@
-"""Opens a model by its name on the command line: a path, or a file on the Hugging Face Hub."""
+"""Opens a model by its name on the command line: a path, a saved model, or a file on the Hugging Face Hub."""
 
 import re
+import warnings
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from graphkiln.cli.sizes import fix_sizes
 from graphkiln.errors import ModelError, needs_extra
-from graphkiln.importer import Source
-from graphkiln.runtime.program import open_source
+from graphkiln.importer import Source, read_signature
+from graphkiln.runtime import saved
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import open_source, parse_source
+
+
+def is_saved(name: str) -> bool:
+    """A saved model holds native code, so only its name can ask for one, and none comes from the Hub."""
+    return name.lower().endswith(".kiln") and not name.startswith("hf://")
+
+
+def open_saved(name: str, threads: int | None) -> tuple[Source, Options]:
+    """The source that a saved model holds, with the sizes that were fixed in it."""
+    with warnings.catch_warnings(action="ignore"):  # It does not matter here what its code was compiled for.
+        files, options, _ = saved.read(name, threads)
+    source = parse_source(files)
+    fix_sizes(source, read_signature(source.proto.graph, options.dims).inputs)
+    return source, replace(options, dims={})
 
 
 def open_model(name: str) -> Source:
+    if is_saved(name):
+        return open_saved(name, None)[0]
     if not name.startswith("hf://"):
         return open_source(name)
     address = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", name)

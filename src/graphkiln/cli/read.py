@@ -1,16 +1,20 @@
 """`graphkiln read`"""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from graphkiln import passes
 from graphkiln.cli.calls import gather_feeds
+from graphkiln.cli.files import write_text
 from graphkiln.cli.flags import Inputs, ModelName, Sizes
 from graphkiln.cli.hub import open_model
+from graphkiln.cli.report.graphviz import render_graphs
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.importer import Imported, Source, import_model, read_signature
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.printer import print_module
@@ -21,15 +25,38 @@ def read(
     model: ModelName,
     inputs: Inputs,
     sizes: Sizes,
-    optimize: Annotated[bool, typer.Option("--optimize", help="Print it as the passes leave it.")] = False,
+    optimize: Annotated[
+        bool, typer.Option("--optimize", "-O", help="Print it as the passes leave it.")
+    ] = False,
+    graphviz: Annotated[
+        bool, typer.Option("--graphviz/--text", "-g", help="Draw it before and after the passes, or list it.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
+    ] = None,
+    netron: Annotated[bool, typer.Option("--netron", hidden=True)] = False,
 ) -> None:
     """Print the program that a model is imported as, and what it assumes of the inputs."""
+    if netron:
+        raise UnsupportedError(
+            "Netron opens the ONNX file itself. --graphviz draws what the compiler makes of it"
+        )
+    if output is not None and output.suffix.lower() in (".onnx", ".kiln", ".mxr"):
+        raise InputError(f"'{output}' would hold only text. `graphkiln compile -o FILE.kiln` saves a model")
     source = open_model(model)
     fix_sizes(source, sized_inputs(source, sizes))
     imported = _import(source, inputs)
-    for guard in imported.facts.guards:
-        say(f"assume {printable(guard.condition)}")
-    say(print_module(passes.optimize(imported.module) if optimize else imported.module))
+    if graphviz:
+        before = {} if optimize else {"as imported": imported.module}
+        text = render_graphs(before | {"after the passes": passes.optimize(imported.module)})
+    else:
+        listing = print_module(passes.optimize(imported.module) if optimize else imported.module)
+        guards = (f"assume {guard.condition}" for guard in imported.facts.guards)
+        text = "\n".join(map(printable, [*guards, *listing.split("\n")]))
+    if output is None:
+        say(text)
+    else:
+        write_text(output, text + "\n")
 
 
 def _import(source: Source, inputs: Inputs) -> Imported:

@@ -7,11 +7,10 @@ from typing import Annotated, Any
 import onnx
 import typer
 
-from graphkiln.cli.calls import compile_model, gather_feeds
+from graphkiln.cli.calls import compile_model, gather_feeds, open_build
 from graphkiln.cli.compare import Tolerance, largest_error
 from graphkiln.cli.containers import NOTHING, as_tensors
-from graphkiln.cli.flags import Inputs, ModelName, Sizes, Threads
-from graphkiln.cli.hub import open_model
+from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
 from graphkiln.cli.sizes import sized_inputs
 from graphkiln.cli.terminal import note, printable, say, table
 from graphkiln.importer import Source
@@ -21,13 +20,15 @@ from graphkiln.ir.types import Array
 from graphkiln.runtime.options import Options
 
 MISMATCH = 1
+ROUNDED_RMS = 5e-3
+"""Rounding leaves a few elements far off, so a lower precision is judged by all of them together."""
 
 
 def verify(
     model: ModelName,
     inputs: Inputs,
     sizes: Sizes,
-    threads: Threads = None,
+    build: Build,
     rtol: Annotated[
         float | None,
         typer.Option(
@@ -40,12 +41,23 @@ def verify(
             min=0, metavar="X", help="The absolute tolerance.", show_default="rtol times the median magnitude"
         ),
     ] = None,
+    rms_tol: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="X",
+            help="Judge a tensor by its root-mean-square error, over its largest magnitude.",
+            show_default="5e-3 with --bf16 or --fp16",
+        ),
+    ] = None,
+    _: Annotated[bool, needless("--bisect", "--per-instruction", "-i")] = False,
 ) -> None:
     """Compare native code with the NumPy reference, and name the first node at which they differ."""
-    source = open_model(model)
-    feeds = gather_feeds(source, sized_inputs(source, sizes), inputs)
-    options, tolerance = Options(threads=threads, seed=0), Tolerance(rtol, atol)
-    results = _run_both(source, options, feeds)
+    source, options = open_build(model, build)
+    options, feeds = replace(options, seed=0), gather_feeds(source, sized_inputs(source, sizes), inputs)
+    if options.precision != "fp32" and (rtol, atol, rms_tol) == (None, None, None):
+        rms_tol = ROUNDED_RMS
+    results, tolerance = _run_both(source, options, feeds), Tolerance(rtol, atol, rms_tol)
     mismatches = _mismatches(results, tolerance)
     rows = (
         (name, f"{largest_error(*pair):.2g}", mismatches.get(name, "agrees"))
