@@ -9,6 +9,7 @@ from graphkiln.runtime.model import Model, compile, load
 
 if TYPE_CHECKING:
     from graphkiln.generate import Generator, Token
+    from graphkiln.quantizer import quantize
     from graphkiln.runtime.program import Program, parse_onnx
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "compile",
     "load",
     "parse_onnx",
+    "quantize",
 ]
 
 _ON_DEMAND = {
@@ -31,6 +33,7 @@ _ON_DEMAND = {
     "Token": "graphkiln.generate",
     "Program": "graphkiln.runtime.program",
     "parse_onnx": "graphkiln.runtime.program",
+    "quantize": "graphkiln.quantizer",
 }
 """These bring in `onnx` and the importer, which a model from the cache does without."""
 

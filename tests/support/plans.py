@@ -7,8 +7,8 @@ from graphkiln.targets.cpu.isa import ISAS
 from support.rewrites import imported
 
 
-def planned(model, donations=None):
-    return make_plan(lower(imported(model)), ISAS[0], donations)
+def planned(model, donations=None, precision="fp32"):
+    return make_plan(lower(imported(model), precision), ISAS[0], donations)
 
 
 def launches(plan):

@@ -56,6 +56,13 @@ class Source:
         for tensor in _external_tensors(self.proto):
             self._data_file(tensor)
 
+    def embed_data(self) -> None:
+        """Copy all external data into the proto."""
+        for tensor in _external_tensors(self.proto):
+            tensor.raw_data = self._map(tensor).tobytes()
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+
     def array(self, tensor: onnx.TensorProto) -> Array:
         """The contents of a tensor. External data is mapped, not read."""
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)

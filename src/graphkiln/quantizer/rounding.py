@@ -1,0 +1,72 @@
+"""The arithmetic of the quantiser: scales, and the codes that stand for floats."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.ir.types import FLOAT32, INT8, UINT8, Array
+
+BLOCK = 32
+LEAST_SCALE = 2.0**-60
+"""Keeps quotients finite, and the product of two scales above zero."""
+
+
+class Range(NamedTuple):
+    """How uint8 codes stand for an activation: as `(code - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def reaching(cls, below: float, above: float) -> "Range":
+        scale = max(float(below + above) / 255, LEAST_SCALE) if below + above else 1.0
+        return cls(scale, round(below / scale))
+
+
+def to_int8(weights: Array, axis: int, least_scales: Array | float = 0.0) -> tuple[Array, Array]:
+    """Symmetric codes, and a scale for each position along the axis, shaped to broadcast against them."""
+    others = tuple(other for other in range(weights.ndim) if other != axis)
+    scales = np.maximum(abs(weights).max(others) / 127, np.maximum(least_scales, LEAST_SCALE))
+    scales = np.expand_dims(scales, others).astype(FLOAT32)
+    return np.rint(weights / scales).astype(INT8), scales
+
+
+def filters_to_int8(filters: Array, least_scales: Array | float) -> tuple[Array, Array]:
+    """As `to_int8` for [outputs, inputs, *window], but the errors within each window cancel out.
+
+    Neighbouring pixels are alike, so the sum of those errors counts for more than their sizes. The weights
+    that were nearest to a tie are rounded the other way.
+    """
+    codes, scales = to_int8(filters, 0, least_scales)
+    if np.prod(filters.shape[2:]) == 1:
+        return codes, scales
+    errors = (filters / scales - codes).reshape(*filters.shape[:2], -1)
+    missing = np.rint(errors.sum(2, keepdims=True))
+    ranks = (-errors * missing).argsort(2).argsort(2)
+    steps = np.sign(missing) * (ranks < abs(missing))
+    return (codes + steps.reshape(codes.shape)).clip(-127, 127).astype(INT8), scales
+
+
+def to_int4(rows: Array) -> tuple[Array, Array]:
+    """Codes as MatMulNBits packs them, [rows, blocks, bytes], and a scale for each block.
+
+    Codes run from -8 to 7, so a scale takes the sign that puts the block's extreme on the longer side.
+    Each of a few codes is tried for that extreme, and the one that leaves the least squared error wins.
+    """
+    blocks = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)]).reshape(len(rows), -1, BLOCK)
+    extremes = np.take_along_axis(blocks, abs(blocks).argmax(-1, keepdims=True), -1)
+    units = blocks / np.where(extremes == 0, 1, extremes)
+
+    def codes_for(reach: Array | float) -> Array:
+        return np.asarray(np.rint(units * reach).clip(-8, 7))
+
+    reaches = np.array([-8, -7, -7.5, -8.5, -9], FLOAT32)
+    explained = [np.vecdot(units, codes) ** 2 / _squares(codes) for codes in map(codes_for, reaches)]
+    codes = codes_for(reaches[np.argmax(explained, 0), None])
+    scales = np.vecdot(units, codes) / _squares(codes) * extremes[..., 0]
+    nibbles = (codes + 8).astype(UINT8)
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales
+
+
+def _squares(codes: Array) -> Array:
+    return np.asarray(np.maximum(np.vecdot(codes, codes), 1))

@@ -1,0 +1,71 @@
+"""Helps to judge quantised models."""
+
+import numpy as np
+import onnx
+
+from graphkiln.planner.kernels import Product
+from support import normal, parse, run
+from support.plans import launches, planned
+
+
+def residual_network():
+    """It has channels of very different loudness, as trained networks do."""
+    graph = """(float[N, 3, H, W] x) => (float[N, 10] y) {
+        [stem] a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)
+        b = Relu(a)
+        c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+        [inner] d = Conv<pads = [1, 1, 1, 1]>(c, w2)
+        [sum] e = Add(d, c)
+        [rectifier] f = Relu(e)
+        [last] g = Conv(f, w3)
+        h = GlobalAveragePool(g)
+        i = Flatten(h)
+        [head] y = Gemm<transB = 1>(i, w4, b4)
+    }"""
+    loudness = np.geomspace(1, 30, 16, dtype=np.float32).reshape(16, 1, 1)
+    return parse(
+        graph,
+        w1=normal(16, 3, 3, 3) * loudness[:, None],
+        b1=normal(16),
+        w2=normal(16, 16, 3, 3) * loudness[:, None] / loudness / 12,
+        w3=normal(24, 16, 1, 1) / loudness,
+        w4=normal(10, 24),
+        b4=normal(10),
+    )
+
+
+def images(count, seed=0):
+    return [{"x": normal(2, 3, 8, 8, seed=seed + number)} for number in range(count)]
+
+
+def relative_error(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    return np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected.astype(float))
+
+
+def loss(quantized, original, feeds):
+    """The largest error of an output, on our reference target and on ONNX Runtime as users run it."""
+    import onnxruntime
+
+    onnx.checker.check_model(quantized, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, its sums saturate.
+    theirs = onnxruntime.InferenceSession(quantized.SerializeToString(), options).run(None, feeds)
+    expected = run(original, feeds, "ref")
+    return max(map(relative_error, [*run(quantized, feeds, "ref"), *theirs], 2 * expected))
+
+
+def products(model, precision="fp32"):
+    kernels = (launch.kernel for launch in launches(planned(model, precision=precision)))
+    return [kernel for kernel in kernels if isinstance(kernel, Product)]
+
+
+def operand_types(model, precision="fp32"):
+    """The type in which each product kernel reads its activations."""
+    return [kernel.left.dtype.name for kernel in products(model, precision)]
+
+
+def stored_types(model, precision="fp32"):
+    """The type that each kernel writes."""
+    return [launch.kernel.store.dtype.name for launch in launches(planned(model, precision=precision))]
