@@ -3,8 +3,9 @@
 PYTHON ?= python3
 SEEDS ?= 0:3000
 BIN := .venv/bin
+KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test differential bench clients lint format clean
+.PHONY: demo test differential guarded bench clients lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -21,6 +22,10 @@ clients: .venv/has-clients
 
 differential: .venv/has-dev
 	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py
+
+guarded: .venv/has-dev
+	GRAPHKILN_GUARD=end $(BIN)/pytest --numprocesses auto --dist worksteal $(KERNEL_TESTS)
+	GRAPHKILN_GUARD=start $(BIN)/pytest --numprocesses auto --dist worksteal $(KERNEL_TESTS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

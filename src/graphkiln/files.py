@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ LARGE = 1 << 20
 """A file of this many bytes is mapped, and a smaller one is read."""
 SETTLED_NANOSECONDS = 2 * 10**9
 """File times are coarse. Until a file is this old, another write might leave them as they are."""
+SWEEP_SECONDS = 0.02
 
 SAVED_MAGIC = b"\x89KILN\r\n\0"
 
@@ -177,7 +179,7 @@ class ExternalData:
     def __getitem__(self, location: str) -> Blob:
         if location not in self.opened:
             path = self._locate(location)
-            if not os.path.exists(path):
+            if not os.path.isfile(path):
                 raise ModelError(f"its external data '{path}' is missing. Copy that along with the model")
             blob = open_file(path, f"'{path}'")
             if re.match(_LFS_POINTER, blob.contents):
@@ -239,3 +241,20 @@ class ModelFiles:
     def release(self) -> None:
         for blob in self.blobs:
             blob.release()
+
+    @contextmanager
+    def releasing(self) -> Iterator[None]:
+        """Release them all the while, so that a weight that is copied is not in memory twice."""
+        is_done = threading.Event()
+
+        def sweep() -> None:
+            while not is_done.wait(SWEEP_SECONDS):
+                self.release()
+
+        if self.size >= 64 * LARGE:
+            with suppress(RuntimeError):  # The system may refuse a thread.
+                threading.Thread(target=sweep, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_done.set()

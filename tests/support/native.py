@@ -1,8 +1,6 @@
 """Holds generated code to the reference target, in memory that shows every stray access."""
 
-import ctypes
 import itertools
-import mmap
 
 import numpy as np
 
@@ -12,23 +10,9 @@ from graphkiln.ir.types import INT32, TensorType
 from graphkiln.ops import Builder
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.compiler import compile_module
+from graphkiln.targets.cpu.guarded import fenced
 from graphkiln.targets.cpu.weights import join
 from support import assert_close, assert_native, normal
-
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-def fenced(array, at_end, writable=False):
-    """A copy whose first or last byte touches a protected page, so that one step further is a fault."""
-    page = mmap.PAGESIZE
-    room = array.nbytes + -array.nbytes % page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, page + at_end * (room - array.nbytes))
-    copy[...] = array
-    assert _mprotect(memory.ctypes.data, memory.size, 0) == 0
-    assert _mprotect(memory.ctypes.data + page, room, mmap.PROT_READ | writable * mmap.PROT_WRITE) == 0
-    return copy
 
 
 def poisoned(like):

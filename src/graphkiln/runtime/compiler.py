@@ -23,14 +23,15 @@ class Compiler:
     def __init__(
         self, files: ModelFiles, options: Options, house: Callable[[Weights], Block | Array]
     ) -> None:
-        self._options, self._house = options, house
+        self._files, self._options, self._house = files, options, house
         self._source = parse_source(files)
         self._source.open_data()
         self.signature = read_signature(self._source.proto.graph, options.dims)
 
     def compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Blueprint:
         """For these inputs in general, or for calls like the one with these feeds. It can be called once."""
-        imported = import_model(self._source, specs, feeds)
+        with self._files.releasing():
+            imported = import_model(self._source, specs, feeds)
         del self._source
         outputs = inferred_outputs(self.signature.outputs, imported)
         donations = {
@@ -51,8 +52,10 @@ class Compiler:
         options = self._options
         if options.target == "ref":
             return module
+        with self._files.releasing():
+            module = lower(module, options.precision)
         image, weights = compile_module(
-            lower(module, options.precision), donations, self._house, options.thread_count, options.progress
+            module, donations, self._house, options.thread_count, options.progress
         )
         return NativeCode(image, weights, list(donations))
 

@@ -22,6 +22,7 @@ from graphkiln.ir.types import (
     is_integer,
     show,
 )
+from graphkiln.room import require_room
 
 
 def layout_of(feeds: Mapping[str, Any]) -> object:
@@ -56,7 +57,10 @@ def to_array(spec: TensorSpec, feed: Any) -> Array:
     if type(feed) is not np.ndarray or feed.dtype != spec.dtype or spec.dtype == STRING:
         feed = _convert(spec.name, feed, spec.dtype)
     flags = feed.flags
-    array: Array = feed if flags.c_contiguous and flags.aligned else feed.copy()
+    if not (flags.c_contiguous and flags.aligned):
+        require_room(feed.nbytes)
+        feed = feed.copy()
+    array: Array = feed
     return array
 
 
@@ -108,6 +112,7 @@ def _convert(name: str, feed: Any, dtype: DType) -> Array:
         array = np.asarray(feed, STRING if dtype == STRING else None)
     except (ValueError, TypeError) as error:
         raise InputError(f"the input {name!r} is not an array: {error}") from None
+    require_room(array.size * dtype.itemsize)
     if dtype == STRING and all(isinstance(item, str) for item in array.flat):
         return array
     # Python's numbers have no element type of their own, so `[1, 2]` will do for floats.

@@ -99,16 +99,20 @@ class Model:
         A sequence is a list of arrays and an empty optional is None, among feeds and outputs alike.
         `outputs` names those to return. `into` gives arrays that some of them are written to.
         """
-        variant, arrays, sizes = self._prepare(feeds)
-        if outputs is not None or into is not None:
-            return self._run_selected(variant, arrays, sizes, outputs, {} if into is None else into)
-        results = variant.run(arrays, sizes, [None] * len(self._output_names))
+        try:
+            variant, arrays, sizes = self._prepare(feeds)
+            if outputs is not None or into is not None:
+                return self._run_selected(variant, arrays, sizes, outputs, {} if into is None else into)
+            results = variant.run(arrays, sizes, [None] * len(self._output_names))
+        except MemoryError as error:
+            raise InputError(f"this call needs more memory than there is. {error}") from None
         return dict(zip(self._output_names, results))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `load`, with the model's source and the variants that it has compiled."""
         compiled = saved.Compiled(self._signature, [variant.blueprint for variant in self._variants])
-        saved.write(path, self._files, self._options, compiled)
+        with new_lock():
+            saved.write(path, self._files, self._options, compiled)
 
     def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
         """The variant that serves these feeds, its inputs, and the value of each of its input symbols."""

@@ -1,9 +1,10 @@
+import signal
 import threading
 from functools import partial
 
 import pytest
 
-from graphkiln.targets.cpu.parallel import in_parallel
+from graphkiln.targets.cpu.parallel import in_parallel, stop_if_abandoned
 
 
 @pytest.mark.parametrize("threads", [1, 3, 20])
@@ -25,6 +26,23 @@ def test_an_interruption_starts_no_more_jobs():
     with pytest.raises(KeyboardInterrupt):
         in_parallel([interrupted, partial(started.append, 1)], 1)
     assert not started
+
+
+def test_ctrl_c_waits_for_no_job_and_reaches_those_within_one():
+    resume, stopped = threading.Event(), threading.Event()
+
+    def long_job():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert resume.wait(60)
+        with pytest.raises(RuntimeError, match="nobody is waiting"):
+            stop_if_abandoned()
+        stopped.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        in_parallel([partial(in_parallel, [long_job], 1)], 1)
+    resume.set()
+    assert stopped.wait(60)
+    assert in_parallel([stop_if_abandoned], 1) == [None]
 
 
 def test_the_caller_does_all_if_no_thread_can_be_had(monkeypatch):

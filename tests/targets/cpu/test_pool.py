@@ -1,41 +1,16 @@
-"""Threads, callers and processes."""
+"""Threads, and callers who share them. tests/test_serving.py has what takes a process of its own."""
 
-import multiprocessing
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
-import numpy as np
 import pytest
 from support import normal, parse
-from support.native import made_up_feeds
+from support.serving import EVERY_KERNEL, bits
 
 import graphkiln as gk
-
-EVERY_KERNEL = parse(
-    """(float[n, 8, w] x) => (total, columns, attended, running, largest, order, counted) {
-        mapped = Conv<pads = [1, 1]>(x, filters)
-        rows = Transpose<perm = [0, 2, 1]>(mapped)
-        projected = MatMul(rows, weights)
-        normalized = LayerNormalization(projected, gain)
-        scores = MatMul(normalized, mapped)
-        shares = Softmax(scores)
-        attended = MatMul(shares, rows)
-        total = ReduceSum(attended)
-        columns = ReduceSum(attended, leading)
-        running = CumSum(attended, one)
-        largest, order = TopK(attended, few)
-        counted = ScatterElements<axis = 2, reduction = "add">(running, order, largest)
-    }""",
-    filters=normal(24, 8, 3) / 5,
-    weights=normal(24, 24),
-    gain=normal(24),
-    leading=[0, 1],
-    one=1,
-    few=[3],
-)
-
-
-def bits(model, n, w):
-    return [array.tobytes() for array in model.run(made_up_feeds(model, n=n, w=w)).values()]
+from graphkiln.targets.cpu import compiler, player
 
 
 @pytest.fixture(scope="module")
@@ -53,21 +28,30 @@ def test_any_number_of_threads_gives_the_same_bits(model, threads):
 def test_callers_at_once_get_what_each_would_alone(model):
     calls = [(1, 3), (5, 131), (2, 300), (9, 40)]
     alone = [bits(model, *sizes) for sizes in calls]
-    with ThreadPoolExecutor(4) as callers:
+    with ThreadPoolExecutor(8) as callers:
         assert list(callers.map(lambda sizes: bits(model, *sizes), calls * 15)) == alone * 15
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_runs_and_compiles_without_the_threads_of_its_parent(model):
-    expected = bits(model, 5, 131)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_launch_in_instalments_gives_the_same_bits(model, threads, monkeypatch):
+    monkeypatch.setattr(player, "INSTALMENT_WORK", 7001)
+    monkeypatch.setattr(player, "SLICE_NANOSECONDS", 0)
+    monkeypatch.setattr(compiler, "_player_code", cache(compiler._player_code.__wrapped__))
+    assert bits(gk.compile(EVERY_KERNEL, threads=threads), 37, 131) == bits(model, 37, 131)
 
-    def child():
-        assert bits(model, 5, 131) == expected
-        fresh = gk.compile(parse("(float[n] x) => (y) { y = Neg(x) }"), threads=3)
-        assert (fresh.run({"x": np.ones(1 << 20, np.float32)})["y"] == -1).all()
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(300)
-    assert process.exitcode == 0
-    assert bits(model, 5, 131) == expected
+def test_models_share_their_threads_even_if_they_are_made_at_once(model):
+    def serve(size):
+        gk.compile(parse(f"(float[{size}] x) => (y) {{ y = Neg(x) }}"), threads=2).run({"x": normal(size)})
+
+    bits(model, 5, 131)
+    before = native_threads()
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(serve, [100_000] * 12))
+    assert len(native_threads() - before) == 0
+
+
+def native_threads():
+    """Those that stay. One of Python's takes a moment to go after it has been joined."""
+    time.sleep(0.2)
+    return set(os.listdir("/proc/self/task"))

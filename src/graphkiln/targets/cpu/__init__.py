@@ -11,7 +11,7 @@
 | player, pool                               | the code that plays a tape, and shares out its work |
 | compiler, assembler, weights               | from a module to an image and a block of weights    |
 | image, tape                                | a compiled module as plain data                     |
-| executable, run, threads                   | running an image                                    |
+| executable, run, threads, guarded          | running an image, also between guard pages          |
 | timeline, ceilings                         | what each thread did, and what the machine could do |
 """
 

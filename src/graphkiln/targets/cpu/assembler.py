@@ -140,7 +140,8 @@ class _Assembler:
         """Each buffer starts where the highest of those beneath it ends. Returns where the arena ends."""
         ends: dict[Buffer, int] = {}
         for buffer, beneath in self._plan.arena.items():
-            start = self._combine(Verb.MAX, *([ends[other] for other in beneath] or [Fixed.ARENA]))
+            floors = [ends[other] for other in beneath] or [Fixed.ARENA]
+            start = self._combine(Verb.MAX, Fixed.ARENA, *floors)  # A guarded run needs a register for each.
             lines = ceil_div(maximum(buffer.bytes, 0), CACHE_LINE)
             self.addresses[buffer] = start
             ends[buffer] = self._combine(Verb.ADD, start, self._size(lines * CACHE_LINE))

@@ -37,7 +37,7 @@ def compile_module(
     functions = [code.function for code in codes.values()]
     jobs = partial(translate, functions, isa, threads, progress), partial(house, weights)
     machine_code, home = in_parallel(jobs, threads)
-    return Image(plan, tape, machine_code, _player_code(), weights.offsets), home
+    return Image(plan, tape, machine_code, _player_code(), weights.offsets, weights.extents), home
 
 
 def _detach(plan: Plan) -> None:

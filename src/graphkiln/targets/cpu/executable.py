@@ -1,5 +1,6 @@
 """An image that has been loaded into this process."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,6 +12,7 @@ from graphkiln.ir.printer import describe
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.planner.plan import HostStep, Launch
+from graphkiln.targets.cpu.guarded import GuardedRun
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.jit import Library
 from graphkiln.targets.cpu.memory import address_of
@@ -43,32 +45,29 @@ class CpuExecutable:
         self._image, self._weights, self._donated = image, weights, donated
         self._library, self._words = Library(image.kernels), np.array(image.tape.words, INT64)
         self._player, self._threads = shared_player(image.player), min(threads, MOST_THREADS)
-        self._runs: list[Run] = []
         self._idle: list[Run] = []
-
-    @property
-    def arena_bytes(self) -> int:
-        return max((run.arena_bytes for run in self._runs), default=0)
+        self.arena_bytes = 0
 
     def run(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
         run = self._take()
-        try:
-            return run.call(inputs, sizes, into)
-        finally:
-            self._idle.append(run)
+        results = run.call(inputs, sizes, into)
+        self._idle.append(run)  # One that was stopped midway is dropped, whatever state it is in.
+        if run.arena_bytes > self.arena_bytes:
+            self.arena_bytes = run.arena_bytes
+        return results
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[StepTime]:
         """Run once, and say how long each step took."""
         run, timers = self._take(), self._image.tape.timers
-        try:
-            for register in timers.values():
-                run.registers[register] = 0
-            run.call(inputs, sizes, [None] * len(self.plan.outputs))
-            return [_step_time(run, step, run.registers[register] / 1e9) for step, register in timers.items()]
-        finally:
-            self._idle.append(run)
+        for register in timers.values():
+            run.registers[register] = 0
+        run.call(inputs, sizes, [None] * len(self.plan.outputs))
+        times = [_step_time(run, step, run.registers[register] / 1e9) for step, register in timers.items()]
+        self._idle.append(run)
+        self.arena_bytes = max(self.arena_bytes, run.arena_bytes)
+        return times
 
     def _take(self) -> Run:
         """A run that no other caller has."""
@@ -77,14 +76,13 @@ class CpuExecutable:
         try:
             return self._idle.pop()
         except IndexError:
-            return self.new_run(Run)
+            return self.new_run(GuardedRun if os.environ.get("GRAPHKILN_GUARD") else Run)
 
     def new_run(self, kind: type[AnyRun]) -> AnyRun:
         run = kind(self._image, self._weights, self._player, self._donated)
         for register, address in zip(self._image.tape.kernels, self._library.addresses):
             run.registers[register] = address
         run.registers[Fixed.TAPE], run.registers[Fixed.THREADS] = address_of(self._words), self._threads
-        self._runs.append(run)
         return run
 
 

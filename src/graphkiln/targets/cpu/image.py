@@ -17,3 +17,5 @@ class Image:
     player: MachineCode
     offsets: dict[Buffer, int]
     """Where each constant and packed buffer lies among the weights."""
+    extents: dict[Buffer, tuple[int, int]]
+    """Where its bytes start and stop. With a negative stride, they start before its first element."""

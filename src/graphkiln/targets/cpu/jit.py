@@ -28,7 +28,8 @@ _zeros = aligned_bytes(ZERO_BYTES)
 _zeros.fill(0)
 
 # A child that was forked in the middle of a compilation would find LLVM locked for ever.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+for _held in ffi.lib._lock._lock, _lock:
+    os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
 
 
 @dataclass(frozen=True)

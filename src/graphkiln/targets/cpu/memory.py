@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphkiln.errors import InputError
 from graphkiln.ir.types import UINT8, Array, DType
+from graphkiln.room import no_room, require_room
 
 CACHE_LINE = 64
 
@@ -27,8 +27,7 @@ def allocate(shape: Sequence[int], dtype: DType) -> Array:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
-        needed = math.prod(shape) * dtype.itemsize
-        raise InputError(f"this call needs {needed:,} bytes, which is more memory than there is") from None
+        raise no_room(math.prod(shape) * dtype.itemsize) from None
 
 
 def aligned_bytes(count: int) -> Array:
@@ -38,6 +37,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def copy_from(address: int, shape: Sequence[int], dtype: DType) -> Array:
+    require_room(math.prod(shape) * dtype.itemsize)
     array = allocate(shape, dtype)
     ctypes.memmove(address_of(array), address, array.nbytes)
     return array

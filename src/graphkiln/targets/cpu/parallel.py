@@ -8,35 +8,54 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import Context, ContextVar
 from typing import Any
+
+_errors: ContextVar[list[BaseException]] = ContextVar("errors")
+"""Those of the outermost `in_parallel` that this thread is working for."""
 
 
 def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
-    """The result of each job. The caller starts at the front. No job starts after one has failed."""
-    waiting = deque(range(len(jobs)))
+    """The result of each job. No job starts after one has failed, nor after Ctrl-C.
+
+    The main thread only waits. So it sees Ctrl-C at once, and never gets it while llvmlite holds a lock.
+    """
+    waiting = deque(enumerate(jobs))
     results: list[Any] = [None] * len(jobs)
-    errors: list[BaseException] = []
+    errors = _errors.get([])
+    finished = threading.Semaphore(0)
 
-    def work(take: Callable[[], int]) -> None:
-        while not errors:
-            try:
-                number = take()
-            except IndexError:
-                return
-            try:
-                results[number] = jobs[number]()
-            except BaseException as error:
-                errors.append(error)
+    def work() -> None:
+        _errors.set(errors)
+        with suppress(IndexError):
+            while not errors:
+                number, job = waiting.popleft()
+                try:
+                    results[number] = job()
+                except BaseException as error:
+                    errors.append(error)
+        finished.release()
 
-    helpers = []
-    with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
-        for _ in range(min(threads, len(jobs)) - 1):
-            helper = threading.Thread(target=work, args=[waiting.pop])
-            helper.start()
-            helpers.append(helper)
-    work(waiting.popleft)
-    for helper in helpers:
-        helper.join()
+    wanted, started = min(threads, len(jobs)), 0
+    is_main = threading.current_thread() is threading.main_thread()
+    try:
+        with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
+            while started < wanted - (not is_main):
+                threading.Thread(target=work).start()
+                started += 1
+        if started < wanted:
+            Context().run(work)
+            started += 1
+        for _ in range(started):
+            finished.acquire()  # Unlike `join`, this does no harm when it is interrupted.
+    except BaseException as error:
+        errors.append(error)
     if errors:
         raise errors[0]
     return results
+
+
+def stop_if_abandoned() -> None:
+    """A long job calls this now and then."""
+    if _errors.get(None):
+        raise RuntimeError("nobody is waiting for this job any more")

@@ -3,10 +3,23 @@
 from graphkiln.targets.cpu import pool
 from graphkiln.targets.cpu.arithmetic import apply, floor_quotient
 from graphkiln.targets.cpu.function import Function
-from graphkiln.targets.cpu.registers import I64, PTR, U8, Type
+from graphkiln.targets.cpu.registers import I64, PTR, U8, Pointer, Reg, Type
 from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed, Verb
 
 SLICE_NANOSECONDS = 100_000_000
+INSTALMENT_WORK = 1 << 27
+"""For each thread, in vector instructions. That takes some tens of milliseconds."""
+
+
+def _instalment(registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg) -> Reg:
+    """Run the next units of a launch, which for most launches is all. Returns whether they were the last."""
+    threads, first = registers[Fixed.THREADS], registers[Fixed.UNITS_DONE]
+    instalments = work.at_least(0) // (threads * INSTALMENT_WORK) + 1
+    count = (((units - 1) // (instalments * threads) + 1) * threads).at_most(units - first)
+    pool.launch(registers, kernel, operands, first, count, work // instalments)
+    is_done = (first + count).eq(units)
+    registers[Fixed.UNITS_DONE] = is_done.select(0, first + count)
+    return is_done
 
 
 def play() -> Function:
@@ -24,11 +37,8 @@ def play() -> Function:
             if case == Verb.LAUNCH:
                 kernel, units, work = (registers[tape[b + n]] for n in range(3))
                 with fn.when(units > 0):
-                    threads = registers[Fixed.POOL].pointing_at(I64), registers[Fixed.THREADS]
-                    scratch = registers[Fixed.SCRATCH].bits_as(PTR)
-                    pool.launch(
-                        *threads, kernel.bits_as(PTR), registers, tape + (b + 3), units, work, scratch
-                    )
+                    is_done = _instalment(registers, kernel.bits_as(PTR), tape + (b + 3), units, work)
+                    position.value = is_done.select(position.value, here)
                 before, clock.value = clock.value, pool.now(fn)
                 registers[a] += clock.value - before
                 with fn.when(registers[FAULT_REGISTERS[0]].ne(0)):

@@ -11,6 +11,7 @@ from functools import cache
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import ISAS
 from graphkiln.targets.cpu.registers import I32, I64, PTR, Pointer, Reg
+from graphkiln.targets.cpu.tape import Fixed
 from graphkiln.targets.cpu.threads import Job, Seat
 
 TASKS_PER_THREAD = 8
@@ -57,7 +58,7 @@ def _take_tasks() -> Function:
                 share, extra = pool[Job.UNITS] // pool[Job.TASKS], pool[Job.UNITS] % pool[Job.TASKS]
                 begin, end = (n * share + n * extra // pool[Job.TASKS] for n in (task, task + count))
                 kernel, *tables = (pool[n].bits_as(PTR) for n in (Job.KERNEL, Job.REGISTERS, Job.OPERANDS))
-                fn.run(kernel, *tables, begin, end, scratch)
+                fn.run(kernel, *tables, pool[Job.START] + begin, pool[Job.START] + end, scratch)
                 done.value += count
     with fn.when(done.value > 0):
         (pool + Job.DONE).add_shared(done.value)
@@ -91,28 +92,21 @@ def worker() -> Function:
     return fn
 
 
-def launch(
-    pool: Pointer,
-    threads: Reg,
-    kernel: Reg,
-    registers: Pointer,
-    operands: Pointer,
-    units: Reg,
-    work: Reg,
-    scratch: Reg,
-) -> None:
-    """Emit code that runs a kernel. If another caller has the pool, this one does its work alone."""
-    fn = pool.fn
+def launch(registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units: Reg, work: Reg) -> None:
+    """Emit code that runs some units of a kernel. If another caller has the pool, this one works alone."""
+    fn, pool = registers.fn, registers[Fixed.POOL].pointing_at(I64)
+    threads, scratch = registers[Fixed.THREADS], registers[Fixed.SCRATCH].bits_as(PTR)
     tasks = (work // SMALLEST_TASK).at_most(units).at_most(threads * TASKS_PER_THREAD)
     threads = threads.at_most(tasks)
     is_shared = fn.variable(threads > 1)
     with fn.when(is_shared.value):
         is_shared.value = (pool + Job.BUSY).swap_if(0, 1)
     with fn.when(~is_shared.value):
-        fn.run(kernel, registers, operands, 0, units, scratch)
+        fn.run(kernel, registers, operands, start, start + units, scratch)
     with fn.when(is_shared.value):
         tasks -= tasks % threads
         pool[Job.KERNEL], pool[Job.UNITS], pool[Job.TASKS] = kernel.bits_as(I64), units, tasks
+        pool[Job.START] = start
         pool[Job.REGISTERS], pool[Job.OPERANDS] = (
             registers.address.bits_as(I64),
             operands.address.bits_as(I64),

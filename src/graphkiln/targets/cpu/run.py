@@ -1,6 +1,7 @@
 """What one call needs to itself: registers and memory. It also answers the player whenever that stops."""
 
 import ctypes
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from graphkiln.ops.control import range_complaint
 from graphkiln.ops.indexing import index_complaint
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
+from graphkiln.room import SMALL_CHANGE, require_room
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, aligned_bytes, allocate, copy_from
 from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed
@@ -20,7 +22,7 @@ from graphkiln.targets.cpu.threads import Player
 
 
 class Run:
-    """It is kept for a later call, which then finds its memory ready."""
+    """It is kept for a later call, which then finds its memory ready. One that raised must not be."""
 
     def __init__(self, image: Image, weights: Array, player: Player, donated: Collection[int]) -> None:
         self._plan, self._tape, self._play = image.plan, image.tape, player.play
@@ -39,6 +41,7 @@ class Run:
         self._sizes: Mapping[str, int] | None = None
         self._to_allocate: list[tuple[int, tuple[int, ...], DType]] = []
         """The number, shape and type of each output whose shape is known before the run starts."""
+        self._output_bytes = 0
         self._arrays: dict[Buffer, Array] = {}
         """This call's inputs and outputs, and the results of its host steps."""
 
@@ -48,6 +51,8 @@ class Run:
         """For a small model this is most of the time, so the usual case calls as little as it can."""
         if sizes is not self._sizes:
             self._bind(sizes)
+        if self._output_bytes > SMALL_CHANGE:
+            require_room(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
         results, registers = [], self.registers
         for number, shape, dtype in self._to_allocate:
             array = into[number]
@@ -61,11 +66,10 @@ class Run:
         if self._tape.reasons.get(position) == "end" and len(results) == len(into):
             return results
         self._arrays = dict(zip(self._tape.arrays, arrays))
-        try:
-            self._finish(position)
-            return [self._result(tensor) for tensor in self._plan.outputs]
-        finally:
-            self._arrays = {}
+        self._finish(position)
+        results = [self._result(tensor) for tensor in self._plan.outputs]
+        self._arrays = {}
+        return results
 
     def value_of(self, symbol: Symbol) -> int:
         assert self._sizes is not None
@@ -79,13 +83,13 @@ class Run:
         return tuple(evaluate(size, self.value_of) for size in shape)
 
     def _bind(self, sizes: Mapping[str, int]) -> None:
-        self._sizes = None  # An interruption must not leave this looking done.
         self._set_symbols(sizes)
         self._to_allocate = [
             (number, tuple(evaluate(size, lambda s: sizes[s.name]) for size in type_.shape), buffer.dtype)
             for number, (buffer, type_) in enumerate(self._plan.outputs)
             if buffer.kind == "output"
         ]
+        self._output_bytes = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self._to_allocate)
         self._sizes = sizes
 
     def _set_symbols(self, sizes: Mapping[str, int]) -> None:
@@ -99,8 +103,7 @@ class Run:
             if position < 0:
                 position = ~position
             elif reason == "arena":
-                self._grow_arena()
-                position = 0
+                position = self._grow_arena(position)
             else:
                 self._answer(reason)
                 position += INSTRUCTION_WORDS
@@ -124,30 +127,36 @@ class Run:
         return array.reshape(shape)
 
     def _provide(self, register: int, count: int) -> Array:
+        self._memory.pop(register, None)
+        if count > SMALL_CHANGE:
+            require_room(count + self._output_bytes)  # The outputs may be untouched yet, and so look free.
         self._memory[register] = memory = aligned_bytes(count)
         self.registers[register] = address_of(memory)
         return memory
 
-    def _grow_arena(self) -> None:
+    def _grow_arena(self, position: int) -> int:
+        """Returns where to go on."""
         needed = self.registers[self._tape.arena_top] - self.registers[Fixed.ARENA]
         self.registers[Fixed.ARENA_END] = address_of(self._provide(Fixed.ARENA, needed)) + needed
         self.arena_bytes = needed
+        return 0
+
+    def _reserve(self, buffer: Buffer, count: int) -> None:
+        block = self._tape.blocks[self._plan.blocks[buffer]]
+        old = self._memory.get(block.address, aligned_bytes(0))
+        self.registers[block.capacity] = capacity = max(count, 2 * old.size)
+        self._provide(block.address, capacity)[: old.size] = old
 
     def _answer(self, step: object) -> None:
         match step:
             case Reserve(buffer=buffer, count=count):
-                block = self._tape.blocks[self._plan.blocks[buffer]]
-                old = self._memory.get(block.address, aligned_bytes(0))
-                capacity = max(evaluate(count, self.value_of) * buffer.dtype.itemsize, 2 * old.size)
-                self._provide(block.address, capacity)[: old.size] = old
-                self.registers[block.capacity] = capacity
+                self._reserve(buffer, evaluate(count, self.value_of) * buffer.dtype.itemsize)
             case HostStep():
                 started = time.perf_counter_ns()
                 self._host_step(step)
                 self.registers[self._tape.timers[step]] += time.perf_counter_ns() - started
             case Launch(checks=checks):
                 check, index, length = (self.registers[n] for n in FAULT_REGISTERS)
-                self.registers[FAULT_REGISTERS[0]] = 0
                 raise InputError(checks[check - 1].blame(index_complaint(index, length)))
             case ReadSizes(symbols=symbols, instruction=instruction):
                 symbol = next(s for s in symbols if not s.low <= self.value_of(s) <= s.high)

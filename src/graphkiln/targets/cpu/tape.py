@@ -14,7 +14,8 @@ table says otherwise. Registers hold sizes, addresses and constants alike.
 |                          | number `b` name its address, units and work, and then its operands          |
 
 To stop is to return to Python with the number of the instruction's first word. The player also returns, with
-the complement of the next one's number, when it has run for a while, so that Python can see Ctrl-C.
+the complement of the next one's number, when it has run for a while, so that Python can see Ctrl-C. A long
+launch is done in instalments for that reason, and is its own next instruction until the last.
 """
 
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class Fixed(IntEnum):
     """The registers that mean the same on every tape."""
 
     TAPE, POOL, THREADS, SCRATCH, ARENA, ARENA_END = range(len(FAULT_REGISTERS), len(FAULT_REGISTERS) + 6)
+    UNITS_DONE = ARENA_END + 1
+    """How far a long launch has come."""
 
 
 @dataclass(frozen=True)

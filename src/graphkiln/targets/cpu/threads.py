@@ -7,7 +7,6 @@ import ctypes
 import os
 import threading
 from enum import IntEnum
-from functools import cache
 
 from graphkiln.targets.cpu.jit import Library, MachineCode
 from graphkiln.targets.cpu.memory import CACHE_LINE, SCRATCH_BYTES
@@ -18,7 +17,7 @@ MOST_THREADS = 256
 class Job(IntEnum):
     """The int64 fields at the start of the pool. Those that change often have cache lines to themselves."""
 
-    KERNEL, REGISTERS, OPERANDS, UNITS, TASKS, THREADS = range(6)
+    KERNEL, REGISTERS, OPERANDS, START, UNITS, TASKS, THREADS = range(7)
     DONE = 16
     BUSY = 32
     SEATS = 48
@@ -59,6 +58,7 @@ class Pool:
         """If the system refuses a thread, its tasks fall to the others."""
         with self._lock:
             for number in range(self.threads, threads):
+                self.threads = number + 1  # First, lest an interruption let a seat be filled twice.
                 seat = Job.SEATS + number * Seat.SIZE
                 own, mutex, condition = (
                     ctypes.byref(self._fields, 8 * (seat + n)) for n in (0, Seat.MUTEX, Seat.CONDITION)
@@ -76,7 +76,6 @@ class Pool:
                     self._libc.pthread_create(
                         ctypes.byref(handle), None, ctypes.c_void_p(worker_address), own
                     )
-            self.threads = max(self.threads, threads)
 
 
 class Player:
@@ -95,5 +94,9 @@ class Player:
         self.pool.grow(threads, self._worker)
 
 
-shared_player = cache(Player)
-"""Every model brings the same code, so all get the same player."""
+_players: dict[MachineCode, Player] = {}
+
+
+def shared_player(code: MachineCode) -> Player:
+    """Every model brings the same code, so all get the same player. One that loses a race gets no threads."""
+    return _players.get(code) or _players.setdefault(code, Player(code))

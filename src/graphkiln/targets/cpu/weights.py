@@ -1,6 +1,5 @@
 """Lays all the constants of a plan out in one block, in the order in which generated code reads them."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -10,7 +9,13 @@ from numpy.lib.array_utils import byte_bounds
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.ops.rules import integers
 from graphkiln.planner.plan import Buffer
+from graphkiln.room import require_room
 from graphkiln.targets.cpu.memory import CACHE_LINE, address_of, aligned_bytes, allocate
+from graphkiln.targets.cpu.parallel import stop_if_abandoned
+
+PIECE_BYTES = 32 << 20
+MOST_PIECES = 32
+"""Of one packed tensor. Each piece may have to page all of the tensor's source in again."""
 
 
 class Weights:
@@ -22,35 +27,42 @@ class Weights:
     def __init__(self, buffers: Iterable[Buffer]) -> None:
         self.size = 0
         self.offsets: dict[Buffer, int] = {}
-        self._makers: list[Callable[[], Array]] = []
-        spans: dict[tuple[int, int], int] = {}
+        self.extents: dict[Buffer, tuple[int, int]] = {}
+        self._makers: list[Callable[[], Iterable[Array]]] = []
+        spans: dict[tuple[int, int], tuple[int, int]] = {}
         for buffer in buffers:
             contents = buffer.contents
             if contents is None or contents.dtype.hasobject:
                 continue
             if buffer.kind == "packed":
                 (count,) = integers([buffer.count])
-                packed = partial(_panels, contents, count, buffer.panel, buffer.batch_rank)
-                self.offsets[buffer] = self._append(packed, count * contents.itemsize)
+                packed = partial(_packed, contents, buffer.panel, buffer.batch_rank)
+                self.extents[buffer] = self._append(packed, count * contents.itemsize)
+                self.offsets[buffer] = self.extents[buffer][0]
             else:
                 low, high = span = byte_bounds(contents)
                 if span not in spans:
                     spans[span] = self._append(partial(_span, contents), high - low)
-                self.offsets[buffer] = spans[span] + address_of(contents) - low
+                self.extents[buffer] = spans[span]
+                self.offsets[buffer] = spans[span][0] + address_of(contents) - low
             buffer.contents = None
-        self._append(partial(np.zeros, 1, UINT8), 1)  # An empty file could not be mapped.
+        self._append(lambda: [np.zeros(1, UINT8)], 1)  # An empty file could not be mapped.
 
-    def _append(self, maker: Callable[[], Array], size: int) -> int:
+    def _append(self, maker: Callable[[], Iterable[Array]], size: int) -> tuple[int, int]:
         start, padding = self.size, -size % CACHE_LINE
-        self._makers += [maker, partial(np.zeros, padding, UINT8)]
+        self._makers += [maker, lambda: [np.zeros(padding, UINT8)]]
         self.size += size + padding
-        return start
+        return start, start + size
 
     def pieces(self) -> Iterator[memoryview]:
-        return (make().view(UINT8).data for make in self._makers)
+        for make in self._makers:
+            for piece in make():
+                stop_if_abandoned()
+                yield piece.view(UINT8).data
 
 
 def join(size: int, pieces: Iterable[memoryview]) -> Array:
+    require_room(size)
     block, start = aligned_bytes(size), 0
     for piece in pieces:
         block.data[start : start + len(piece)] = piece
@@ -58,21 +70,28 @@ def join(size: int, pieces: Iterable[memoryview]) -> Array:
     return block
 
 
-def _span(array: Array) -> Array:
+def _span(array: Array) -> Iterable[Array]:
     """The bytes from the lowest element to the highest. Kernels step through them by the array's strides."""
     low, high = byte_bounds(array)
     lowest = array[*(slice(1) if stride >= 0 else slice(-1, None) for stride in array.strides), ...]
-    return np.lib.stride_tricks.as_strided(lowest.reshape(-1).view(UINT8), [high - low], [1])
+    whole = np.lib.stride_tricks.as_strided(lowest.reshape(-1).view(UINT8), [high - low], [1])
+    return np.array_split(whole, whole.size // PIECE_BYTES + 1)
 
 
-def _panels(source: Array, count: int, width: int, batch_rank: int) -> Array:
+def _packed(source: Array, width: int, batch_rank: int) -> Iterator[Array]:
+    """A large matrix is cut between panels, and a stack of matrices along its first long axis."""
+    axis = next((axis for axis in range(batch_rank) if source.shape[axis] > 1), -1)
+    length, grain = source.shape[axis], width if axis == -1 else 1
+    step = grain * (length // grain // min(source.nbytes // PIECE_BYTES + 1, MOST_PIECES) + 1)
+    for part in np.split(source, range(step, length, step), axis):
+        yield _panels(part, width, batch_rank)
+
+
+def _panels(source: Array, width: int, batch_rank: int) -> Array:
     batch, (*depth, columns) = source.shape[:batch_rank], source.shape[batch_rank:]
-    shape = (*batch, -(-columns // width), *depth, width)
-    packed = allocate([count], source.dtype)
-    panels, spare = np.split(packed, [math.prod(shape)])
-    spare[:] = 0
-    for number, panel in enumerate(np.moveaxis(panels.reshape(shape), batch_rank, 0)):
+    panels = allocate((*batch, -(-columns // width), *depth, width), source.dtype)
+    for number, panel in enumerate(np.moveaxis(panels, batch_rank, 0)):
         part = source[..., number * width : (number + 1) * width]
         panel[..., : part.shape[-1]] = part
         panel[..., part.shape[-1] :] = 0
-    return packed
+    return panels.reshape(-1)
