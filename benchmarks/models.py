@@ -1,8 +1,9 @@
 """Times graphkiln, ONNX Runtime and OpenVINO on whole models, in turns, after checking their answers."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import graphkiln as gk
 from benchmarks import engines
@@ -10,6 +11,8 @@ from benchmarks.ceilings import peak_flops
 from benchmarks.timing import check, describe_machine, in_turns, milliseconds, parser, print_table
 from benchmarks.workloads import GROUPS, SMALL, WORKLOADS, Workload
 from benchmarks.zoo import model_path
+
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,29 @@ def measure(name: str, workload: Workload, threads: int, rounds: int) -> Result:
     return Result(in_turns(calls, rounds), errors["graphkiln"], flops)
 
 
+def plot(results: Mapping[str, Result], title: str, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 1.2 + 0.34 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for shift, colour, (peer, label) in zip((-0.2, 0.2), ("#0f9d7e", "#62b5e8"), PEERS.items()):
+        ratios = {n: r.ratio(peer) for n, r in enumerate(results.values()) if peer in r.seconds}
+        bars = axes.barh([n + shift for n in ratios], list(ratios.values()), 0.38, color=colour, label=label)
+        axes.bar_label(bars, fmt="%.2f", padding=2, size=8)
+    axes.axvline(1, color="#333", linewidth=0.8)
+    axes.set_yticks(range(len(results)), list(results))
+    axes.set(ylim=(len(results) - 0.4, -0.6), xlabel="how many times as fast graphkiln is", title=title)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(title="compared with", frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "plot"}):
+        figure.savefig(path)
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("workloads", nargs="*", help=f"some of: {', '.join([*GROUPS, *WORKLOADS])}")
+    arguments.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios too")
     options = arguments.parse_args()
     names = [name for given in options.workloads or GROUPS for name in GROUPS.get(given, [given])]
     if unknown := set(names) - set(WORKLOADS):
@@ -56,7 +79,7 @@ def main() -> None:
     def rows() -> Iterator[list[str]]:
         for name in names:
             result = results[name] = measure(name, WORKLOADS[name], options.threads, options.rounds)
-            times = [result.seconds.get(engine) for engine in ("graphkiln", "onnxruntime", "openvino")]
+            times = [result.seconds.get(engine) for engine in ("graphkiln", *PEERS)]
             yield [
                 name,
                 *("" if seconds is None else milliseconds(seconds) for seconds in times),
@@ -65,15 +88,17 @@ def main() -> None:
                 f"{result.error:.0e}",
             ]
 
-    peers = ["ONNX Runtime", "OpenVINO"]
+    peers = list(PEERS.values())
     print_table(
         ["workload", "graphkiln", *peers, *(f"× {peer}" for peer in peers), "of ceiling", "error"], rows()
     )
     for group, members in GROUPS.items():
         if results.keys() >= members.keys():
-            ratios = [results[name].ratio("onnxruntime", "openvino") for name in members]
+            ratios = [results[name].ratio(*PEERS) for name in members]
             mean = statistics.geometric_mean(ratios)
             print(f"\n{group}, against the faster peer: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+    if options.plot:
+        plot(results, f"fp32, {describe_machine(options.threads)}", options.plot)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import normal, parse
 from support.native import Checked
-from support.plans import kinds, planned
+from support.plans import kinds, launches, planned
 
 from graphkiln.files import ModelFiles
 from graphkiln.ir.size import Symbol, evaluate
@@ -121,3 +121,8 @@ def test_a_run_returns_the_donated_array_itself():
     cache = np.zeros(4, np.float32)
     assert model.run({"cache": cache, "at": [2], "new": [7]})["grown"] is cache
     assert cache.tolist() == [0, 0, 7, 0]
+
+
+def test_the_traffic_of_a_product_includes_its_weights():
+    (launch,) = launches(planned(parse("(float[1, 512] x) => (y) { y = MatMul(x, w) }", w=normal(512, 512))))
+    assert launch.traffic == 4 * (512 + 512 * 512 + 512)

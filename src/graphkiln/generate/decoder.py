@@ -1,7 +1,9 @@
 """The language model, compiled so that its key-value cache grows in place."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +19,26 @@ CHUNK = 256
 LEAST_CAPACITY = 256
 
 
+class _Call(NamedTuple):
+    feeds: dict[str, Array]
+    repeat: Callable[[], list[Array]]
+
+
 @dataclass
 class Cache:
     """The keys and values of one sequence, by input name. Each is [1, heads, capacity, size]."""
 
     tensors: dict[str, Array]
     length: int = 0
+    last: _Call | None = None
+    """The last call, if it left the tensors in place. Checking them all again would slow a small model."""
 
     def reserve(self, length: int, limit: int) -> None:
         """Make room. The capacity doubles, so that all the copies of a sequence cost less than two."""
         if length <= next(iter(self.tensors.values())).shape[2]:
             return
         capacity = min(max(1 << (length - 1).bit_length(), LEAST_CAPACITY), limit)
+        self.last = None
         for name, old in self.tensors.items():
             self.tensors[name] = new = np.zeros((*old.shape[:2], capacity, old.shape[3]), old.dtype)
             new[:, :, : self.length] = old[:, :, : self.length]
@@ -69,7 +79,16 @@ class Decoder:
             config.position_ids: np.arange(cache.length, length, dtype=INT64)[None],
             edits.LAST_POSITION: np.array([length - 1], INT32),
         }
-        feeds = cache.tensors | {name: feed for name, feed in offered.items() if name in self._inputs}
-        logits, *presents = self.model.run(feeds).values()
-        cache.tensors, cache.length = dict(zip(cache.tensors, presents)), length
+        fresh = {name: feed for name, feed in offered.items() if name in self._inputs}
+        if cache.last and all(feed.shape == cache.last.feeds[name].shape for name, feed in fresh.items()):
+            for name, feed in fresh.items():
+                cache.last.feeds[name][...] = feed
+            logits = cache.last.repeat()[0]
+        else:
+            repeat = self.model._repeater(cache.tensors | fresh)
+            logits, *presents = repeat()
+            has_stayed = all(map(operator.is_, presents, cache.tensors.values()))
+            cache.tensors = dict(zip(cache.tensors, presents))
+            cache.last = _Call(fresh, repeat) if has_stayed else None
+        cache.length = length
         return np.ravel(logits)

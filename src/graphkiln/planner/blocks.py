@@ -33,7 +33,7 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
         left = linear_load(storage, writer, x, (row, block * op.size + element), [block, element], dense=True)
         left = rebuild(left, {element: 0})
 
-    panel = storage.machine.panel_width(columns, FLOAT32)
+    panel = storage.machine.panel_width(columns, FLOAT32, is_coded=True)
     words = _words(codes, [scales, -zero_points * scales][: 1 + blocks.has_zero_points], op.bits)
     packed = Buffer("packed", FLOAT32, ceil_div(columns, panel) * panel * len(words), words, panel)
     right, store = (

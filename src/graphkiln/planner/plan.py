@@ -10,7 +10,7 @@ from graphkiln.ir.module import Instruction, Origin
 from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
 from graphkiln.planner.body import Load, Store, walk
-from graphkiln.planner.kernels import Kernel, volume
+from graphkiln.planner.kernels import Kernel, Product, volume
 
 BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
 
@@ -89,6 +89,8 @@ class Launch(Step):
             if isinstance(node, Load | Store):
                 count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
                 touched[node.slot] = touched.get(node.slot, 0) + count
+        if isinstance(self.kernel, Product):  # Its offset leads only to the start of the packed side.
+            del touched[self.kernel.right.slot]
         return total(
             minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize
             for slot, buffer in enumerate(self.slots)

@@ -20,8 +20,8 @@ from graphkiln.planner.plan import Buffer, HostStep, Place, Reserve, Step, Tenso
 class Machine(Protocol):
     """What the planner needs to know about a target."""
 
-    def panel_width(self, columns: Size, dtype: DType) -> int:
-        """How many columns of a product's right side to pack side by side."""
+    def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
+        """How many columns of a product's right side to pack side by side. Coded ones need unpacking."""
         ...
 
 

@@ -43,15 +43,18 @@ class Isa:
         """The rows whose sums fit in registers, beside one row of the right side and one left element."""
         return min((self.registers - vectors - 1) // vectors, TALLEST_TILE)
 
-    def panel_width(self, columns: Size, dtype: DType) -> int:
-        """The widest tile does the fewest loads for each product, but a narrower one may waste less."""
+    def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
+        """The widest tile does the fewest loads for each product, but a narrower one may waste less.
+
+        Coded weights are unpacked once for all the rows of a tile, so theirs is narrow and tall.
+        """
         lanes = self.vector_bytes // max(dtype.itemsize, 4)
 
         def cost(vectors: int) -> float:
             padded = -(-columns // (vectors * lanes)) * vectors if isinstance(columns, int) else 1
             return padded * (1 + 0.8 / vectors**2)
 
-        return lanes * min(range(self.widest_tile, 0, -1), key=cost)
+        return lanes * min(range(self.widest_tile // (1 + is_coded), 0, -1), key=cost)
 
 
 _LEVEL_3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
