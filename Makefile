@@ -13,12 +13,12 @@ demo: .venv/has-demo
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal
 
-bench: .venv/has-bench .venv/has-export
-	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
-	$(BIN)/python -m benchmarks.models
+bench: .venv-bench/ready
+	.venv-bench/bin/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
+	.venv-bench/bin/python -m benchmarks.models
 
-clients: .venv/has-clients
-	$(BIN)/python -m benchmarks.clients
+clients: .venv-clients/ready
+	.venv-clients/bin/python -m benchmarks.clients
 
 differential: .venv/has-dev
 	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py
@@ -38,7 +38,7 @@ format: .venv/has-dev
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv build dist .*_cache
+	rm -rf .venv* build dist .*_cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -46,4 +46,10 @@ $(BIN)/pip:
 # The file records that the extra of its name is installed.
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@
+
+# These extras pin other versions of some packages, so each has an environment to itself.
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	touch $@

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -130,6 +131,13 @@ class Model:
             seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
             arrays.append(np.array([seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
+
+    def _repeater(self, feeds: Mapping[str, Array]) -> Callable[[], list[Any]]:
+        """A function that runs the model on whatever these arrays hold by then. It checks them only now."""
+        variant, arrays, sizes = self._prepare(feeds)
+        if variant.blueprint.probes or {*map(id, arrays)} != {*map(id, feeds.values())}:
+            return lambda: list(self.run(feeds).values())
+        return partial(variant.run, arrays, sizes, [None] * len(self._output_names))
 
     def _find_route(self, feeds: Mapping[str, Any], arrays: Sequence[Array], layout: object) -> _Route:
         specs = fed_inputs(self._signature, feeds)

@@ -38,6 +38,9 @@ class Run:
 
         outputs = [buffer for buffer, _ in self._plan.outputs]
         self._handed_over = {b for n, b in enumerate(outputs) if b.kind == "output" or n in donated}
+        positions = {buffer: n for n, buffer in enumerate(self._tape.arrays) if buffer in self._handed_over}
+        self._returned = [positions[b] for b in outputs] if positions.keys() >= set(outputs) else None
+        """Where the outputs are among a call's arrays, if they all are."""
         self._sizes: Mapping[str, int] | None = None
         self._to_allocate: list[tuple[int, tuple[int, ...], DType]] = []
         """The number, shape and type of each output whose shape is known before the run starts."""
@@ -63,8 +66,8 @@ class Run:
         for register, array in zip(self._tape.arrays.values(), arrays):
             registers[register] = id(array)
         position = self._play(registers, 0)
-        if self._tape.reasons.get(position) == "end" and len(results) == len(into):
-            return results
+        if self._tape.reasons.get(position) == "end" and self._returned is not None:
+            return [arrays[number] for number in self._returned]
         self._arrays = dict(zip(self._tape.arrays, arrays))
         self._finish(position)
         results = [self._result(tensor) for tensor in self._plan.outputs]
