@@ -1,0 +1,102 @@
+"""Where programs come from: ONNX models, and saved files."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graphkiln.compat.migraphx.programs import Notes, program
+from graphkiln.compat.migraphx.shapes import dynamic_dimension
+from graphkiln.errors import InputError, ModelError
+from graphkiln.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
+from graphkiln.runtime import model
+from graphkiln.runtime.program import parse_source
+
+
+def parse_onnx(
+    filename: str | os.PathLike[str] | bytes,
+    default_dim_value: int = 0,
+    default_dyn_dim_value: dynamic_dimension | None = None,
+    dim_params: Mapping[str, dynamic_dimension | int] = {},
+    map_input_dims: Mapping[str, Sequence[int]] = {},
+    map_dyn_input_dims: Mapping[str, Sequence[dynamic_dimension]] = {},
+    skip_unknown_operators: bool = False,
+    print_program_on_error: bool = False,
+    max_loop_iterations: int = 10,
+    limit_max_iterations: int = 65535,
+    external_data_path: str | os.PathLike[str] = "",
+) -> program:
+    """A size that the model leaves open, and that no argument sets, becomes 1."""
+    files = ModelFiles.open(filename)
+    if external_data_path:
+        files = replace(files, data=ExternalData(Path(external_data_path, "model").absolute()))
+    source = parse_source(files)
+    graph, shapes = source.proto.graph, {**map_dyn_input_dims, **map_input_dims}
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = [
+        info for info in graph.input if info.name not in constants and info.type.HasField("tensor_type")
+    ]
+    if unknown := sorted(shapes.keys() - {info.name for info in inputs}):
+        warnings.warn(f"the model has no inputs {unknown}, so their sizes are ignored", stacklevel=2)
+
+    def usual(dim: Any) -> dynamic_dimension | int:
+        if dim.dim_value > 0:
+            return int(dim.dim_value)
+        return dim_params.get(dim.dim_param, default_dim_value or default_dyn_dim_value or 1)
+
+    ranges = {}
+    for info in inputs:
+        dims = info.type.tensor_type.shape.dim
+        sizes = shapes[info.name] if info.name in shapes else list(map(usual, dims))
+        del dims[:]
+        for axis, size in enumerate(sizes):
+            if (allowed := _as_range(info.name, size)).is_fixed():
+                dims.add(dim_value=allowed.min)
+            else:
+                ranges[dims.add(dim_param=f"{info.name}_{axis}").dim_param] = allowed
+    parsed = program._of(source.serialized(), Notes(ranges))
+    parsed.get_parameter_names()  # Imports the model, so that a faulty one fails here.
+    return parsed
+
+
+parse_onnx_buffer = parse_onnx
+
+
+def _as_range(name: str, size: Any) -> dynamic_dimension:
+    low, high, best = (
+        (size.min, size.max, size.optimals) if isinstance(size, dynamic_dimension) else (size, size, ())
+    )
+    if not (hasattr(low, "__index__") and hasattr(high, "__index__") and 0 <= low <= high):
+        raise InputError(f"the input {name!r} cannot have the size {size!r}")
+    return dynamic_dimension(int(low), int(high), set(map(int, best)))
+
+
+def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") -> None:
+    """Writes graphkiln's format, whatever the file is called."""
+    p._save(filename)
+
+
+def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
+    if open_file(Path(filename), f"'{filename}'").contents[: len(SAVED_MAGIC)] != SAVED_MAGIC:
+        raise ModelError(
+            f"'{filename}' was not saved by graphkiln, which cannot read MIGraphX's .mxr files. "
+            "Parse the ONNX model, and save that"
+        )
+    loaded = model.load(filename)
+    notes = Notes.read(loaded._files)
+    return program._of(loaded._files, notes, loaded._options.precision, loaded if notes.is_compiled else None)
+
+
+def save_buffer(p: program) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        save(p, path := Path(folder, "program"))
+        return path.read_bytes()
+
+
+def load_buffer(b: bytes) -> program:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "buffer")).write_bytes(b)
+        return load(path)
