@@ -5,13 +5,16 @@ SEEDS ?= 0:3000
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test differential guarded bench clients lint format clean
+.PHONY: demo test test-install differential guarded bench clients lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install
 
 bench: .venv-bench/ready
 	.venv-bench/bin/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
