@@ -64,6 +64,7 @@ def _classifier(repository: str, path: Path, legacy: bool = False) -> None:
     import transformers
 
     network = transformers.AutoModelForImageClassification.from_pretrained(repository)
+    network.config.save_pretrained(path.parent)  # It has the names of the classes.
     _export(network, {"pixel_values": torch.randn(2, 3, 224, 224)}, {0: "batch"}, path, legacy)
 
 

@@ -3,8 +3,10 @@
 Run it with `make demo`, or ask your own question: `python examples/search.py "Who lives in the sea?"`
 """
 
-import sys
+import argparse
+import json
 import time
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -24,6 +26,15 @@ SENTENCES = [
 ]
 
 
+def fetch(folder: str | None, file: str) -> Path:
+    return Path(folder, Path(file).name) if folder else Path(hf_hub_download(REPOSITORY, file))
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(json.dumps(json.loads(path.read_bytes()) | {"padding": None}))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # New in tokenizers 1.0.
+
+
 def embed(model: gk.Model, ids: list[int]) -> np.ndarray:
     """A unit vector for a text: the mean of its tokens' vectors."""
     tokens = np.array([ids])
@@ -36,19 +47,19 @@ def embed(model: gk.Model, ids: list[int]) -> np.ndarray:
     return vector / np.linalg.norm(vector)
 
 
-def main(question: str) -> None:
-    print(f"Fetching {REPOSITORY} (90 MB, once)")
-    path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+def main(question: str, folder: str | None) -> None:
+    if folder is None:
+        print(f"Fetching {REPOSITORY} (90 MB, once)")
+    path, tokenizer = fetch(folder, "onnx/model.onnx"), load_tokenizer(fetch(folder, "tokenizer.json"))
 
     start = time.perf_counter()
     model = gk.compile(path)
     print(f"Compiled in {time.perf_counter() - start:.2f} s\n")
 
-    wanted = embed(model, tokenizer.encode(question, padding=None).ids)
+    wanted = embed(model, tokenizer.encode(question).ids)
     ranking = []
     for sentence in SENTENCES:
-        ids = tokenizer.encode(sentence, padding=None).ids
+        ids = tokenizer.encode(sentence).ids
         start = time.perf_counter()
         vector = embed(model, ids)
         ranking.append((vector @ wanted, len(ids), 1000 * (time.perf_counter() - start), sentence))
@@ -60,4 +71,8 @@ def main(question: str) -> None:
 
 
 if __name__ == "__main__":
-    main(" ".join(sys.argv[1:]) or QUESTION)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", nargs="*")
+    parser.add_argument("--model", metavar="FOLDER", help="one with model.onnx and tokenizer.json")
+    arguments = parser.parse_args()
+    main(" ".join(arguments.question) or QUESTION, arguments.model)
