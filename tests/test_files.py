@@ -1,8 +1,16 @@
+import gzip
 import hashlib
+import io
 import os
+import pickle
+import threading
 import time
+import zipfile
+from unittest import mock
 
+import onnx
 import pytest
+from support import assert_close, normal, parse
 
 import graphkiln as gk
 from graphkiln import cache, files
@@ -62,3 +70,61 @@ def test_an_open_file_survives_all_else(path, change):
     change(path)
     opened.check_unchanged()
     assert opened.model.contents[:] == b"a" * LARGE
+
+
+def test_sources_leave_memory_while_the_compiler_reads_them(path):
+    os.truncate(path, 64 * LARGE)
+    opened, released = ModelFiles.open(path), threading.Event()
+    with mock.patch.object(files.MappedFile, "release", side_effect=released.set), opened.releasing():
+        assert released.wait(60)
+
+
+def zipped(name):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(name, b"contents")
+    return buffer.getvalue()
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a21\nsize 12345\n"
+MISTAKES = [
+    ("Git LFS pointer", LFS_POINTER),
+    ("web page", b"\n\n\n<!DOCTYPE html>\n<html>"),
+    ("web page", b"\xef\xbb\xbf<html lang=en>"),
+    ("PyTorch checkpoint", zipped("model/data.pkl")),
+    ("PyTorch checkpoint", pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)),
+    ("archive", zipped("model.onnx")),
+    ("archive", gzip.compress(b"model", mtime=0)),
+    ("safetensors", (10).to_bytes(8, "little") + b'{"w": {}} '),
+    ("GGUF", b"GGUF\3\0\0\0"),
+]
+
+
+@pytest.mark.parametrize(("nature", "contents"), MISTAKES, ids=[nature for nature, _ in MISTAKES])
+def test_what_is_often_taken_for_a_model_is_named(path, nature, contents):
+    path.write_bytes(contents + bytes(LARGE))
+    for source in path, contents:
+        with pytest.raises(gk.ModelError, match=f"is not an ONNX model, but an? {nature}"):
+            gk.compile(source)
+
+
+LAYER = "(float[1, 600] x) => (y) { y = MatMul(x, w) }"
+
+
+def test_external_data_that_is_missing_or_was_never_fetched(path):
+    onnx.save(parse(LAYER, w=normal(600, 9)), path, save_as_external_data=True, location="model.onnx.data")
+    (data := path.with_name("model.onnx.data")).write_bytes(LFS_POINTER)
+    with pytest.raises(gk.ModelError, match=r"model\.onnx\.data' is a Git LFS pointer"):
+        gk.compile(path)
+    data.unlink()
+    with pytest.raises(gk.ModelError, match=r"model\.onnx\.data' is missing"):
+        gk.compile(path)
+
+
+def test_spaces_and_other_alphabets_in_every_path(tmp_path, monkeypatch):
+    (folder := tmp_path / "mes modèles 模型").mkdir()
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(folder / "кэш here"))
+    path, weights, x = folder / "größe 1.onnx", normal(600, 600), normal(1, 600)
+    onnx.save(parse(LAYER, w=weights), path, save_as_external_data=True, location="poids é.data")
+    for _ in "cold", "warm":
+        assert_close(gk.compile(str(path)).run({"x": x})["y"], x @ weights, atol=1e-3)
+    assert "weights" in {entry.kind for entry in cache.entries()}

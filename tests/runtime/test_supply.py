@@ -1,4 +1,5 @@
 import gc
+import resource
 import subprocess
 import sys
 import tracemalloc
@@ -10,6 +11,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
+from graphkiln import cache
 from graphkiln.runtime import compiler, supply
 from graphkiln.targets.cpu.isa import available_isas
 
@@ -181,6 +183,17 @@ def test_a_model_runs_where_nothing_can_be_written(save, empty_cache, monkeypatc
     monkeypatch.setenv(variable, "0" if variable.endswith("MB") else str(path / "inside a file"))
     assert_close(gk.compile(path).run({"x": X})["y"], X @ W, atol=1e-4)
     assert not empty_cache.exists()
+
+
+def test_a_model_runs_when_the_disk_fills_up_amid_its_weights(save):
+    path, before = save(LAYER, w=W), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (W.nbytes // 2, before[1]))
+    try:
+        model = gk.compile(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert_close(model.run({"x": X})["y"], X @ W, atol=1e-4)
+    assert {entry.kind for entry in cache.entries()} <= {"kernel", "outline"}
 
 
 TWO_VARIANTS = "(float[N, 512] x, float[M, 512] b) => (y) { p = MatMul(x, w) y = Add(p, b) }"

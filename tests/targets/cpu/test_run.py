@@ -58,6 +58,29 @@ def test_absurd_sizes_that_come_from_the_shapes_of_empty_feeds(ending, length):
     model.at(n=5, k=3)
 
 
+@pytest.mark.parametrize("ending", ["y = Size(e)", "f = Reshape(e, flat) y = Slice(f, start, end)"])
+def test_a_size_that_only_a_kernel_computes_does_not_wrap(ending):
+    graph = f"(float[n] x, int64[3] shape) => (y) {{ e = Expand(x, shape) {ending} }}"
+    model = Checked(parse(graph, flat=[-1], start=[-3], end=[2**63 - 1]))
+    for shape in [2**40, 2**40, 7], [2**31 + 1, 2**33 + 5, 7]:
+        refused(model, "too large for 64 bits", {"shape": np.array(shape)}, n=7)
+    model.at({"shape": np.array([2, 3, 7])}, n=7)
+
+
+def test_elements_beyond_two_to_the_31_are_found():
+    """Zeros that were never written take no memory. benchmarks/large.py also writes such tensors."""
+    graph = """(uint8[m, n] x, int64[k] at) => (picked, corner, where, columns) {
+        flat = Reshape(x, all) picked = Gather(flat, at) corner = Slice(x, starts, ends)
+        turned = Transpose(x) columns = Gather(turned, all) where = ReduceMax<keepdims = 0>(x, one)
+    }"""
+    model = gk.compile(parse(graph, all=[-1], starts=[-2, -2], ends=[2**40] * 2, one=[1]))
+    x = np.zeros((2**15 + 3, 2**16 + 1), np.uint8)
+    x[-2:, -2:] = [[1, 2], [3, 4]]
+    picked, corner, where, columns = model.run({"x": x, "at": [x.size - 1, -2, 2**31]}).values()
+    assert (picked.tolist(), corner.tolist()) == ([4, 3, 0], [[1, 2], [3, 4]])
+    assert where.tolist() == columns[0].tolist() == [0] * (len(x) - 2) + [2, 4]
+
+
 def test_outputs_belong_to_the_caller():
     """One is an input, one a constant, two are equal, and the size of the last depends on data."""
     graph = """(float[n] x) => (same, fixed, y, again, found) {

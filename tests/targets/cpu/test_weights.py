@@ -1,9 +1,12 @@
+import math
+
 import numpy as np
 import pytest
 from support import normal
 
 from graphkiln.ir.types import FLOAT32
 from graphkiln.planner.plan import Buffer
+from graphkiln.targets.cpu import weights
 from graphkiln.targets.cpu.weights import Weights, join
 
 TABLE = normal(6, 10)
@@ -19,12 +22,25 @@ def constant(array):
     ids=["whole", "transposed", "sliced", "reversed", "scalar", "empty"],
 )
 def test_a_constant_keeps_its_strides(view):
-    weights = Weights([constant(np.ones(3, np.int8)), buffer := constant(view)])
-    block = join(weights.size, weights.pieces())
-    found = np.ndarray(view.shape, FLOAT32, block, weights.offsets[buffer], view.strides)
+    both = Weights([constant(np.ones(3, np.int8)), buffer := constant(view)])
+    block = join(both.size, both.pieces())
+    found = np.ndarray(view.shape, FLOAT32, block, both.offsets[buffer], view.strides)
     np.testing.assert_array_equal(found, view)
     assert found.flags.aligned and buffer.contents is None
 
 
 def test_views_of_the_same_bytes_share_them():
     assert Weights([constant(TABLE), constant(TABLE.T)]).size == Weights([constant(TABLE)]).size
+
+
+@pytest.mark.parametrize(("shape", "batch_rank"), [((6, 37), 0), ((1, 6, 40), 1), ((1, 5, 3, 6, 9), 3)])
+def test_a_large_weight_is_made_in_pieces_that_add_up_to_the_same(monkeypatch, shape, batch_rank):
+    def pieces():
+        array, count = normal(*shape), math.prod(shape[:-1]) * (shape[-1] + -shape[-1] % 8)
+        packed = Buffer("packed", FLOAT32, count, array, 8, batch_rank)
+        return list(Weights([packed, constant(array)]).pieces())
+
+    whole = pieces()
+    monkeypatch.setattr(weights, "PIECE_BYTES", 100)
+    assert b"".join(pieces()) == b"".join(whole)
+    assert max(map(len, pieces())) < max(map(len, whole)) / 2
