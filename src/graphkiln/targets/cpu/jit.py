@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,6 @@ from graphkiln.targets.cpu.parallel import in_parallel
 MOST_COMPILERS = 8
 
 _lock = threading.RLock()
-_library_numbers = itertools.count()
 _zeros = aligned_bytes(ZERO_BYTES)
 _zeros.fill(0)
 
@@ -76,9 +76,17 @@ class Library:
         for name in code.entries:
             builder.export_symbol(name)
         with _lock:
-            name = f"graphkiln{next(_library_numbers)}"
-            self._linked = builder.link(_linker(), name) if code.entries else {}
-        self.addresses = [int(self._linked[name]) for name in code.entries]
+            _initialize()
+            linker = llvm.create_lljit_compiler(use_jit_link=True)  # A shared one never forgets a library.
+            linked = builder.link(linker, "graphkiln") if code.entries else None
+        weakref.finalize(self, _unlink, linked, linker).atexit = False
+        self.addresses = [int(linked[name]) for name in code.entries] if linked else []
+
+
+def _unlink(*parts: Any) -> None:
+    """In this order, which the garbage collector would not keep."""
+    for part in filter(None, parts):
+        part.close()
 
 
 def describe_processor() -> str:
@@ -113,12 +121,6 @@ def _toolchain(isa: Isa) -> str:
 def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-
-
-@functools.cache
-def _linker() -> Any:
-    _initialize()
-    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _compile(function: Function, isa: Isa, binary: bool) -> bytes:
