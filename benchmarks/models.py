@@ -1,6 +1,7 @@
 """Times graphkiln, ONNX Runtime and OpenVINO on whole models, in turns, after checking their answers."""
 
 import statistics
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,13 +73,16 @@ def main() -> None:
     names = [name for given in options.workloads or GROUPS for name in GROUPS.get(given, [given])]
     if unknown := set(names) - set(WORKLOADS):
         arguments.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    ceiling = peak_flops(options.threads)
-    print(f"{describe_machine(options.threads)}, ceiling {ceiling / 1e9:.0f} GFLOP/s. Times are in ms.\n")
     results: dict[str, Result] = {}
+    ceiling = 0.0
+    for name in names:
+        print(f"Timing {name}", file=sys.stderr)
+        results[name] = measure(name, WORKLOADS[name], options.threads, options.rounds)
+        ceiling = max(ceiling, peak_flops(options.threads))  # One attempt may fall into a slow spell.
+    print(f"{describe_machine(options.threads)}, ceiling {ceiling / 1e9:.0f} GFLOP/s. Times are in ms.\n")
 
     def rows() -> Iterator[list[str]]:
-        for name in names:
-            result = results[name] = measure(name, WORKLOADS[name], options.threads, options.rounds)
+        for name, result in results.items():
             times = [result.seconds.get(engine) for engine in ("graphkiln", *PEERS)]
             yield [
                 name,

@@ -14,7 +14,7 @@ AXES = {"inner": (1,), "outer": (0,), "whole": (0, 1)}
 OPERATORS = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max}
 
 
-def rows(threads: int, rounds: int, bandwidth: float) -> Iterator[list[str]]:
+def rows(threads: int, rounds: int) -> Iterator[list[str]]:
     feeds = {"x": np.random.default_rng(0).standard_normal(SHAPE, np.float32) + 0.1}
     for operator, meaning in OPERATORS.items():
         for name, axes in AXES.items():
@@ -24,14 +24,14 @@ def rows(threads: int, rounds: int, bandwidth: float) -> Iterator[list[str]]:
             exact = meaning(feeds["x"].astype(np.float64), axes, keepdims=True)
             error = check(f"{operator} {name}", calls["graphkiln"](), [exact], 1e-6)
             ours, theirs = in_turns(calls, rounds).values()
-            share = feeds["x"].nbytes / ours / bandwidth
+            bandwidth = memory_bandwidth(threads)  # It varies with what else the host is doing.
+            share = f"{feeds['x'].nbytes / ours / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
             times = milliseconds(ours), milliseconds(theirs)
-            yield [f"{operator}, {name}", *times, f"{theirs / ours:.2f}", f"{share:.0%}", f"{error:.0e}"]
+            yield [f"{operator}, {name}", *times, f"{theirs / ours:.2f}", share, f"{error:.0e}"]
 
 
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
-    ceiling = memory_bandwidth(options.threads)
-    print(f"{describe_machine(options.threads)}, memory {ceiling / 1e9:.0f} GB/s. Times are in ms.\n")
-    header = ["float32[8192, 8192]", "graphkiln", "ONNX Runtime", "× ONNX Runtime", "of bandwidth", "error"]
-    print_table(header, rows(options.threads, options.rounds, ceiling))
+    print(f"{describe_machine(options.threads)}. Times are in ms.\n")
+    header = ["float32[8192, 8192]", "graphkiln", "ONNX Runtime", "× ONNX Runtime", "bandwidth", "error"]
+    print_table(header, rows(options.threads, options.rounds))
