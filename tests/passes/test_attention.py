@@ -38,6 +38,11 @@ def test_each_spelling_becomes_attention(nodes):
     assert (len(found.values(Attention)), found.values(MatMul)) == (1, [])
 
 
+def test_a_scale_from_before_the_heads_were_split_joins_the_attention():
+    found = fused(f"a = Mul(q, third) c = Transpose<perm = [0, 2, 1, 3]>(a) t = MatMul(c, k) {FINISH}")
+    assert [value.op.scale for value in found.values(Attention)] == [pytest.approx(1 / 3)]
+
+
 @pytest.mark.parametrize("shape", ["4, 4", "4, 4, 4", "b, 4, 4, 4, 4"])
 def test_any_number_of_batch_axes(shape):
     assert fused(f"{SCORES} t = Add(s, mask) {FINISH}", shape=shape).values(Attention)

@@ -2,7 +2,7 @@
 
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
-from graphkiln.ops import Attention, Map, MatMul, Softmax, scalar_of
+from graphkiln.ops import Attention, Map, MatMul, Reshape, Softmax, Transpose, scalar_of
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.lowering import has_attention_kernel
 from graphkiln.passes.patterns import either_order, scaled, through_reshape
@@ -25,7 +25,7 @@ def fuse_attention(b: Rewriter, value: Value) -> Value | None:
     if found is None:
         return None
     scale, scores, masks = found
-    (query_scale, queries), (key_scale, keys) = map(scaled, scores.args)
+    (query_scale, queries), (key_scale, keys) = (_unscaled(b, operand) for operand in scores.args)
     if not has_attention_kernel(queries, values):
         return None
 
@@ -44,6 +44,15 @@ def fuse_attention(b: Rewriter, value: Value) -> Value | None:
         bias=bias,
     )
     return b.reshape(result, value.shape)
+
+
+def _unscaled(b: Rewriter, value: Value) -> tuple[float, Value]:
+    """`value` as a factor times something else. Some models scale before they split their heads."""
+    factor, value = scaled(value)
+    if isinstance(value.op, Reshape | Transpose):
+        inner, source = _unscaled(b, value.args[0])
+        return factor * inner, value if source is value.args[0] else b.emit(value.op, source)
+    return factor, value
 
 
 def _scores(b: Rewriter, value: Value, depth: int = 3) -> tuple[float, Value, list[Value]] | None:

@@ -51,11 +51,16 @@ def decay(x: Reg) -> Reg:
     return near_one * _power_of_two(shifted.bits_as(I32))
 
 
-def _exp2(x: Reg) -> Reg:
-    """For exponents that give normal numbers."""
-    shifted = x + _ROUNDER
+def softmax_weight(x: Reg) -> Reg:
+    """Quicker still. Its relative error grows with `-x`, where the result hardly counts."""
+    return _exp2(x.at_least(-88), 1 / math.log(2))
+
+
+def _exp2(x: Reg, factor: float = 1) -> Reg:
+    """Two to the power of `x * factor`, which must lie within ±127."""
+    shifted = x.times_plus(factor, _ROUNDER)
     terms = (1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151765, 0.00132647424)  # Within ±1/2.
-    return _polynomial(x - (shifted - _ROUNDER), terms) * _power_of_two(shifted.bits_as(I32))
+    return _polynomial(x.times_plus(factor, _ROUNDER - shifted), terms) * _power_of_two(shifted.bits_as(I32))
 
 
 def expm1(x: Reg) -> Reg:

@@ -21,7 +21,7 @@ from graphkiln.ir.size import Symbol, stride_of
 from graphkiln.ops.rules import integers
 from graphkiln.planner.body import Load
 from graphkiln.planner.kernels import TiledAttention
-from graphkiln.targets.cpu.approximations import decay
+from graphkiln.targets.cpu.approximations import softmax_weight
 from graphkiln.targets.cpu.arithmetic import across_lanes
 from graphkiln.targets.cpu.attention.softmax import is_kept, level_of, score_of
 from graphkiln.targets.cpu.dots import Dot
@@ -33,6 +33,8 @@ from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.tile import Left, multiply, tile
 
 KEY_BLOCK = 64
+SLACK = 8
+"""A score may pass the recorded peak by this much, so that the sums seldom have to be rescaled."""
 
 
 class _Matrix(NamedTuple):
@@ -119,7 +121,7 @@ class QueryBlock:
                 self._cell(self.result, feature, column).store(fn.constant(0, F32.times(lanes)))
             sink = scope.value(kernel.sink).spread(lanes)
             (self.peak + column).store(sink)
-            (self.mass + column).store(decay(sink - level_of(sink)))
+            (self.mass + column).store(softmax_weight(sink - level_of(sink)))
             low, high = scope.value(kernel.first), scope.value(kernel.stop)
             if scope.active is not None:
                 low, high = scope.active.select(low, keys), scope.active.select(high, 0)
@@ -162,17 +164,19 @@ class QueryBlock:
             cell.store(score)
             peak.value = peak.value.at_least(score)  # A NaN is lost here, but not from the mass.
 
+        has_risen = peak.value > old_peak + SLACK
+        peak.value = has_risen.select(peak.value, old_peak)
         level = level_of(peak.value)
-        shrink = decay(old_peak - level)
+        shrink = softmax_weight(old_peak - level)
         mass = fn.variable(shrink.like(0))
         for key in fn.range(0, count):
             cell = self._cell(self.scores, key, column)
-            weight = decay(cell.load(lanes) - level)
+            weight = softmax_weight(cell.load(lanes) - level)
             cell.store(weight)
             mass.value += weight
         (self.peak + column).store(peak.value)
         (self.mass + column).store(shrink.times_plus((self.mass + column).load(lanes), mass.value))
-        with fn.when(old_peak.ne(-math.inf).any()):
+        with fn.when((has_risen & old_peak.ne(-math.inf)).any()):
             self._scale_result(column, shrink)
 
     def _scale_result(self, column: Reg, factor: Reg, kept: Reg | None = None) -> None:

@@ -6,7 +6,7 @@ from graphkiln.ir.size import Symbol, stride_of
 from graphkiln.ops.rules import integers
 from graphkiln.planner.body import Load
 from graphkiln.planner.kernels import TiledAttention
-from graphkiln.targets.cpu.approximations import decay
+from graphkiln.targets.cpu.approximations import softmax_weight
 from graphkiln.targets.cpu.arithmetic import across_lanes
 from graphkiln.targets.cpu.attention.softmax import is_kept, level_of, score_of
 from graphkiln.targets.cpu.isa import Isa
@@ -34,7 +34,7 @@ def attend(kernel: TiledAttention, scope: Scope) -> None:
     query = _row(scope, kernel.queries, kernel.depth)
     sums = [fn.variable(fn.constant(0, F32.times(lanes))) for _ in _vectors(scope, kernel.feature)]
     peak = fn.variable(scope.value(kernel.sink))
-    mass = fn.variable(decay(peak.value - level_of(peak.value)))
+    mass = fn.variable(softmax_weight(peak.value - level_of(peak.value)))
     weights = scope.frame.scratch(F32, KEY_BLOCK)
 
     for start in fn.range((first < stop).select(first - first % lanes, stop), stop, KEY_BLOCK):
@@ -51,10 +51,10 @@ def attend(kernel: TiledAttention, scope: Scope) -> None:
         old_peak, peak.value = peak.value, across_lanes("max", highest.value)
         level, added = level_of(peak.value), fn.variable(highest.value.like(0))
         for at in fn.range(0, end - start, lanes):
-            weight = decay((weights + at).load(lanes) - level)
+            weight = softmax_weight((weights + at).load(lanes) - level)
             (weights + at).store(weight)
             added.value += weight
-        shrink = decay(old_peak - level)
+        shrink = softmax_weight(old_peak - level)
         mass.value = mass.value.times_plus(shrink, across_lanes("add", added.value))
         for total in sums:
             total.value *= shrink
