@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from graphkiln.cli import (
+    batch,
     cache,
     compile,
     exec,
@@ -31,7 +32,7 @@ TROUBLE = 2
 """The exit status for a bad model, input or flag. 1 is for a mismatch that `verify` finds."""
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_RUNNING = run.run, generate.generate, time.time, perf.perf, verify.verify, quantize.quantize
+_RUNNING = run.run, batch.batch, generate.generate, time.time, perf.perf, verify.verify, quantize.quantize
 _INSPECTING = params.params, read.read, compile.compile, cache.cache, onnx.onnx, op.op
 for _command in _RUNNING + _INSPECTING:
     app.command()(spread_groups(_command))

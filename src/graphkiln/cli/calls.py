@@ -24,9 +24,13 @@ from graphkiln.runtime.options import Options
 def prepare_call(name: str, inputs: Inputs, sizes: Sizes, build: Build) -> tuple[Model, dict[str, Any]]:
     source, options = open_build(name, build)
     feeds = gather_feeds(source, sized_inputs(source, sizes), inputs)
-    return load(name, threads=build.threads) if is_saved(name) else compile_model(
-        source, options, feeds
-    ), feeds
+    return load_or_compile(name, source, options, feeds), feeds
+
+
+def load_or_compile(
+    name: str, source: Source, options: Options, feeds: Mapping[str, Any] | None = None
+) -> Model:
+    return load(name, threads=options.threads) if is_saved(name) else compile_model(source, options, feeds)
 
 
 def open_build(name: str, build: Build) -> tuple[Source, Options]:

@@ -1,0 +1,97 @@
+"""Has Ray Data do the pieces of a data set. Ray deals them out, and deals them again if a worker dies."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphkiln.batch.parquet import Destination, Source
+from graphkiln.batch.predictor import Predictor
+from graphkiln.errors import Error, InputError, needs_extra
+
+with needs_extra("ray", "running on Ray"):
+    import ray
+    import ray.data
+
+PIECES_PER_WORKER = 16
+FEWEST_ROWS, MOST_ROWS = 32, 100_000
+"""In a piece. It is also the work that is lost with a worker."""
+
+
+def drafts_from_ray(
+    address: str,
+    source: Source,
+    destination: Destination,
+    settings: Mapping[str, Any],
+    threads: int,
+    advance: Callable[[int], None],
+) -> list[str]:
+    """`settings` are the arguments of each worker's `Predictor`."""
+    with _connected(address):
+        workers = _room_for_workers(threads)
+        rows = -(-source.rows // (PIECES_PER_WORKER * workers))
+        pieces = source.pieces(min(max(rows, FEWEST_ROWS), MOST_ROWS))
+        numbers = ray.data.from_items(range(len(pieces)), override_num_blocks=len(pieces))
+        results = numbers.map_batches(
+            _Worker,
+            fn_constructor_args=[[ray.put((pieces, destination, settings))]],
+            compute=ray.data.ActorPoolStrategy(initial_size=min(workers, len(pieces)), max_size=len(pieces)),
+            num_cpus=threads,
+            batch_size=1,
+        )
+        drafts = {}
+        for result in results.iter_rows():
+            if result["error"]:
+                raise InputError(result["error"])
+            drafts[result["item"]] = result["draft"]
+            advance(len(pieces[result["item"]].rows))
+    return [drafts[number] for number in range(len(pieces))]
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # It matters if the address starts a cluster.
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot reach Ray at {address!r}: {error}") from None
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise Error(f"Ray gave up: {error}") from None
+    finally:
+        ray.shutdown()
+
+
+def _room_for_workers(threads: int) -> int:
+    """A cluster with no CPUs at all is one that will grow on demand."""
+    cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    if 0 < max(cpus) < threads:
+        raise InputError(f"no node has {threads} CPUs for a worker: the largest has {max(cpus)}")
+    return max(sum(count // threads for count in cpus), 1)
+
+
+class _Worker:
+    """It sends a complaint back as a result, since Ray would wrap an exception in tracebacks."""
+
+    def __init__(self, job: list[Any]) -> None:
+        self._pieces, self._destination, self._settings = ray.get(job[0])
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(**self._settings)
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        draft = complaint = ""
+        try:
+            draft = self._destination.draft(self._pieces[batch["item"][0]], self._predictor, lambda _: None)
+        except Error as error:
+            complaint = str(error)
+        return {**batch, "draft": np.array([draft], object), "error": np.array([complaint], object)}
