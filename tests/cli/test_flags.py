@@ -35,6 +35,17 @@ def test_a_precision_reaches_the_compiler_and_the_saved_model(graphkiln, precisi
         np.testing.assert_array_equal(result(graphkiln, words), expected)
 
 
+@pytest.mark.parametrize(("flag", "scheme"), [("--int8", "int8"), ("--int4-weights", "int4")])
+def test_the_model_can_be_quantised_first(graphkiln, flag, scheme):
+    expected = gk.compile(gk.quantize("model.onnx", scheme, [{"x": X}])).run({"x": X})["z"]
+    assert abs(expected - np.maximum(X @ W, 0)).max() > 1e-2
+    assert graphkiln(f"compile model.onnx x.npy {flag} -o m.kiln").status == 0
+    assert graphkiln(f"run model.onnx x.npy {flag} -o direct.npz").status == 0
+    assert_close(np.load("direct.npz")["z"], expected)
+    assert_close(result(graphkiln, "m.kiln"), expected)
+    assert graphkiln(f"verify model.onnx x.npy {flag}").status == 0
+
+
 def test_verify_judges_a_lower_precision_by_all_the_elements_together(graphkiln):
     assert graphkiln("verify model.onnx x.npy --bf16").status == 0
     for flags, complaint in ("--rms-tol 1e-5", "the RMS error is"), ("--rtol 1e-4", "elements differ"):
@@ -99,6 +110,7 @@ def test_op_lists_the_names_that_read_writes(graphkiln):
         ("run model.onnx --cpu --ref", "--cpu and --ref exclude each other"),
         ("run model.onnx --gpu", "the target 'gpu' is not supported"),
         ("run m.kiln --bf16", "keeps the target and precision"),
+        ("run m.kiln --int8", "keeps the target and precision"),
         ("run renamed.onnx", "but a saved model"),
         ("run cut.kiln", "cut.kiln"),
         ("perf model.onnx x.npy --ref", "has no kernels"),

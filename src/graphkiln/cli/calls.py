@@ -17,6 +17,7 @@ from graphkiln.errors import InputError
 from graphkiln.importer import Source
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING
+from graphkiln.quantizer.driver import Quantizer
 from graphkiln.runtime.model import Model, load
 from graphkiln.runtime.options import Options
 
@@ -24,7 +25,7 @@ from graphkiln.runtime.options import Options
 def prepare_call(name: str, inputs: Inputs, sizes: Sizes, build: Build) -> tuple[Model, dict[str, Any]]:
     source, options = open_build(name, build)
     feeds = gather_feeds(source, sized_inputs(source, sizes), inputs)
-    return load_or_compile(name, source, options, feeds), feeds
+    return load_or_compile(name, quantized(source, build, feeds), options, feeds), feeds
 
 
 def load_or_compile(
@@ -38,9 +39,20 @@ def open_build(name: str, build: Build) -> tuple[Source, Options]:
     options = Options(build.target, build.threads, build.precision)
     if not is_saved(name):
         return open_model(name), options
-    if options != Options(threads=build.threads):
+    if options != Options(threads=build.threads) or build.quantization:
         raise InputError(f"'{name}' keeps the target and precision that it was saved with")
     return open_saved(name, build.threads)
+
+
+def quantized(source: Source, build: Build, feeds: Mapping[str, Any]) -> Source:
+    """The model as the flags ask for it."""
+    if not build.quantization:
+        return source
+    if build.int8:
+        note("Calibrating on this one call, which will do for timing. `graphkiln quantize` takes many")
+    with progress("Quantising"):
+        quantizer = Quantizer(source, "int8" if build.int8 else "int4", [("the inputs", feeds)], ())
+        return replace(source, proto=quantizer.model())
 
 
 def gather_feeds(source: Source, specs: Sequence[TensorSpec], inputs: Inputs) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.calls import compile_model, gather_feeds, open_build
+from graphkiln.cli.calls import compile_model, gather_feeds, open_build, quantized
 from graphkiln.cli.files import check_destination
 from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
@@ -34,6 +34,7 @@ def compile(
     source, options = open_build(model, build)
     specs = sized_inputs(source, sizes)
     fix_sizes(source, specs)
+    source = quantized(source, build, gather_feeds(source, specs, inputs) if build.int8 else {})
     start = time.perf_counter()
     compiled = compile_model(source, options) if inputs == Inputs() else None
     if compiled is None or not compiled.stats.compilations:

@@ -88,6 +88,8 @@ class Precision:
 class Build(Precision):
     cpu: Annotated[bool, _switch("--cpu", "Compile to native code, which is the default.")] = False
     ref: Annotated[bool, _switch("--ref", "Use the slow NumPy reference.")] = False
+    int8: Annotated[bool, _switch("--int8", "Quantise to int8, calibrated on these inputs.")] = False
+    int4_weights: Annotated[bool, _switch("--int4-weights", "Quantise the weights to 4 bits.")] = False
     gpu: Annotated[bool, Option("--gpu", hidden=True)] = False
     threads: Threads = None
     tuning: Annotated[bool, needless("--enable-offload-copy", "--exhaustive-tune", "--disable-fast-math")] = (
@@ -97,6 +99,10 @@ class Build(Precision):
     @property
     def target(self) -> str:
         return self.chosen("cpu", "ref", "gpu") or "cpu"
+
+    @property
+    def quantization(self) -> str | None:
+        return self.chosen("int8", "int4_weights")
 
 
 def spread_groups(command: Callable[..., None]) -> Callable[..., None]:

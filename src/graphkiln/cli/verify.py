@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import onnx
 import typer
 
-from graphkiln.cli.calls import compile_model, gather_feeds, open_build
+from graphkiln.cli.calls import compile_model, gather_feeds, open_build, quantized
 from graphkiln.cli.compare import Tolerance, largest_error
 from graphkiln.cli.containers import NOTHING, as_tensors
 from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
@@ -47,7 +47,7 @@ def verify(
             min=0,
             metavar="X",
             help="Judge a tensor by its root-mean-square error, over its largest magnitude.",
-            show_default="5e-3 with --bf16 or --fp16",
+            show_default="5e-3 with a flag that lowers the precision",
         ),
     ] = None,
     _: Annotated[bool, needless("--bisect", "--per-instruction", "-i")] = False,
@@ -55,7 +55,8 @@ def verify(
     """Compare native code with the NumPy reference, and name the first node at which they differ."""
     source, options = open_build(model, build)
     options, feeds = replace(options, seed=0), gather_feeds(source, sized_inputs(source, sizes), inputs)
-    if options.precision != "fp32" and (rtol, atol, rms_tol) == (None, None, None):
+    source = quantized(source, build, feeds)
+    if (options.precision != "fp32" or build.quantization) and (rtol, atol, rms_tol) == (None, None, None):
         rms_tol = ROUNDED_RMS
     results, tolerance = _run_both(source, options, feeds), Tolerance(rtol, atol, rms_tol)
     mismatches = _mismatches(results, tolerance)
