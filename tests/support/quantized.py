@@ -69,3 +69,28 @@ def operand_types(model, precision="fp32"):
 def stored_types(model, precision="fp32"):
     """The type that each kernel writes."""
     return [launch.kernel.store.dtype.name for launch in launches(planned(model, precision=precision))]
+
+
+def random_codes(dtype, *shape, seed=0):
+    """Every code is as likely as any other. Integers narrower than a byte wrap around."""
+    return np.random.default_rng([seed, *shape]).integers(0, 256, shape, np.uint8).astype(dtype)
+
+
+def nbits_model(K, N, bits, size, level=0, zero_points=None):
+    """A MatMulNBits, and the weights that it stands for. Its zero points are "packed", "float" or absent."""
+    blocks, shifts = -(-K // size), np.arange(0, 8, bits, dtype=np.uint8)
+    constants = {"w": random_codes(np.uint8, N, blocks, size * bits // 8), "s": normal(N, blocks) / 2**bits}
+
+    def unpacked(packed):
+        return (packed[..., None] >> shifts & 2**bits - 1).reshape(*packed.shape[:-1], -1).astype(float)
+
+    offsets = np.full((N, blocks), 2.0 ** (bits - 1))
+    if zero_points == "packed":
+        constants["z"] = random_codes(np.uint8, N, -(-blocks * bits // 8))
+        offsets = unpacked(constants["z"])[:, :blocks]
+    elif zero_points == "float":
+        offsets = constants["z"] = (offsets + normal(N, blocks, seed=1)).astype(np.float32)
+    attributes = f"K = {K}, N = {N}, bits = {bits}, block_size = {size}, accuracy_level = {level}"
+    node = f"y = com.microsoft.MatMulNBits<{attributes}>(x, {', '.join(constants)})"
+    weights = (unpacked(constants["w"]) - offsets[..., None]) * constants["s"][..., None]
+    return parse(f"(float[m, {K}] x) => (y) {{ {node} }}", **constants), weights.reshape(N, -1)[:, :K].T

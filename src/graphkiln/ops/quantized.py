@@ -1,14 +1,21 @@
 """Composites that keep quantised weights as codes, for the kernels that can use them so."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar
 
+import numpy as np
+
 from graphkiln.ir.module import Value
-from graphkiln.ir.types import FLOAT32, INT32, UINT8, TensorType
+from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array, TensorType, extremes
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.products import MatMul
 from graphkiln.ops.rules import expect
+
+LARGEST_BLOCK = 256
+SMALLEST_PEAK = 1e-30
+"""Stands in for the largest magnitude of a block of zeros."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +36,16 @@ class Dequantize(Composite):
 class BlockMatMul(Composite, MatMul):
     """A product whose weights are `(code - zero_point) * scale`, with a scale for each block of the depth.
 
-    | operand             | type                       |                                             |
-    |---------------------|----------------------------|---------------------------------------------|
-    | x                   | float32[M, B * size]       |                                             |
-    | codes               | uint8[N, B, size * bits/8] | several to a byte, the first in the low bits |
-    | zero points, scales | float32[N, B]              |                                             |
+    | operand             | type                                            |
+    |---------------------|-------------------------------------------------|
+    | x                   | float32[M, B * size]                            |
+    | codes               | uint8[N, B, size * bits / 8], as `pack` has it   |
+    | zero points, scales | float32[N, B]                                   |
     """
 
     bits: int
     size: int
+    """At most `LARGEST_BLOCK`."""
     in_bytes: bool = False
     """Whether each block of `x` is first rounded to int8, so that integer instructions can multiply."""
 
@@ -60,5 +68,13 @@ class BlockMatMul(Composite, MatMul):
         return b.matmul(x, b.transpose(b.reshape(weights, (columns, x.shape[1])), (1, 0)))
 
 
-SMALLEST_PEAK = 1e-30
-"""Stands in for the largest magnitude of a block of zeros."""
+def pack(codes: Array) -> tuple[Array, int, int]:
+    """Integers of up to 8 bits as unsigned fields of bytes, along the last axis and the first one lowest.
+
+    Returns the bytes, the bits of a field, and the number for which a field of 0 stands.
+    """
+    lowest, highest = map(int, extremes(codes.dtype))
+    bits = (highest - lowest).bit_length()
+    fields = (codes.astype(np.int16) - lowest).astype(UINT8)
+    shifted = (fields[..., n :: 8 // bits] << n * bits for n in range(8 // bits))
+    return reduce(np.bitwise_or, shifted), bits, lowest

@@ -5,15 +5,19 @@ scaled product of integers. A product of integers that are bytes less a zero poi
 bytes themselves, less a correction.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from graphkiln.ir.module import Value
+from graphkiln.ir.module import Op, Value, symbols_in
 from graphkiln.ir.size import never_negative
 from graphkiln.ir.types import FLOAT32, INT8, INT32, UINT8, Array, extremes
-from graphkiln.ops import Bitcast, Broadcast, Cast, Constant, Conv, Map, MatMul, View, constant_of, scalar_of
-from graphkiln.ops.quantized import BlockMatMul, Dequantize
+from graphkiln.ops import Bitcast, Cast, Constant, Conv, Map, MatMul, Pad, View, constant_of, scalar_of
+from graphkiln.ops.interpreter import apply
+from graphkiln.ops.quantized import LARGEST_BLOCK, BlockMatMul, Dequantize, pack
+from graphkiln.ops.rules import compact
 from graphkiln.ops.views import replaced
 from graphkiln.passes.broadcasts import past_view
 from graphkiln.passes.driver import Rewriter
@@ -22,32 +26,62 @@ from graphkiln.passes.patterns import either_order, is_wide_product, scaled, unb
 LONGEST_DEPTH = 2**31 // 255**2
 """No sum of this many products of bytes overflows."""
 
-BLOCK_SIZES = (256, 128, 64, 32, 16)
+SMALLEST_BLOCK = 16
+
+
+def _known(values: Sequence[Value], depth: int = 12) -> list[Array] | None:
+    """What values hold if they come from constants, even where folding found them too large to work out."""
+    arrays = []
+    for value in values:
+        is_plain = isinstance(value.op, View | Map | Cast) and not symbols_in(value.op)
+        if isinstance(value.op, Constant):
+            arrays.append(value.op.array)
+        elif is_plain and depth > 0 and (operands := _known(value.args, depth - 1)):
+            arrays += apply(value.op, operands)
+        else:
+            return None
+    return arrays
 
 
 def _weights(value: Value) -> list[Array] | None:
-    """The codes, zero points and scales of dequantised weights, seen through any views."""
-    if isinstance(value.op, View):
-        arrays = _weights(value.args[0])
-        is_fixed = all(isinstance(size, int) for size in value.shape)
-        return [value.op.evaluate(array) for array in arrays] if arrays and is_fixed else None
-    if not isinstance(value.op, Dequantize):
-        return None
-    return [array for arg in value.args if (array := constant_of(arg)) is not None]
+    """The codes, zero points and scales of dequantised weights, seen through views and added zeros."""
+    fills = value.args[1:]
+    is_plain = isinstance(value.op, View | Pad) and all(scalar_of(fill) == 0 for fill in fills)
+    if is_plain and not symbols_in(value.op) and (arrays := _weights(value.args[0])):
+        return [value.op.evaluate(array, *(np.zeros((), array.dtype) for _ in fills)) for array in arrays]
+    return _known(value.args) if isinstance(value.op, Dequantize) else None
 
 
-def _activations(b: Rewriter, value: Value) -> tuple[float, Value] | None:
-    """`value` as a scale times integers."""
+def _activations(b: Rewriter, value: Value) -> tuple[Value, Value] | None:
+    """`value` as one scale times integers."""
     if isinstance(value.op, View):
         found = _activations(b, value.args[0])
         return found and (found[0], b.emit(value.op, found[1]))
-    scale, steps = scaled(value)
-    is_quantised = steps.op == Cast(FLOAT32) and _bytes(b, steps.args[0]) is not None
-    return (scale, steps.args[0]) if is_quantised else None
+    number, rest = scaled(value)
+    for steps, scale in [(rest, b.constant(1, FLOAT32)), *either_order(rest, "mul")]:
+        scale = unbroadcast(b, scale)
+        if steps.op == Cast(FLOAT32) and scale.type.count == 1 and _bytes(b, steps.args[0]):
+            return b.mul(b.reshape(scale, ()), number), steps.args[0]
+    return None
+
+
+def _span(value: Value) -> tuple[float, float]:
+    """The least and the most that a zero point can be."""
+    match value:
+        case Value(Constant(array)) if array.size:
+            return int(compact(array).min()), int(compact(array).max())
+        case Value(View(), [x]):
+            return _span(x)
+        case Value(Cast(), [x]) if x.dtype == UINT8:
+            return extremes(UINT8)
+        case Value(Map("sub"), [x, y]) if (number := scalar_of(y)) is not None:
+            low, high = _span(x)
+            return low - number, high - number
+    return -math.inf, math.inf
 
 
 def _bytes(b: Rewriter, value: Value) -> tuple[Value, Value] | None:
-    """`value` as uint8 codes less an int32 zero point."""
+    """`value` as uint8 codes less an int32 zero point, which is a code too."""
     match value:
         case Value(View() as view, [x]) if found := _bytes(b, x):
             if (single := unbroadcast(b, found[1])).type.count == 1:
@@ -55,7 +89,9 @@ def _bytes(b: Rewriter, value: Value) -> tuple[Value, Value] | None:
             points = b.emit(view, found[1])
             return b.emit(view, found[0]), past_view(b, points) or points
         case Value(Map("sub"), [x, y]) if found := _bytes(b, x):
-            return found[0], b.broadcast(b.add(unbroadcast(b, found[1]), unbroadcast(b, y)), value.shape)
+            low, high = map(sum, zip(_span(found[1]), _span(y)))
+            zero = b.add(unbroadcast(b, found[1]), unbroadcast(b, y))
+            return (found[0], b.broadcast(zero, value.shape)) if low >= 0 and high <= 255 else None
         case Value(Cast(), [codes]) if (codes.dtype, value.dtype) == (UINT8, INT32):
             return codes, b.full(value.shape, 0, INT32)
     return None
@@ -78,16 +114,17 @@ def _by_column(b: Rewriter, value: Value, numbers: Array) -> Value:
 
 
 def dequantized_product(b: Rewriter, value: Value) -> Value | None:
-    if not is_wide_product(value) or not (weights := _weights(value.args[1])):
+    if not is_wide_product(value) or not (found := _activations(b, value.args[0])):
+        return None
+    if not (weights := _weights(value.args[1])) or weights[0].size == 0:
         return None
     codes, zero_points, scales = weights
-    scales, found = _columns_first(value, scales), _activations(b, value.args[0])
-    if not found or codes.dtype not in (INT8, UINT8) or not 0 < scales.shape[1] <= LONGEST_DEPTH:
+    steps, scales = codes.astype(INT32) - zero_points.astype(INT32), _columns_first(value, scales)
+    shared = scales.max(1, keepdims=True)
+    if scales.shape[1] > LONGEST_DEPTH or _columns_first(value, steps)[scales != shared].any():
         return None
-    if (scales != scales[:, :1]).any():
-        return None
-    sums = b.emit(value.op, found[1], b.constant(codes.astype(INT32) - zero_points.astype(INT32)))
-    return b.mul(b.cast(sums, FLOAT32), _by_column(b, value, scales[:, 0] * np.float32(found[0])))
+    sums = b.emit(value.op, found[1], b.constant(steps))
+    return b.mul(b.cast(sums, FLOAT32), b.mul(found[0], _by_column(b, value, shared)))
 
 
 def byte_product(b: Rewriter, value: Value) -> Value | None:
@@ -100,10 +137,7 @@ def byte_product(b: Rewriter, value: Value) -> Value | None:
     columns = _columns_first(value, weights)
     low, high = columns.min(1).astype(np.int64), columns.max(1).astype(np.int64)
     shift = (np.maximum(high - 127, 0) + np.minimum(low + 128, 0)).astype(INT32)
-    is_grouped = isinstance(op, Conv) and op.groups > 1
-    if (high - low > 255).any() or (is_grouped and (shift.any() or weights.shape[1] % 4)):
-        return None
-    if (zero.type.count if isinstance(op, Conv) else zero.shape[1]) != 1:
+    if (high - low > 255).any() or (zero.type.count if isinstance(op, Conv) else zero.shape[1]) != 1:
         return None
 
     if isinstance(op, Conv):  # The padding stands for the zero point.
@@ -111,17 +145,23 @@ def byte_product(b: Rewriter, value: Value) -> Value | None:
         if any(op.before) or not all(never_negative(x - y) for x, y in zip(codes.shape, padding.shape)):
             codes = b.pad(codes, padding.before, padding.shape, b.reshape(zero, ()))
         op = replace(op, before=(0,) * len(op.before))
-    narrow = (
-        weights - (shift.reshape(replaced([1] * weights.ndim, 0, -1)) if isinstance(op, Conv) else shift)
-    ).astype(INT8)
+    narrow = ((weights.T - shift).T if isinstance(op, Conv) else weights - shift).astype(INT8, order="C")
     sums = b.emit(op, *with_whole_words(b, op, codes, narrow))
     sums = b.sub(sums, b.mul(zero, _by_column(b, value, _columns_first(value, narrow).sum(1, INT32))))
     if not shift.any():
         return sums
-    totals = b.reduce("add", b.cast(codes, INT32), [1])
-    if isinstance(op, Conv):
-        totals = b.emit(op, totals, b.constant(np.ones((1, 1, *weights.shape[2:]), INT32)))
-    return b.add(sums, b.mul(b.sub(totals, b.mul(zero, columns.shape[1])), _by_column(b, value, shift)))
+    totals = b.sub(_totals(b, op, b.cast(codes, INT32), weights.shape), b.mul(zero, columns.shape[1]))
+    return b.add(sums, b.mul(totals, _by_column(b, value, shift)))
+
+
+def _totals(b: Rewriter, op: Op, x: Value, weights: tuple[int, ...]) -> Value:
+    """What a product would give if all its weights were 1, worked out once for the columns that share it."""
+    if not isinstance(op, Conv):
+        return b.reduce("add", x, [1])
+    maps, channels, *window = weights
+    by_group = b.reduce("add", b.reshape(x, replaced(x.shape, 1, op.groups, channels)), [2])
+    totals = b.emit(op, b.squeeze(by_group, 2), b.constant(np.ones((op.groups, 1, *window), INT32)))
+    return b.repeat(totals, 1, maps // op.groups) if op.groups > 1 else totals
 
 
 def requantize(b: Rewriter, value: Value) -> Value | None:
@@ -133,14 +173,12 @@ def requantize(b: Rewriter, value: Value) -> Value | None:
 
 
 def _follows_sums(value: Value, depth: int = 20) -> bool:
-    if isinstance(value.op, MatMul | Conv):
-        return value.dtype == INT32
-    operands = (arg for arg in value.args if not isinstance(arg.op, Constant | Broadcast))
-    return (
-        depth > 0
-        and isinstance(value.op, Map | Cast | Bitcast)
-        and any(_follows_sums(x, depth - 1) for x in operands)
-    )
+    level = {value}
+    for _ in range(depth):
+        if any(isinstance(x.op, MatMul | Conv) and x.dtype == INT32 for x in level):
+            return True
+        level = {arg for x in level if isinstance(x.op, Map | Cast | Bitcast) for arg in x.args}
+    return False
 
 
 def _divided(b: Rewriter, value: Value, scale: float) -> Value | None:
@@ -160,24 +198,28 @@ def blocked_product(b: Rewriter, value: Value) -> Value | None:
     """Weights that are quantised in blocks along the depth stay so."""
     if value.op != MatMul() or value.rank != 2 or not (weights := _weights(value.args[1])):
         return None
-    depth, columns = weights[0].shape
-    for size in (size for size in BLOCK_SIZES if depth % size == 0 and depth * columns):
-        codes, zero_points, scales = (array.T.reshape(columns, -1, size) for array in weights)
-        if (scales == scales[..., :1]).all() and (zero_points == zero_points[..., :1]).all():
-            break
-    else:
+    (codes, zero_points, scales), x = weights, value.args[0]
+    changes = (scales[1:] != scales[:-1]) | (zero_points[1:] != zero_points[:-1])
+    starts = changes.any(1).nonzero()[0] + 1
+    if len(starts) == 0 or (size := math.gcd(LARGEST_BLOCK, *starts)) < SMALLEST_BLOCK:
         return None
-    if (scales == scales[:, :1]).all():
-        return None
-    lowest, highest = extremes(codes.dtype)
-    bits = int(highest - lowest).bit_length()
-    fields = (
-        (codes.astype(np.int16) - int(lowest)).astype(UINT8).reshape(columns, depth // size, -1, 8 // bits)
-    )
-    packed = np.bitwise_or.reduce(fields << np.arange(0, 8, bits, dtype=UINT8), -1)
-    operands = packed, zero_points[..., 0].astype(FLOAT32) - np.float32(lowest), scales[..., 0]
-    return b.emit(BlockMatMul(bits, size), value.args[0], *map(b.constant, operands))
+    packed, bits, lowest = pack(np.pad(codes.T, [(0, 0), (0, -len(codes) % size)]))
+    offsets, factors = zero_points[::size].T.astype(FLOAT32) - lowest, scales[::size].T
+    operands = packed.reshape(*factors.shape, -1), offsets, factors.copy()
+    x = b.pad(x, (0, 0), (x.shape[0], factors.shape[1] * size))
+    return b.emit(BlockMatMul(bits, size), x, *map(b.constant, operands))
 
 
 def fold_dequantize(b: Rewriter, value: Value) -> Value | None:
-    return value.op.decompose(b, *value.args) if isinstance(value.op, Dequantize) else None
+    """Works out the weights that no product has taken as codes, and the parameters of those that one has."""
+    if isinstance(value.op, Dequantize):
+        return value.op.decompose(b, *(_as_constants(b, value.args) or value.args))
+    if isinstance(value.op, BlockMatMul) and (weights := _as_constants(b, value.args[1:])):
+        return b.emit(value.op, value.args[0], *weights)
+    return None
+
+
+def _as_constants(b: Rewriter, values: Sequence[Value]) -> list[Value] | None:
+    """None if they cannot be constants, or are already."""
+    arrays = None if all(isinstance(value.op, Constant) for value in values) else _known(values)
+    return [b.constant(array) for array in arrays] if arrays else None

@@ -13,7 +13,6 @@ from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import is_wide_product
 
 LARGEST_HEAD = 1024
-LARGEST_BLOCK = 256
 FEW_ROWS = 8
 LONG_ROW = 1 << 15
 ROW_CHUNK = 1 << 13
@@ -26,7 +25,7 @@ def has_attention_kernel(queries: Value, values: Value) -> bool:
 
 
 def _has_block_kernel(op: BlockMatMul, *weights: Value) -> bool:
-    fills_words = op.size * op.bits % 32 == 0 and op.size <= LARGEST_BLOCK and weights[0].type.count != 0
+    fills_words = op.size * op.bits % 32 == 0 and weights[0].type.count != 0
     return fills_words and all(constant_of(value) is not None for value in weights)
 
 

@@ -66,13 +66,15 @@ def is_wide_product(value: Value) -> bool:
 
 
 def with_whole_words(b: Builder, op: Op, left: Value, weights: Array) -> tuple[Value, Value]:
-    """The operands of a product, with zeros added until the depth fills whole 32-bit words."""
-    axis = 1 if isinstance(op, Conv) else 0
-    missing = -weights.shape[axis] % (4 // weights.itemsize)
-    weights = (
-        np.pad(weights, [(0, missing * (n == axis)) for n in range(weights.ndim)]) if missing else weights
-    )
-    return b.pad(left, [0] * left.rank, replaced(left.shape, 1, left.shape[1] + missing)), b.constant(weights)
+    """The operands of a product, with zeros added until the depth of each group fills whole 32-bit words."""
+    axis, groups = (1, op.groups) if isinstance(op, Conv) else (0, 1)
+    depth, outer = weights.shape[axis], [groups] if groups > 1 else []
+    if missing := -depth % (4 // weights.itemsize):
+        weights = np.pad(weights, [(0, missing * (n == axis)) for n in range(weights.ndim)])
+        by_group = b.reshape(left, replaced(left.shape, 1, *outer, depth))
+        padded = b.pad(by_group, [0] * by_group.rank, replaced(left.shape, 1, *outer, depth + missing))
+        left = b.reshape(padded, replaced(left.shape, 1, groups * (depth + missing)))
+    return left, b.constant(weights)
 
 
 def through_reshape(value: Value, kept: int) -> Value:

@@ -12,6 +12,8 @@ from graphkiln.passes.driver import Rewrite, Rewriter
 from graphkiln.passes.patterns import is_wide_product, with_whole_words
 
 _EXPLICIT = frozenset({"Cast", "CastLike"})
+HALF_ROUNDING = 2.0**-11
+"""The relative error of a float16, unless it is subnormal."""
 
 
 def _is_implicit_rounding(value: Value) -> bool:
@@ -40,7 +42,7 @@ def _float_weights(value: Value) -> Array | None:
 
 
 def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:
-    """Weights are stored as float16: all that are in its range, or just those that a float16 model had."""
+    """Weights are stored as float16: all that suit its range, or just those that a float16 model had."""
 
     def survey(module: Module) -> Rewrite:
         values = (value for instruction in module.walk() for value in instruction.results)
@@ -51,18 +53,13 @@ def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:
                 return None
             with np.errstate(over="ignore"):
                 halves = weights.astype(FLOAT16)
-            fits = np.isfinite(halves).all() if may_round else (halves == weights).all()
+            allowed = may_round * HALF_ROUNDING * abs(weights).max()
+            fits = np.isfinite(halves).all() and abs(halves - weights).max() <= allowed
             return b.emit(value.op, value.args[0], b.constant(halves)) if fits else None
 
         return store_as_halves
 
     return survey
-
-
-def _takes_bfloat16(value: Value) -> bool:
-    weights = _float_weights(value)
-    is_grouped = isinstance(value.op, Conv) and value.op.groups > 1
-    return weights is not None and not (is_grouped and weights.shape[1] % 2)
 
 
 def _cast_at_source(b: Rewriter, value: Value, dtype: DType) -> Value:
@@ -76,7 +73,8 @@ def _cast_at_source(b: Rewriter, value: Value, dtype: DType) -> Value:
 
 def bfloat16_products(module: Module) -> Rewrite:
     """Products with constant weights round both operands. An image that one reads is kept only rounded."""
-    products = {value for i in module.instructions for value in i.results if _takes_bfloat16(value)}
+    values = (value for instruction in module.instructions for value in instruction.results)
+    products = {value for value in values if _float_weights(value) is not None}
     images = {value.args[0] for value in products if isinstance(value.op, Conv)} - set(module.outputs)
 
     def round_operands(b: Rewriter, value: Value) -> Value | None:

@@ -48,7 +48,7 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
 def _words(codes: Array, factors: list[Array], bits: int) -> Array:
     """A column of 32-bit words for each column of the weights, laid out as `Blocks` describes."""
     shifts = range(0, 8, bits)
-    fields = np.stack([codes >> shift & 2**bits - 1 for shift in shifts], -1)
+    fields = np.ascontiguousarray(np.stack([codes >> shift & 2**bits - 1 for shift in shifts], -1))
     by_word = fields.reshape(*codes.shape[:2], -1, len(shifts), 4).view(np.uint32)[..., 0]
     words = np.bitwise_or.reduce(by_word << np.array(shifts, np.uint32), -1).view(FLOAT32)
     return np.concatenate([words, *(factor[..., None] for factor in factors)], -1).reshape(len(codes), -1).T

@@ -1,5 +1,6 @@
 """Operators whose weights are packed several to a byte, with a scale for each block of them."""
 
+import math
 from typing import Literal, TypeAlias
 
 from graphkiln.importer.operators.activations import wide_float
@@ -9,10 +10,10 @@ from graphkiln.importer.registry import operator
 from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, ceil_div, maximum, product
-from graphkiln.ir.types import FLOAT32, UINT8, show
-from graphkiln.ops import Builder
-from graphkiln.ops.quantized import BlockMatMul
-from graphkiln.ops.rules import expect
+from graphkiln.ir.types import FLOAT32, INT8, UINT8, is_integer, show
+from graphkiln.ops import Builder, constant_of
+from graphkiln.ops.quantized import LARGEST_BLOCK, BlockMatMul, pack
+from graphkiln.ops.rules import expect, expect_same_dtype
 from graphkiln.ops.views import replaced
 
 Bits: TypeAlias = Literal[2, 4, 8]
@@ -86,7 +87,10 @@ def matmul_nbits(
         if g_idx is None:
             count = product(x.shape[:-1])
             rows = b.pad(b.reshape(rows, (count, K)), (0, 0), (count, blocks * block_size))
-            op = BlockMatMul(bits, block_size, in_bytes=accuracy_level == 4)
+            size = block_size if block_size <= LARGEST_BLOCK else math.gcd(block_size, LARGEST_BLOCK)
+            offsets, factors = (b.repeat(p, 1, block_size // size) for p in (offsets, factors))
+            codes = b.reshape(codes, (*factors.shape, size * bits // 8))
+            op = BlockMatMul(bits, size, in_bytes=accuracy_level == 4)
             result = b.reshape(b.emit(op, rows, codes, offsets, factors), (*x.shape[:-1], N))
         else:
             fields = b.narrow(b.reshape(unpack(b, codes, bits), (N, blocks * block_size)), 1, 0, K)
@@ -121,6 +125,15 @@ def matmul_bnb4(
     )
 
 
+def _take_tiny(b: Builder, table: Value, rows: Value, axis: int) -> Value:
+    """Rows of int4 or its kin, as floats. Kernels know no such type, so the table is packed into bytes."""
+    codes = constant_of(table)
+    if codes is None or axis == codes.ndim - 1 or codes.shape[-1] % 4:
+        return b.cast(b.take(b.cast(table, INT8), rows, axis), FLOAT32)
+    packed, bits, lowest = pack(codes)
+    return b.add(b.cast(unpack(b, b.take(b.constant(packed), rows, axis), bits), FLOAT32), lowest)
+
+
 @operator("GatherBlockQuantized", domain=MICROSOFT)
 def gather_block_quantized(
     b: Builder,
@@ -137,6 +150,7 @@ def gather_block_quantized(
     """Unlike Gather, it gives zeros for an index that is out of range."""
     axis, blocked = b.axis(gather_axis, data.rank), b.axis(quantize_axis, data.rank)
     expect(block_size >= 0, f"'block_size' is {block_size}, but must not be negative")
+    expect(is_integer(data.dtype) and data.dtype.itemsize == 1, f"the table cannot be {data.type}")
     is_packed, length = data.dtype == UINT8, data.shape[axis]
     shape = replaced(data.shape, -1, data.shape[-1] * 8 // bits) if is_packed else data.shape
     block = block_size or maximum(shape[blocked], 1)
@@ -157,10 +171,11 @@ def gather_block_quantized(
     expect(
         not is_packed or bits == 8 or axis < data.rank - 1, "the axis that is packed cannot be gathered along"
     )
-    steps = fields(b.take(data, rows, axis))
+    steps = fields(b.take(data, rows, axis)) if is_packed else _take_tiny(b, data, rows, axis)
     if zero_points is not None:
+        expect_same_dtype(data.type, zero_points.type)
         stored = replaced(blocks, -1, ceil_div(blocks[-1] * bits, 8)) if is_packed else blocks
-        offsets = fields(selected(b.conform(zero_points, stored)))
+        offsets = fields(selected(b.conform(b.cast(zero_points, UINT8 if is_packed else INT8), stored)))
         steps = b.sub(
             steps, by_element(offsets if stored == blocks else b.narrow(offsets, -1, 0, blocks[-1]))
         )
