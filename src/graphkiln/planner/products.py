@@ -21,7 +21,7 @@ from graphkiln.ir.size import (
     substitute,
     symbols_of,
 )
-from graphkiln.ir.types import Array, TensorType
+from graphkiln.ir.types import INT32, Array, TensorType
 from graphkiln.ops.products import sum_type
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import Index, flatten, unflatten
@@ -33,6 +33,7 @@ from graphkiln.planner.kernels import Product, volume
 from graphkiln.planner.layout import channels_last, strides_for
 from graphkiln.planner.loops import make_nest, merge_loops
 from graphkiln.planner.plan import Buffer
+from graphkiln.planner.rescaling import shortened
 from graphkiln.planner.storage import Storage, temporary
 
 FEW_CHANNELS = 8
@@ -152,7 +153,8 @@ def epilogue_store(
     writer.product = epilogue.product
     element = writer.read(stored, index, mask)
     storage.places[stored] = storage.allocate(stored, epilogue.strides)
-    return writer.store(storage.places[stored], index, element, mask)
+    store = writer.store(storage.places[stored], index, element, mask)
+    return shortened(store) if epilogue.product.dtype == INT32 else store
 
 
 def _pack(

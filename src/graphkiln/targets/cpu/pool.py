@@ -14,7 +14,7 @@ from graphkiln.targets.cpu.registers import I32, I64, PTR, Pointer, Reg
 from graphkiln.targets.cpu.tape import Fixed
 from graphkiln.targets.cpu.threads import Job, Seat
 
-TASKS_PER_THREAD = 8
+TASKS_PER_THREAD = 16
 SMALLEST_TASK = 3000
 """In vector instructions. Handing over less work than this takes longer than doing it."""
 SPIN_NANOSECONDS = 2_000_000
