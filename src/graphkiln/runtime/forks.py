@@ -10,6 +10,8 @@ import os
 import threading
 import weakref
 
+from graphkiln.targets.cpu import jit
+
 _registry = threading.RLock()
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 _held: list[threading.RLock] = []
@@ -24,7 +26,7 @@ def new_lock() -> threading.RLock:
 
 def _before() -> None:
     _registry.acquire()
-    for lock in list(_locks):
+    for lock in *_locks, *jit.LOCKS:
         lock.acquire()
         _held.append(lock)
 

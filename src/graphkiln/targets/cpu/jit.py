@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,9 +26,8 @@ _lock = threading.RLock()
 _zeros = aligned_bytes(ZERO_BYTES)
 _zeros.fill(0)
 
-# A child that was forked in the middle of a compilation would find LLVM locked for ever.
-for _held in ffi.lib._lock._lock, _lock:
-    os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
+LOCKS = _lock, ffi.lib._lock._lock
+"""Whoever holds these, in this order, knows that no other thread is inside LLVM."""
 
 
 @dataclass(frozen=True)

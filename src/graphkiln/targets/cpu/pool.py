@@ -18,6 +18,8 @@ TASKS_PER_THREAD = 16
 SMALLEST_TASK = 3000
 """In vector instructions. Handing over less work than this takes longer than doing it."""
 SPIN_NANOSECONDS = 2_000_000
+YIELD_NANOSECONDS = 20_000
+"""A worker that has spun for this long offers its core to others, among whom may be one with a task."""
 
 
 def now(fn: Function) -> Reg:
@@ -72,12 +74,15 @@ def worker() -> Function:
     seat = fn.parameters[0].pointing_at(I64)
     rounds, mutex, seen = seat + Seat.ROUND, seat + Seat.MUTEX, fn.variable(0)
     with fn.repeat():
-        deadline = now(fn) + SPIN_NANOSECONDS
+        idle_since = now(fn)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 64):
                 leave_if(rounds.read_shared().ne(seen.value))
                 _pause(fn)
-            with fn.when(now(fn) > deadline):
+            waited = now(fn) - idle_since
+            with fn.when(waited > YIELD_NANOSECONDS):
+                fn.call("sched_yield", I32)
+            with fn.when(waited > SPIN_NANOSECONDS):
                 fn.call("pthread_mutex_lock", I32, mutex)
                 (seat + Seat.ASLEEP).publish(1, "seq_cst")
                 with fn.repeat() as wake_if:
