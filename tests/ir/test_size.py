@@ -76,6 +76,9 @@ def test_sizes_survive_pickling():
         (maximum(A, B), maximum(B, A)),
         (clamp(POSITIVE, 0, 9), POSITIVE),
         (minimum(minimum(A, 5), A), minimum(A, 5)),
+        (A + (7 - A % 7) % 7, 7 * ceil_div(A, 7)),
+        (clamp(A // 4 % 7, 0, 6), A // 4 % 7),
+        (maximum(A % 7, -(A % 7)), A % 7),
     ],
 )
 def test_equal_sizes_are_spelt_alike(size, simplest):

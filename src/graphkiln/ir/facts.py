@@ -115,6 +115,8 @@ class Facts:
         """
         for atom in binaries_of(condition.slack):
             for winner, loser in ((atom.left, atom.right), (atom.right, atom.left)):
+                if winner == 0 and self.example is None:
+                    continue  # Empty tensors satisfy most equations, and are a poor guess.
                 if atom.operation != "//" and substitute(condition.slack, {atom: winner}) == 0:
                     wins = at_most(winner, loser) if atom.operation == "min" else at_most(loser, winner)
                     if self.possible(wins):

@@ -19,17 +19,21 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 LONGEST_AXIS = 2**48
 """No axis is longer than the address space."""
+HEAVIEST = 64
+"""Each node can double the weight of a size. Beyond this one, the run computes it and the algebra lets go."""
 
 
 class Expr:
     """A size that is not a plain integer. It lies between `low` and `high`, both included."""
 
-    __slots__ = ("high", "key", "low", "symbols", "terms")
+    __slots__ = ("high", "key", "low", "symbols", "terms", "weight")
     key: str
     terms: Terms
     symbols: frozenset[Symbol]
     low: int
     high: int
+    weight: int
+    """How many atoms it takes to write it down."""
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -96,7 +100,7 @@ class Symbol(Atom):
         self.name, self.kind, self.low, self.high, self.extent = name, kind, low, high, extent
         self.key = f"{name!r}{kind[:3]}" + (f"<{_key(extent)}>" if kind == "index" else f"[{low},{high}]")
         self.terms = {(self,): 1}
-        self.symbols = frozenset([self])
+        self.symbols, self.weight = frozenset([self]), 1
 
     def __reduce__(self) -> tuple[object, ...]:
         return Symbol, (self.name, self.kind, self.low, self.high, self.extent)
@@ -118,7 +122,7 @@ class Binary(Atom):
         self.operation, self.left, self.right = operation, left, right
         self.key = f"{operation}({_key(left)},{_key(right)})"
         self.terms = {(self,): 1}
-        self.symbols = symbols_of(left, right)
+        self.symbols, self.weight = symbols_of(left, right), 1 + weight_of(left) + weight_of(right)
         (left_low, left_high), (right_low, right_high) = bounds(left), bounds(right)
         if operation != "//":
             pick = min if operation == "min" else max
@@ -149,7 +153,8 @@ class Polynomial(Expr):
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), [a.key for a in term[0]])))
         self.key = "+".join("*".join([str(c), *(a.key for a in m)]) for m, c in self.terms.items())
-        self.symbols = symbols_of(*(atom for monomial in terms for atom in monomial))
+        atoms = [atom for monomial in terms for atom in monomial]
+        self.symbols, self.weight = symbols_of(*atoms), sum(atom.weight for atom in atoms)
         self.low = self.high = 0
         for monomial, coefficient in terms.items():
             low = high = coefficient
@@ -179,6 +184,10 @@ def _key(size: Size) -> str:
 
 def bounds(size: Size) -> tuple[int, int]:
     return (size.low, size.high) if isinstance(size, Expr) else (size, size)
+
+
+def weight_of(size: Size) -> int:
+    return size.weight if isinstance(size, Expr) else 0
 
 
 def terms_of(size: Size) -> Terms:
@@ -252,6 +261,22 @@ def never_negative(size: Size, depth: int = 5) -> bool:
                 cases = (size + coefficient * (side - atom) for side in (atom.left, atom.right))
                 if quantifier(never_negative(case, depth - 1) for case in cases):
                     return True
+    return _never_negative_as_fraction(size, depth)
+
+
+def _never_negative_as_fraction(size: Expr, depth: int) -> bool:
+    """`n // d` lies between `(n - d + 1) / d` and `n / d`. That bounds a remainder, as windows need."""
+    if any(symbol.kind == "index" for symbol in size.symbols):
+        return False  # Kernels ask too often, and gain too little.
+    unit = math.gcd(*(coefficient for monomial, coefficient in size.terms.items() if monomial))
+    for monomial, coefficient in size.terms.items():
+        match monomial:
+            case (Binary(operation="//", right=int(divisor)) as atom,) if divisor > 0:
+                worst = atom.left - (divisor - 1) * (coefficient > 0)
+                rest = size - coefficient * atom
+                # The size moves in steps of `unit`, so it need only stay above its highest negative value.
+                margin = unit - size.terms.get((), 0) % unit
+                return never_negative(divisor * (rest + margin) + coefficient * worst - 1, depth - 1)
     return False
 
 
@@ -366,6 +391,8 @@ def _divide_by_integer(dividend: Size, divisor: int) -> Size:
     low, high = bounds(dividend)
     if low // divisor == high // divisor:
         return low // divisor
+    if high <= 0:  # This is how exporters round up.
+        return -ceil_div(-dividend, divisor)
     terms = terms_of(dividend)
     for factor in sorted({math.gcd(c, divisor) for c in terms.values()} - {1}, reverse=True):
         coarse, fine = _long_division(dividend, factor)

@@ -149,9 +149,11 @@ def mod(b: Builder, x: Value, y: Value, *, fmod: bool = False) -> Value:
     remainder = b.map("rem", x, y)
     if fmod:
         return remainder
-    moved = b.select(b.map("xor", b.lt(remainder, 0), b.lt(y, 0)), b.add(remainder, y), remainder)
-    zero = b.select(b.lt(y, 0), b.scalar(-0.0, x.dtype), 0) if is_float(x.dtype) else 0
-    return b.select(b.eq(remainder, 0), zero, moved)
+    is_zero, differs = b.eq(remainder, 0), b.map("xor", b.lt(remainder, 0), b.lt(y, 0))
+    moved = b.select(b.map("and", differs, b.map("not", is_zero)), b.add(remainder, y), remainder)
+    if not is_float(x.dtype):
+        return moved
+    return b.select(is_zero, b.select(b.lt(y, 0), b.scalar(-0.0, x.dtype), 0), moved)
 
 
 def floor_divide(b: Builder, x: Value, y: Value) -> Value:

@@ -6,7 +6,7 @@ from typing import Literal
 from graphkiln.errors import ModelError
 from graphkiln.importer.registry import Boxable, Ints, operator
 from graphkiln.ir.condition import at_most, equal
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.facts import FeedsNeeded, SizeConflict
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, floor_div, maximum, product, total
 from graphkiln.ir.types import INT64, show
@@ -95,7 +95,7 @@ def reshape(b: Builder, data: Value, shape: Value | Ints, *, allowzero: bool = F
     b.require(at_most(total(open_axes), 1), complaint)
     rest = product(sizes)
     if rest == 0 and 1 in open_axes:
-        raise ModelError(complaint)
+        raise SizeConflict(complaint)
     inferred = floor_div(data.type.count, rest)
     sizes = [b.named(size + is_open * (inferred - 1)) for size, is_open in zip(sizes, open_axes)]
     b.require(equal(product(sizes), data.type.count), complaint)
