@@ -1,5 +1,6 @@
 """Primitives with no operands."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from graphkiln.ir.module import Op, Value
 from graphkiln.ir.size import Shape, Size
-from graphkiln.ir.types import INT64, STRING, Array, DType, TensorType
+from graphkiln.ir.types import INT64, STRING, UINT64, Array, DType, TensorType
 from graphkiln.ops.rules import compact, integers
 from graphkiln.ops.views import View
 
@@ -52,7 +53,8 @@ class Sizes(Op):
         return TensorType(self.dtype, self.shape)
 
     def evaluate(self) -> Array:
-        return np.array(self.elements, INT64).astype(self.dtype).reshape(integers(self.shape))
+        wrapped = [element % 2**64 for element in self.elements]  # As arithmetic on tensors leaves them.
+        return np.array(wrapped, UINT64).astype(INT64).astype(self.dtype).reshape(integers(self.shape))
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,15 @@ def constant_of(value: Value | None) -> Array | None:
     return value.op.array if value is not None and isinstance(value.op, Constant) else None
 
 
-def beneath_views(value: Value) -> Value:
-    while isinstance(value.op, View):
-        value = value.args[0]
+def beneath_views(value: Value, most: float = math.inf) -> Value:
+    while isinstance(value.op, View) and most > 0:
+        value, most = value.args[0], most - 1
     return value
 
 
 def scalar_of(value: Value) -> Any:
     """The number that every element of `value` equals, or None if there is no such constant."""
-    if (array := constant_of(beneath_views(value))) is not None and (distinct := compact(array)).size == 1:
+    array = constant_of(beneath_views(value, 32))  # Or a long chain of views would take quadratic time.
+    if array is not None and (distinct := compact(array)).size == 1:
         return distinct.item()
     return None

@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphkiln.ir.module import Instruction, Module, Value
+from graphkiln.ir.module import Instruction, Module, Value, symbols_in
 from graphkiln.ir.printer import print_module
 from graphkiln.ir.verifier import verify
 from graphkiln.ops import Builder, Constant, Sizes, View, beneath_views
@@ -130,8 +130,10 @@ class _Driver:
 
 def _may_fold(instruction: Instruction) -> bool:
     """Sizes may have become integers since the instruction was emitted."""
-    is_leaf = isinstance(instruction.op, Constant)
-    return not is_leaf and all(isinstance(arg.op, Constant | Sizes) for arg in instruction.args)
+    op, args = instruction.op, instruction.args
+    if isinstance(op, Constant) or not all(isinstance(arg.op, Constant | Sizes) for arg in args):
+        return False
+    return not symbols_in((op, *(result.type for result in instruction.results)))
 
 
 def _bequeath_origins(

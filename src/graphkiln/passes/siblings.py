@@ -1,6 +1,7 @@
 """Merges the products that share their left side, such as those for queries, keys and values."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -46,18 +47,21 @@ class MergeSiblings:
         families: dict[Value, list[_Sibling]] = {}
         for sibling in siblings.values():
             families.setdefault(sibling.product.args[0], []).append(sibling)
-        self._families = {s.result: family for family in families.values() if family[1:] for s in family}
+        self._places = {
+            sibling.result: (family, start)
+            for family in families.values()
+            if len(family) > 1
+            for sibling, start in zip(family, accumulate((s.weights.shape[1] for s in family), initial=0))
+        }
         self._merged: dict[Value, Value] = {}
 
     def __call__(self, b: Rewriter, value: Value) -> Value | None:
-        family = self._families.get(b.original)
-        if family is None:
+        if b.original not in self._places:
             return None
+        family, start = self._places[b.original]
         left = family[0].product.args[0]
         if left not in self._merged:
             self._merged[left] = _merge(b, b.renamed[left], family)
-        position = [sibling.result for sibling in family].index(b.original)
-        start = sum(sibling.weights.shape[1] for sibling in family[:position])
         return b.narrow(self._merged[left], 1, start, value.shape[1])
 
 

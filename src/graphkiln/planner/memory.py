@@ -5,8 +5,13 @@ and only the order that this gives is kept: which buffer lies above which. At ru
 where the highest of those beneath it ends, which is right for all sizes and tight for usual ones.
 """
 
+from bisect import bisect_left
+
 from graphkiln.ir.size import typical
 from graphkiln.planner.plan import Buffer, Jump, Plan
+
+MOST_GAPS = 256
+"""Only the highest are tried, so that a very wide graph does not take quadratic time."""
 
 
 def lifetimes(plan: Plan) -> dict[Buffer, tuple[int, int]]:
@@ -46,9 +51,12 @@ def _stack(spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, list[Buffer]]:
     extents: dict[Buffer, tuple[int, int]] = {}
     beneath: dict[Buffer, list[Buffer]] = {}
     alive: list[Buffer] = []
+    deaths = sorted(spans, key=lambda buffer: -spans[buffer][1])
     for buffer, (first, _) in spans.items():
-        alive = [other for other in alive if spans[other][1] >= first]
-        size, start, rank = max(typical(buffer.bytes), 1), 0, 0
+        while spans[deaths[-1]][1] < first:
+            del alive[bisect_left(alive, extents[deaths.pop()], key=extents.__getitem__)]
+        size, rank = max(typical(buffer.bytes), 1), max(len(alive) - MOST_GAPS, 0)
+        start = extents[alive[rank - 1]][1] if rank else 0
         while rank < len(alive) and extents[alive[rank]][0] < start + size:
             start, rank = extents[alive[rank]][1], rank + 1
         extents[buffer] = start, start + size
