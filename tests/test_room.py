@@ -4,8 +4,11 @@ import pytest
 
 from graphkiln.room import available_bytes
 
-MACHINE = {"proc/meminfo": "MemTotal:  900 kB\nMemAvailable:  500 kB\nSwapFree:  100 kB\n"}
-NEW, OLD = "sys/fs/cgroup/memory.", "sys/fs/cgroup/memory/memory."
+MACHINE = {
+    "proc/meminfo": "MemTotal:  900 kB\nMemAvailable:  500 kB\nSwapFree:  100 kB\n",
+    "proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/a\n0::/slice/service\n",
+}
+NEW, OLD = "sys/fs/cgroup/slice/memory.", "sys/fs/cgroup/memory/memory."
 
 
 @pytest.mark.parametrize(

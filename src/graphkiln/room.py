@@ -13,22 +13,22 @@ from graphkiln.errors import InputError
 SMALL_CHANGE = 1 << 26
 """Asking takes longer than a small allocation does, so up to this many bytes are taken on trust."""
 
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
-"""For both versions: a container's limit, and where to read how much of its use cannot be reclaimed."""
+_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+"""By the controller, which version 2 leaves blank: a group's limit, and the use that cannot be reclaimed."""
 
 
 def available_bytes(root: Path = Path("/")) -> float:
-    """The least that the machine and the container have left. It is infinite where neither says."""
+    """The least that the machine and our control groups have left. It is infinite where none says."""
     found = [math.inf]
     with suppress(OSError):
         found.append(1024 * sum(_field(root / "proc/meminfo", name) for name in ("MemAvailable", "SwapFree")))
-    for limit, statistics, used in _CGROUP_FILES:
-        with suppress(OSError, ValueError):  # No limit is spelt "max".
-            folder = root / "sys/fs/cgroup"
-            found.append(int((folder / limit).read_text()) - _field(folder / statistics, used))
+        groups = (root / "proc/self/cgroup").read_text()
+        for controller, group in re.findall(r"(?m)^\d+:(|memory):/(.*)", groups):
+            limit, used = _CGROUPS[controller]
+            for name in Path(group), *Path(group).parents:
+                folder = root / "sys/fs/cgroup" / controller / name
+                with suppress(OSError, ValueError):  # No limit is spelt "max".
+                    found.append(int((folder / limit).read_text()) - _field(folder / "memory.stat", used))
     return min(found)
 
 

@@ -38,7 +38,10 @@ def standard_body(
     else:
         types = [_type_proto(value).SerializeToString() for value in inputs]
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
-        encoded = build(version, node.SerializeToString(), types)
+        try:
+            encoded = build(version, node.SerializeToString(), types)
+        except onnx.shape_inference.InferenceError as error:
+            raise ModelError(str(error)) from None
     if not encoded:
         raise ModelError("ONNX does not define the operator for these inputs and attributes")
     body = onnx.FunctionProto.FromString(encoded)

@@ -7,7 +7,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import onnx
 
@@ -17,7 +17,7 @@ from graphkiln.importer.order import in_order, names_read
 from graphkiln.importer.registry import Node, Subgraph, canonical_domain, find_operator
 from graphkiln.importer.signature import read_spec
 from graphkiln.importer.source import Source
-from graphkiln.importer.support import node_name, opsets_of
+from graphkiln.importer.support import check_nesting, count_nodes, node_name, opsets_of
 from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Origin, Value
 from graphkiln.ir.types import UINT64, Array
@@ -25,6 +25,8 @@ from graphkiln.ops import Builder
 
 TRIP_STRIDE = 0x9E3779B97F4A7C15
 """An odd number with well mixed bits, which keeps the entropy of one run's trips apart from the next's."""
+MOST_RECORDINGS = 100
+"""Of each node, on average. A loop may record its body several times, and so may each loop within it."""
 
 Attributes = Mapping[str, tuple[onnx.AttributeProto, "Scope"]]
 """Each attribute with the scope in which it was written, since a graph may read values from there."""
@@ -66,6 +68,11 @@ class GraphImporter:
         self._entropy = entropy
         self._functions = LocalFunctions(source.proto)
         self._positions = itertools.count()
+        self._level = 0
+
+    @cached_property
+    def _node_count(self) -> int:
+        return count_nodes(self._source.proto)
 
     def record(self, b: Builder, inputs: Mapping[str, Value]) -> list[Value]:
         model = self._source.proto
@@ -103,12 +110,19 @@ class GraphImporter:
         for name in sorted(set(outputs).union(*map(names_read, nodes)) - defined, key=str):
             if name not in scope.values:
                 raise ModelError(f"nothing defines the value {name!r}")
-        for node in in_order(nodes):
-            self._record_node(node, scope, b)
+        check_nesting(self._level)
+        self._level += 1
+        try:
+            for node in in_order(nodes):
+                self._record_node(node, scope, b)
+        finally:
+            self._level -= 1
         return [scope.find(b, name) for name in outputs]
 
     def _record_node(self, node: onnx.NodeProto, scope: Scope, b: Builder) -> None:
         origin = Origin(next(self._positions), node.op_type, node_name(node))
+        if origin.position > 2000 and origin.position > MOST_RECORDINGS * self._node_count:
+            raise UnsupportedError("loops or functions are nested so that importing them would take too long")
         enclosing, b.context.origins = b.context.origins, (scope.origin or origin,)
         b.context.consulted_feeds = False
         try:
@@ -117,7 +131,9 @@ class GraphImporter:
                 result = results[position] if position < len(results) else None
                 if name and result is None:
                     raise UnsupportedError(f"output {position} is not supported")
-                scope.values[name] = result
+                scope.values[name] = result and b.lightened(result)
+        except MemoryError:
+            raise ModelError(f"{origin}: it takes more memory than there is") from None
         except Error as error:
             feeds_at_fault = b.context.consulted_feeds or (
                 isinstance(error, SizeConflict) and b.facts.example

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from graphkiln.errors import InputError, ModelError
 from graphkiln.importer.graph import GraphImporter
 from graphkiln.importer.source import Source
 from graphkiln.ir.condition import equal
@@ -13,7 +14,7 @@ from graphkiln.ir.facts import Example, Facts, FeedsNeeded, SizeConflict
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Size, Symbol
-from graphkiln.ir.types import UINT64, Array, BoxType, TensorType
+from graphkiln.ir.types import UINT64, Array, BoxType, TensorType, shape_problem
 from graphkiln.ops import Builder
 from graphkiln.ops.recorder import Context
 from graphkiln.ops.sequences import Ranks
@@ -66,6 +67,8 @@ def import_model(
 
 def _add_input(b: Builder, spec: TensorSpec, shape: Shape) -> Value:
     assert spec.dtype is not None
+    if problem := shape_problem(shape):
+        raise (InputError if spec.shape is None else ModelError)(f"the input {spec.name!r}: {problem}")
     if not spec.containers:
         return b.input(spec.name, TensorType(spec.dtype, shape))
     type_ = BoxType(containers=spec.containers, element=spec.dtype)

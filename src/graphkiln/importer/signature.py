@@ -1,5 +1,6 @@
 """Reads what a model declares about its inputs and outputs."""
 
+from collections import Counter
 from collections.abc import Mapping
 from numbers import Integral
 
@@ -24,6 +25,9 @@ def read_signature(graph: onnx.GraphProto, dims: Mapping[str, int]) -> Signature
     initialized = {tensor.name for tensor in graph.initializer}
     initialized |= {sparse.values.name for sparse in graph.sparse_initializer}
     inputs = [read_spec(info.name, info.type, dims) for info in graph.input]
+    for name, count in Counter(spec.name for spec in inputs).items():
+        if count > 1:
+            raise ModelError(f"{count} inputs have the name {name!r}")
     for spec in inputs:
         if spec.dtype is None:
             raise ModelError(f"the input {spec.name!r} has no element type")

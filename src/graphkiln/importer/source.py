@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.files import Blob, ExternalData, ModelFiles
-from graphkiln.ir.types import Array, DType, show
+from graphkiln.ir.types import Array, DType, shape_problem, show
+from graphkiln.room import require_room
 
 
 def dtype_of(element_type: int) -> DType:
@@ -37,7 +38,9 @@ class Source:
         files.check_unchanged()
         try:
             proto = onnx.ModelProto.FromString(memoryview(files.model.contents))  # type: ignore[arg-type]
-        except DecodeError:
+        except DecodeError as error:
+            if "depth" in str(error).lower():
+                raise ModelError(f"{files.description} nests its graphs deeper than protobuf reads") from None
             raise ModelError(f"{files.description} is not an ONNX model, or is cut short") from None
         files.release()
         if not proto.HasField("graph"):
@@ -66,8 +69,7 @@ class Source:
     def array(self, tensor: onnx.TensorProto) -> Array:
         """The contents of a tensor. External data is mapped, not read."""
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
-        if min(shape, default=0) < 0:
-            raise ModelError(f"the tensor {tensor.name!r} has the negative shape {show(shape)}")
+        _check_shape(tensor.name, shape)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             contents = self._map(tensor)
             if (
@@ -86,11 +88,15 @@ class Source:
 
     def dense_array(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
+        _check_shape(sparse.values.name, sparse.dims)
         try:
+            require_room(math.prod(sparse.dims) * values.itemsize)
             dense = np.full(tuple(sparse.dims), "" if values.dtype.kind == "O" else 0, values.dtype)
             coordinates = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
             flat = np.ravel_multi_index(coordinates, dense.shape)
             dense.reshape(-1)[flat] = values.reshape(flat.shape)
+        except (InputError, MemoryError) as error:
+            raise ModelError(f"the sparse tensor {sparse.values.name!r} is too large: {error}") from None
         except (ValueError, TypeError) as error:
             raise ModelError(f"the sparse tensor {sparse.values.name!r} is damaged: {error}") from None
         return dense
@@ -115,6 +121,13 @@ class Source:
             return self.data[_location(tensor)]
         except ModelError as error:
             raise ModelError(f"the tensor {tensor.name!r}: {error}") from None
+
+
+def _check_shape(name: str, shape: Sequence[int]) -> None:
+    if min(shape, default=0) < 0:
+        raise ModelError(f"the tensor {name!r} has the negative shape {show(shape)}")
+    if problem := shape_problem(shape):
+        raise ModelError(f"the tensor {name!r}: {problem}")
 
 
 def _is_packed(dtype: DType) -> bool:

@@ -9,10 +9,18 @@ from graphkiln.importer.functions import LocalFunctions, function_schema
 from graphkiln.importer.registry import canonical_domain, find_operator
 
 NEWEST_OPSET = 29
+DEEPEST_NESTING = 30
+"""Of sub-graphs and calls of functions, counted together."""
+MOST_NODES = 1_000_000
+"""Once every call is replaced by its function's body."""
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {canonical_domain(entry.domain): entry.version for entry in imports}
+    opsets = {canonical_domain(entry.domain): entry.version for entry in imports}
+    for domain, version in opsets.items():
+        if not 0 <= version < 2**31:
+            raise ModelError(f"{version} is no version of the opset {domain or 'ai.onnx'!r}")
+    return opsets
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -20,9 +28,22 @@ def node_name(node: onnx.NodeProto) -> str:
     return node.name or next(iter(node.output), "")
 
 
+def check_nesting(level: int) -> None:
+    if level > DEEPEST_NESTING:
+        raise UnsupportedError(f"sub-graphs and functions are nested more than {DEEPEST_NESTING} deep")
+
+
+def count_nodes(model: onnx.ModelProto) -> int:
+    return _Survey(LocalFunctions(model)).visit(model.graph.node, opsets_of(model.opset_import), 0)
+
+
 def check_supported(model: onnx.ModelProto) -> None:
     survey = _Survey(LocalFunctions(model))
-    survey.visit(model.graph.node, opsets_of(model.opset_import))
+    nodes = survey.visit(model.graph.node, opsets_of(model.opset_import), 0)
+    if nodes > MOST_NODES:
+        raise UnsupportedError(
+            f"with its functions expanded the model has {nodes:,} nodes, but the limit is {MOST_NODES:,}"
+        )
     if survey.missing:
         lines = (
             f"\n  {gap}, in node {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
@@ -35,31 +56,36 @@ class _Survey:
     def __init__(self, functions: LocalFunctions) -> None:
         self.missing: dict[str, list[str]] = {}
         self._functions = functions
-        self._finished: dict[int, bool] = {}
-        """For each function that has been entered, by its identity, whether it has been left again."""
+        self._counts: dict[int, int | None] = {}
+        """The nodes of each function that has been entered, by its identity. None until it is left again."""
 
-    def visit(self, nodes: Iterable[onnx.NodeProto], opsets: dict[str, int]) -> None:
+    def visit(self, nodes: Iterable[onnx.NodeProto], opsets: dict[str, int], level: int) -> int:
+        """Returns the number of nodes, with those of sub-graphs and of the functions that they call."""
+        check_nesting(level)
         if opsets.get("", 0) > NEWEST_OPSET:
             raise UnsupportedError(
                 f"the model uses opset {opsets['']}, but the newest known is {NEWEST_OPSET}"
             )
+        count, inner = 0, []
         for node in nodes:
+            count += 1
             if canonical_domain(node.domain) == "" and "" not in opsets:
                 raise ModelError("the model does not say which opset it uses")
             for gap in self._gaps(node, opsets):
                 self.missing.setdefault(gap, []).append(node_name(node))
-            for attribute in node.attribute:
-                self.visit(attribute.g.node, opsets)
+            inner += [self.visit(a.g.node, opsets, level + 1) for a in node.attribute if a.HasField("g")]
             if (function := self._functions.find(node)) is not None:
-                self._visit_function(function, opsets)
+                inner.append(self._visit_function(function, opsets, level + 1))
+        return count + sum(inner)
 
-    def _visit_function(self, function: onnx.FunctionProto, opsets: dict[str, int]) -> None:
-        if id(function) not in self._finished:
-            self._finished[id(function)] = False
-            self.visit(function.node, opsets | opsets_of(function.opset_import))
-            self._finished[id(function)] = True
-        if not self._finished[id(function)]:
+    def _visit_function(self, function: onnx.FunctionProto, opsets: dict[str, int], level: int) -> int:
+        if id(function) not in self._counts:
+            self._counts[id(function)] = None
+            opsets = opsets | opsets_of(function.opset_import)
+            self._counts[id(function)] = self.visit(function.node, opsets, level)
+        if (count := self._counts[id(function)]) is None:
             raise ModelError(f"the function {function.name!r} calls itself")
+        return count
 
     def _gaps(self, node: onnx.NodeProto, opsets: dict[str, int]) -> list[str]:
         name = f"{node.domain}.{node.op_type}" if canonical_domain(node.domain) else node.op_type

@@ -49,7 +49,8 @@ class Condition:
 
     def explain(self, complaint: str, value_of: Callable[[Symbol], int]) -> str:
         """A complaint about this condition, with the values that broke it."""
-        values = ", ".join(f"{symbol} = {value_of(symbol)}" for symbol in sorted(self.symbols, key=str))
+        shown = (symbol for symbol in self.symbols if symbol.kind == "input" or symbol.high > 1)  # No flags.
+        values = ", ".join(f"{symbol} = {value_of(symbol)}" for symbol in sorted(shown, key=str))
         return f"{complaint} (here {values})" if values else complaint
 
     def as_size(self) -> Size:

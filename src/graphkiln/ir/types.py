@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.size import Shape, Size, product, symbols_of
+from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, product, symbols_of
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -26,6 +26,9 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
+
+MOST_AXES = 32
+"""Parts of NumPy take no more."""
 
 
 def is_float(dtype: DType) -> bool:
@@ -54,6 +57,19 @@ def dtype_name(dtype: DType) -> str:
 
 def show(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def shape_problem(shape: Sequence[Size]) -> str | None:
+    """Why no tensor can have this shape, whatever its symbols stand for.
+
+    Within these limits, no count of bytes and no stride overflows 64 bits. An empty tensor has strides too.
+    """
+    if len(shape) > MOST_AXES:
+        return f"a tensor would have {len(shape)} axes, but the limit is {MOST_AXES}"
+    least = 1
+    for size in shape:
+        least *= max(size if isinstance(size, int) else size.low, 1)
+    return f"the shape {show(shape)} is too large for any memory" if least > LONGEST_AXIS else None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir.condition import Condition, at_most, equal
 from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import Expr, Shape, Size, maximum, minimum, product
+from graphkiln.ir.size import HEAVIEST, Expr, Shape, Size, maximum, minimum, product, weight_of
 from graphkiln.ir.types import FLOAT32, INT32, INT64, STRING, DType, is_float, is_integer, show
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
@@ -24,6 +24,7 @@ from graphkiln.ops.leaves import Constant, Iota, Sizes
 from graphkiln.ops.nesting import NestingRecorder
 from graphkiln.ops.products import MatMul
 from graphkiln.ops.reductions import Combiner, Reduce
+from graphkiln.ops.rules import expect_possible
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, Slice, Transpose, replaced
 
 Operand: TypeAlias = Value | Expr | float
@@ -34,8 +35,12 @@ class Builder(NestingRecorder):
     # ------------------------------------------------------------ leaves
 
     def constant(self, contents: npt.ArrayLike, dtype: DType | None = None) -> Value:
-        with np.errstate(over="ignore"):
-            return self.emit(Constant(np.asarray(contents, dtype)))
+        try:
+            with np.errstate(over="ignore"):
+                array = np.asarray(contents, dtype)
+        except (OverflowError, ValueError):  # For an integer type, those of infinity and of NaN.
+            raise ModelError(f"{contents!r} does not fit in {dtype}") from None
+        return self.emit(Constant(array))
 
     def scalar(self, operand: Operand, dtype: DType) -> Value:
         if isinstance(operand, Expr):
@@ -60,6 +65,7 @@ class Builder(NestingRecorder):
         return axis % rank
 
     def axes(self, axes: Iterable[int], rank: int) -> tuple[int, ...]:
+        expect_possible((1,) * rank)
         found = tuple(self.axis(axis, rank) for axis in axes)
         if len(set(found)) < len(found):
             raise ModelError(f"the axes {show(found)} name one axis twice")
@@ -109,6 +115,13 @@ class Builder(NestingRecorder):
             self.require(at_most(0, size), f"a size would be negative: {size}")
             return maximum(self.facts.resolve(size), 0)
         return self.bind(self.size_vector([size]), 0)[0]
+
+    def lightened(self, x: Value) -> Value:
+        """`x` with a symbol in place of each size that has grown too heavy."""
+        if all(weight_of(size) <= HEAVIEST for size in x.shape):
+            return x
+        shape = [self.bind(self.size_vector([n]), 0)[0] if weight_of(n) > HEAVIEST else n for n in x.shape]
+        return self.slice(x, [0] * x.rank, shape)
 
     def require_all(self, truths: Value, complaint: str) -> None:
         """Make sure that a boolean tensor is true throughout. If it depends on data, that ends a stage."""

@@ -9,7 +9,19 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Op, Value, symbols_in
-from graphkiln.ir.size import Expr, Size, floor_div, maximum, minimum, never_negative, product, total
+from graphkiln.ir.size import (
+    HEAVIEST,
+    Expr,
+    Size,
+    floor_div,
+    maximum,
+    minimum,
+    never_negative,
+    product,
+    terms_of,
+    total,
+    weight_of,
+)
 from graphkiln.ir.types import BOOL, INT32, INT64, Array, BoxType, TensorType
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
@@ -17,22 +29,29 @@ from graphkiln.ops.interpreter import apply
 from graphkiln.ops.leaves import SMALL, Constant, Sizes
 from graphkiln.ops.reductions import Reduce
 from graphkiln.ops.rules import compact, integers
-from graphkiln.ops.views import Concat, Pad, Reshape, View
+from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, View
+from graphkiln.room import require_room
 
 GROWTH = 1 << 18
 """Folding may add this many elements to what the operands hold. Beyond that, kernels do the work."""
+REPEATS = 1 << 22
+"""A constant may repeat its elements, at no cost in memory. But whatever reads all of it pays for them."""
 
 
 def fold(op: Op, args: Sequence[Value], types: Sequence[TensorType]) -> list[Op] | None:
-    """A leaf for each result of `op`, if they can be known now."""
+    """A leaf for each result of `op`, if they can be known now.
+
+    A broadcast beyond `REPEATS` stays an instruction, but weights that are scaled by it still fold.
+    """
     if isinstance(op, Constant | Sizes) or not op.may_fold or op.has_effect or op.binds or op.modules:
         return None
-    if not all(isinstance(arg.op, Constant | Sizes) for arg in args) or symbols_in((op, *types)):
+    sources = [arg.args[0] if isinstance(op, Map) and isinstance(arg.op, Broadcast) else arg for arg in args]
+    if not all(isinstance(source.op, Constant | Sizes) for source in sources) or symbols_in((op, *types)):
         return None
     if any(isinstance(type_, BoxType) for type_ in types):
         return None
     try:
-        arrays = [arg.op.array for arg in args if isinstance(arg.op, Constant)]
+        arrays = [source.op.array for source in sources if isinstance(source.op, Constant)]
         if len(arrays) == len(args):
             return _fold_constants(op, arrays, types)
         return _fold_sizes(op, args, types[0])
@@ -42,7 +61,9 @@ def fold(op: Op, args: Sequence[Value], types: Sequence[TensorType]) -> list[Op]
 
 def _fold_constants(op: Op, arrays: list[Array], types: Sequence[TensorType]) -> list[Op] | None:
     shape = integers(types[0].shape)
-    count = math.prod(shape)
+    count, held = math.prod(shape), sum(compact(array).size for array in arrays)
+    if count > held + REPEATS:
+        return None
     if isinstance(op, Map | Cast | Bitcast):
         arrays = [compact(array) for array in arrays]
         count = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
@@ -59,8 +80,9 @@ def _fold_constants(op: Op, arrays: list[Array], types: Sequence[TensorType]) ->
             pass  # The elements are not evenly spaced, so the result is a copy like any other.
     elif isinstance(op, View):
         count = 0
-    if count > sum(compact(array).size for array in arrays) + GROWTH:
+    if count > held + GROWTH:
         return None
+    require_room(count * types[0].dtype.itemsize)
     results = apply(op, arrays)
     return [Constant(np.broadcast_to(array, integers(t.shape))) for array, t in zip(results, types)]
 
@@ -113,6 +135,11 @@ _ON_TRUTHS: dict[str, Callable[..., Size | None]] = _ON_SIZES | {
 }
 
 
+def _is_manageable(size: Size) -> bool:
+    """The algebra's integers are unbounded, so it would not wrap around as a tensor does."""
+    return weight_of(size) <= HEAVIEST and all(-(2**63) <= c < 2**63 for c in terms_of(size).values())
+
+
 def _fold_sizes(op: Op, args: Sequence[Value], type_: TensorType) -> list[Op] | None:
     arrays = [array for arg in args if (array := elements_of(arg)) is not None]
     if (
@@ -135,5 +162,5 @@ def _fold_sizes(op: Op, args: Sequence[Value], type_: TensorType) -> list[Op] | 
             found = [(total if combine == "add" else product)(arrays[0].flat)]
         case _:
             return None
-    elements = [element for element in found if element is not None]
+    elements = [x for x in found if x is not None and _is_manageable(x)]
     return [sizes_leaf(elements, type_)] if len(elements) == len(found) else None

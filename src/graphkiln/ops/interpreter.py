@@ -1,5 +1,6 @@
 """Runs a module, one NumPy meaning after another."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,8 +8,11 @@ import numpy as np
 from graphkiln.errors import Error, InputError
 from graphkiln.ir.module import Instruction, Module, Op, map_sizes
 from graphkiln.ir.size import Size, Symbol, evaluate
-from graphkiln.ir.types import Array
+from graphkiln.ir.types import Array, shape_problem
 from graphkiln.ops.control import Bind, Check, If, Loop, range_complaint
+from graphkiln.ops.leaves import Constant
+from graphkiln.ops.views import Reshape, View
+from graphkiln.room import require_room
 
 Bindings = dict[str, int]
 """The value of each symbol, by name."""
@@ -37,6 +41,7 @@ def execute(instruction: Instruction, args: Sequence[Array], sizes: Bindings) ->
         results = _run_loop(op, args, sizes)
     else:
         try:
+            _require_results_fit(instruction, sizes)
             results = _execute(op, args, sizes)
         except Error as error:
             raise type(error)(instruction.blame(error)) from None
@@ -67,6 +72,16 @@ def _run_loop(op: Loop, args: Sequence[Array], sizes: Bindings) -> list[Array]:
     return carried + [np.stack(column) for column in zip(*trips)]
 
 
+def _require_results_fit(instruction: Instruction, sizes: Bindings) -> None:
+    op = instruction.op
+    for result in instruction.results:
+        shape = [0 if size in op.binds else evaluate(size, lambda s: sizes[s.name]) for size in result.shape]
+        if problem := shape_problem(shape):
+            raise InputError(problem)
+        if not isinstance(op, Constant | View) or isinstance(op, Reshape):
+            require_room(math.prod(shape) * result.dtype.itemsize)
+
+
 def _execute(op: Op, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
     def value_of(symbol: Symbol) -> int:
         return sizes[symbol.name]
@@ -87,6 +102,9 @@ def _execute(op: Op, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
 
 def apply(op: Op, args: Sequence[Array]) -> Sequence[Array]:
     """The results of an op whose sizes are all integers."""
-    with np.errstate(all="ignore"):
-        results = op.evaluate(*args)
+    try:
+        with np.errstate(all="ignore"):
+            results = op.evaluate(*args)
+    except MemoryError:
+        raise InputError("it takes more memory than there is") from None
     return results if isinstance(results, tuple) else (results,)

@@ -18,14 +18,19 @@ from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir.condition import Condition, equal
 from graphkiln.ir.facts import Facts, FeedsNeeded, Probe, SizeConflict
 from graphkiln.ir.module import Instruction, Module, Op, Origin, Value, parameter, symbols_in
-from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, evaluate
+from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import INT64, Array, TensorType, is_integer
 from graphkiln.ops.control import Bind, Check
 from graphkiln.ops.elementwise import Cast
 from graphkiln.ops.folding import elements_of, fold, sizes_leaf
 from graphkiln.ops.interpreter import interpret
 from graphkiln.ops.leaves import Constant, Sizes
+from graphkiln.ops.rules import expect, expect_possible
 from graphkiln.ops.views import Reshape
+
+MOST_SIZES = 1 << 16
+MOST_BOUND_SIZES = 1 << 10
+"""How many elements a tensor of sizes or axes may have: if it is a constant, and if it is not."""
 
 
 class StructureVaries(UnsupportedError):
@@ -41,6 +46,10 @@ class Context:
     symbol_numbers: Iterator[int] = field(default_factory=itertools.count)
     consulted_feeds: bool = False
     probed: dict[Value, Array] = field(default_factory=dict)
+
+
+def _follows_from_shapes(*sizes: Size) -> bool:
+    return all(symbol.kind == "input" for symbol in symbols_of(*sizes))
 
 
 class Recorder:
@@ -75,6 +84,8 @@ class Recorder:
             return seen.results
         inferred = op.infer(*(arg.type for arg in args))
         types = inferred if isinstance(inferred, tuple) else (inferred,)
+        for type_ in types:
+            expect_possible(type_.shape)
         if (leaves := fold(op, args, types)) is not None:
             return tuple(self.emit(leaf) for leaf in leaves)
         return self.append(Instruction(op, args, types, self.context.origins)).results
@@ -110,7 +121,7 @@ class Recorder:
 
     def can_decide(self, *conditions: Condition) -> bool:
         """Whether the shapes of the feeds settle these conditions."""
-        return all(c.known is not None or all(s.kind == "input" for s in c.symbols) for c in conditions)
+        return all(c.known is not None or _follows_from_shapes(c.left, c.right) for c in conditions)
 
     def choose(self, *options: Condition) -> int | None:
         """Specialise this variant to the first option that holds. List the commonest first."""
@@ -127,7 +138,7 @@ class Recorder:
         size = self.facts.resolve(size)
         if isinstance(size, int):
             return size
-        if not self.can_decide(equal(size, 0)):
+        if not _follows_from_shapes(size):
             return int(self.known(self.emit(Sizes((size,), (), INT64))))
         if self.facts.example is None:
             raise FeedsNeeded
@@ -141,7 +152,7 @@ class Recorder:
         if isinstance(value.op, Constant):
             return value.op.array
         elements = elements_of(value)
-        if elements is not None and self.can_decide(*(equal(size, 0) for size in elements.flat)):
+        if elements is not None and _follows_from_shapes(*elements.flat):
             return np.array([self.static(size) for size in elements.flat], value.dtype).reshape(
                 elements.shape
             )
@@ -214,6 +225,7 @@ class Recorder:
         if not is_integer(value.dtype):
             raise ModelError(f"sizes must be integers, but are {value.type}")
         if isinstance(value.op, Constant):
+            expect(value.op.array.size <= MOST_SIZES, f"{value.type} is too long for a list of sizes")
             return [int(element) for element in value.op.array.flat]
         if isinstance(value.op, Sizes):
             return list(value.op.elements)
@@ -225,7 +237,9 @@ class Recorder:
         for recorder in self.lineage():
             if key in recorder._bound:
                 return list(recorder._bound[key])
-        symbols = tuple(self.fresh_symbol(low, high) for _ in range(self.static(value.type.count)))
+        count = self.static(value.type.count)
+        expect(count <= MOST_BOUND_SIZES, f"{value.type} is too long for a list of sizes")
+        symbols = tuple(self.fresh_symbol(low, high) for _ in range(count))
         self.emit_all(Bind(symbols), self.emit(Reshape((len(symbols),)), self.emit(Cast(INT64), value)))
         self._bound[key] = symbols
         return list(symbols)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln.ir.module import Op
-from graphkiln.ir.types import FLOAT64, INT64, Array, DType, TensorType, extremes, is_float, show
+from graphkiln.ir.types import FLOAT64, INT64, Array, DType, TensorType, extremes, is_float, is_integer, show
 from graphkiln.ops.elementwise import FUNCTIONS
 from graphkiln.ops.rules import expect
 
@@ -32,6 +32,8 @@ class Reduce(Op):
 
     def evaluate(self, x: Array) -> Array:
         working = FLOAT64 if is_float(x.dtype) and self.combine != "mul" else x.dtype
+        if is_integer(x.dtype) and x.dtype.isbuiltin != 1:
+            working = INT64
         result = FUNCTIONS[self.combine][1].reduce(  # type: ignore[attr-defined]
             x, self.axes, working, keepdims=True, initial=identity_of(self.combine, x.dtype)
         )

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import Array, TensorType, dtype_name
+from graphkiln.ir.types import Array, TensorType, dtype_name, shape_problem
 
 
 def expect(holds: bool, complaint: str) -> None:
     if not holds:
         raise ModelError(complaint)
+
+
+def expect_possible(shape: Sequence[Size]) -> None:
+    if problem := shape_problem(shape):
+        raise ModelError(problem)
 
 
 def expect_same_dtype(*types: TensorType) -> None:

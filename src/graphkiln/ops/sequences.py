@@ -10,11 +10,8 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Size, Symbol, ceil_div
-from graphkiln.ir.types import BOOL, INT64, Array, BoxType, TensorType, box, show
+from graphkiln.ir.types import BOOL, INT64, MOST_AXES, Array, BoxType, TensorType, box, shape_problem, show
 from graphkiln.ops.rules import integers
-
-MOST_AXES = 64
-"""NumPy's limit."""
 
 
 def _items(boxed: Array) -> list[Array]:
@@ -132,7 +129,10 @@ class Ranks(Op):
         if position is not None:
             items = [items[_position(position, len(items))]]
         found = np.zeros(MOST_AXES + 1, BOOL)
-        found[[item.ndim for item in items]] = True
+        for item in items:
+            if problem := shape_problem(item.shape):
+                raise InputError(problem)
+            found[item.ndim] = True
         return found
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
+from graphkiln.room import no_room, require_room
 
 
 class Reference:
@@ -21,4 +22,13 @@ class Reference:
     def run(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
-        return [array.copy() for array in interpret(self._module, inputs, dict(sizes))]
+        return [_copy(array) for array in interpret(self._module, inputs, dict(sizes))]
+
+
+def _copy(array: Array) -> Array:
+    """It may be a view that repeats a few elements many times."""
+    require_room(array.nbytes)
+    try:
+        return array.copy()
+    except MemoryError:
+        raise no_room(array.nbytes) from None

@@ -163,6 +163,17 @@ def test_a_rank_that_changes_on_every_trip_unrolls_the_loop():
     )
     model = gk.compile(proto, target="ref")
     assert model.run({"m": 3, "x": normal(2)})["y"].shape == (1, 1, 1, 2)
+    with pytest.raises(gk.Error, match="33 axes"):
+        model.run({"m": 1000, "x": normal(2)})
+
+
+def test_a_rank_that_never_settles_is_refused():
+    graph = """(int64 m, float[2] x) => (y) {
+        y = Loop(m, "", x) <body = g (int64 i, bool c, a) => (c, b) {
+            odd = Mod(i, two)  s = Slice(shape, odd, two)  b = Reshape(a, s)
+        }>
+    }"""
+    model = gk.compile(parse(graph, two=[2], shape=[1, 2]), target="ref")
     with pytest.raises(gk.UnsupportedError, match="still changes after"):
         model.run({"m": 1000, "x": normal(2)})
 

@@ -1,5 +1,7 @@
 """Operators that select evenly spaced elements."""
 
+from itertools import accumulate
+
 from graphkiln.errors import ModelError
 from graphkiln.importer.operators.shapes import lengths_from, sizes_from, spread
 from graphkiln.importer.registry import Ints, Node, operator
@@ -82,4 +84,4 @@ def split_(
     if len(lengths) != parts:
         raise ModelError(complaint)
     b.require(equal(total(lengths), length), complaint)
-    return [b.narrow(data, axis, total(lengths[:n]), lengths[n]) for n in range(parts)]
+    return [b.narrow(data, axis, *part) for part in zip(accumulate((0, *lengths)), lengths)]

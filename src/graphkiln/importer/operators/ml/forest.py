@@ -19,6 +19,7 @@ from graphkiln.ops import Builder, Gather
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.ops.rules import expect
+from graphkiln.room import require_room
 
 Aggregate: TypeAlias = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
@@ -116,7 +117,9 @@ def predict(
 ) -> Value:
     """`[sample, target]`: the votes of all trees, combined. A target with no vote gets 0."""
     expect(targets > 0 and len(forest.roots) > 0, "there must be at least one tree and one target")
-    expect(bool(np.isin(votes.targets, range(targets)).all()), f"a vote is for none of the {targets} targets")
+    is_listed = (votes.targets >= 0) & (votes.targets < targets)
+    expect(bool(is_listed.all()), f"a vote is for none of the {targets} targets")
+    require_room(max(forest.leaves, 1) * targets * rows.dtype.itemsize)
     combine: Combiner = "min" if aggregate == "MIN" else "max" if aggregate == "MAX" else "add"
     nothing = identity_of(combine, rows.dtype)
     table = np.full((forest.leaves, targets), nothing, rows.dtype)
