@@ -2,10 +2,12 @@
 
 PYTHON ?= python3
 SEEDS ?= 0:3000
+MUTANTS ?= 0:100000
+NATIVE ?= 1
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-install differential guarded bench clients lint format clean
+.PHONY: demo test test-install differential mutants guarded bench clients lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -25,6 +27,11 @@ clients: .venv-clients/ready
 
 differential: .venv/has-dev
 	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py
+
+mutants: .venv/has-dev
+	mkdir -p build
+	PYTHONPATH=.:tests $(BIN)/python -m mutation.corpus build/corpus.pickle
+	PYTHONPATH=.:tests $(BIN)/python -m mutation build/corpus.pickle $(MUTANTS) --native $(NATIVE)
 
 guarded: .venv/has-dev
 	GRAPHKILN_GUARD=end $(BIN)/pytest --numprocesses auto --dist worksteal $(KERNEL_TESTS)

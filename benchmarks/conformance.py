@@ -32,13 +32,13 @@ def failure(test: TestCase, engine: Engine) -> str | None:
     try:
         run = engine(test.model)
         for inputs, outputs in test.data_sets:
-            Runner.assert_similar_outputs(_arrays(outputs), run(_arrays(inputs)), test.rtol, test.atol)
+            Runner.assert_similar_outputs(as_arrays(outputs), run(as_arrays(inputs)), test.rtol, test.atol)
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return None
 
 
-def _arrays(values: Sequence[Any]) -> list[Any]:
+def as_arrays(values: Sequence[Any]) -> list[Any]:
     arrays = (onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values)
     return [np.asarray(x) if isinstance(x, np.generic) else x for x in arrays]
 
