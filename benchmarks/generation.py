@@ -10,7 +10,7 @@ import onnxruntime_genai as genai
 
 import graphkiln as gk
 from benchmarks.ceilings import memory_bandwidth
-from benchmarks.timing import PAUSE, describe_machine, parser, print_table
+from benchmarks.timing import PAUSE, describe_machine, parser, print_table, steadied
 from benchmarks.zoo import model_path
 
 TEXT = (
@@ -64,7 +64,7 @@ def race(folder: Path, rivals: list[Stream], prompt: list[int], more: int, threa
         turns.append([speeds(stream, prompt, more) for stream in rivals])
         time.sleep(PAUSE)
         bandwidths.append(memory_bandwidth(threads))
-    (prompt_speed, decode_speed), (peer_prompt, peer_decode) = np.median(turns, axis=0)
+    (prompt_speed, peer_prompt), (decode_speed, peer_decode) = map(steadied, np.transpose(turns))
     # Each token reads every weight once. The embedding is the output matrix, and is stored only once.
     bandwidth, weights = np.median(bandwidths), (folder / "model.onnx.data").stat().st_size
     ceiling = bandwidth / weights

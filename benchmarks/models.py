@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,14 +27,14 @@ class Result:
         return min(self.seconds[peer] for peer in peers if peer in self.seconds) / self.seconds["graphkiln"]
 
 
-def measure(name: str, workload: Workload, threads: int, rounds: int) -> Result:
+def measure(name: str, workload: Workload, peers: Collection[str], threads: int, rounds: int) -> Result:
     path, feeds = model_path(workload.model), workload.feeds
     model = gk.compile(path, threads=threads)
     calls = {
         "graphkiln": lambda: list(model.run(feeds).values()),
         "onnxruntime": engines.onnxruntime(path, feeds, threads),
     }
-    if name not in SMALL:
+    if name not in SMALL or "onnxruntime" not in peers:
         calls["openvino"] = engines.openvino(path, feeds, threads)
     expected = calls["onnxruntime"]()
     errors = {
@@ -43,7 +43,8 @@ def measure(name: str, workload: Workload, threads: int, rounds: int) -> Result:
     }
     variant, arrays, sizes = model._prepare(feeds)
     flops = sum(step.flops for step in variant.executable.profile(arrays, sizes))
-    return Result(in_turns(calls, rounds), errors["graphkiln"], flops)
+    timed = {engine: call for engine, call in calls.items() if engine in ("graphkiln", *peers)}
+    return Result(in_turns(timed, rounds), errors["graphkiln"], flops)
 
 
 def plot(results: Mapping[str, Result], title: str, path: Path) -> None:
@@ -69,21 +70,23 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("workloads", nargs="*", help=f"some of: {', '.join([*GROUPS, *WORKLOADS])}")
     arguments.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios too")
+    arguments.add_argument("--without-onnxruntime", action="store_true", help="use it only to check answers")
     options = arguments.parse_args()
     names = [name for given in options.workloads or GROUPS for name in GROUPS.get(given, [given])]
     if unknown := set(names) - set(WORKLOADS):
         arguments.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+    peers = {"openvino": PEERS["openvino"]} if options.without_onnxruntime else PEERS
     results: dict[str, Result] = {}
     ceiling = 0.0
     for name in names:
         print(f"Timing {name}", file=sys.stderr)
-        results[name] = measure(name, WORKLOADS[name], options.threads, options.rounds)
+        results[name] = measure(name, WORKLOADS[name], peers, options.threads, options.rounds)
         ceiling = max(ceiling, peak_flops(options.threads))  # One attempt may fall into a slow spell.
     print(f"{describe_machine(options.threads)}, ceiling {ceiling / 1e9:.0f} GFLOP/s. Times are in ms.\n")
 
     def rows() -> Iterator[list[str]]:
         for name, result in results.items():
-            times = [result.seconds.get(engine) for engine in ("graphkiln", *PEERS)]
+            times = [result.seconds.get(engine) for engine in ("graphkiln", *peers)]
             yield [
                 name,
                 *("" if seconds is None else milliseconds(seconds) for seconds in times),
@@ -92,10 +95,8 @@ def main() -> None:
                 f"{result.error:.0e}",
             ]
 
-    peers = list(PEERS.values())
-    print_table(
-        ["workload", "graphkiln", *peers, *(f"× {peer}" for peer in peers), "of ceiling", "error"], rows()
-    )
+    ratios_header = (f"× {label}" for label in peers.values())
+    print_table(["workload", "graphkiln", *peers.values(), *ratios_header, "of ceiling", "error"], rows())
     for group, members in GROUPS.items():
         if results.keys() >= members.keys():
             ratios = [results[name].ratio(*PEERS) for name in members]

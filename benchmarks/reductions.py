@@ -15,6 +15,7 @@ OPERATORS = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max}
 
 
 def rows(threads: int, rounds: int) -> Iterator[list[str]]:
+    bandwidth, results = 0.0, {}
     feeds = {"x": np.random.default_rng(0).standard_normal(SHAPE, np.float32) + 0.1}
     for operator, meaning in OPERATORS.items():
         for name, axes in AXES.items():
@@ -23,11 +24,11 @@ def rows(threads: int, rounds: int) -> Iterator[list[str]]:
             calls = {e.__name__: e(model, feeds, threads) for e in (engines.graphkiln, engines.onnxruntime)}
             exact = meaning(feeds["x"].astype(np.float64), axes, keepdims=True)
             error = check(f"{operator} {name}", calls["graphkiln"](), [exact], 1e-6)
-            ours, theirs = in_turns(calls, rounds).values()
-            bandwidth = memory_bandwidth(threads)  # It varies with what else the host is doing.
-            share = f"{feeds['x'].nbytes / ours / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
-            times = milliseconds(ours), milliseconds(theirs)
-            yield [f"{operator}, {name}", *times, f"{theirs / ours:.2f}", share, f"{error:.0e}"]
+            results[f"{operator}, {name}"] = *in_turns(calls, rounds).values(), error
+            bandwidth = max(bandwidth, memory_bandwidth(threads))  # One attempt may fall into a slow spell.
+    for name, (ours, theirs, error) in results.items():
+        share = f"{feeds['x'].nbytes / ours / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+        yield [name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}", share, f"{error:.0e}"]
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphkiln.targets.cpu.isa import chosen_isa
 
@@ -38,13 +39,13 @@ def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, turn: floa
     return dict(zip(rivals, steadied(list(samples.values()))))
 
 
-def steadied(samples: Sequence[Sequence[float]]) -> list[float]:
+def steadied(samples: ArrayLike) -> list[float]:
     """Each rival's median over the rounds, once every round has been scaled to the machine's median pace.
 
     A shared machine can halve its speed for seconds on end, and plain medians may then fall on either side.
     """
     paces = np.exp(np.log(samples).mean(axis=0))
-    return list(np.median(samples / paces, axis=1) * np.median(paces))
+    return list(np.median(np.divide(samples, paces), axis=1) * np.median(paces))
 
 
 def check(

@@ -140,7 +140,7 @@ def byte_product(b: Rewriter, value: Value) -> Value | None:
     if (high - low > 255).any() or (zero.type.count if isinstance(op, Conv) else zero.shape[1]) != 1:
         return None
 
-    if isinstance(op, Conv):  # The padding stands for the zero point.
+    if isinstance(op, Conv) and scalar_of(zero) != 0:  # The padding stands for the zero point.
         padding = op.padding(codes.shape, weights.shape[2:])
         if any(op.before) or not all(never_negative(x - y) for x, y in zip(codes.shape, padding.shape)):
             codes = b.pad(codes, padding.before, padding.shape, b.reshape(zero, ()))
