@@ -156,7 +156,7 @@ def interrupting(options: argparse.Namespace) -> None:
         "one product of 12,000³": call("(float[n, n] x) => (y) { y = MatMul(x, x) }", x=square),
         "compiling BERT": compile_afresh,
     }
-    delays = np.linspace(0.2, 3, options.rounds)
+    delays = np.geomspace(0.23, 2.87, options.rounds)
     print_table(
         ["Ctrl-C during", "longest wait, ms"],
         ([name, milliseconds(max(wait_after_signal(job, d) for d in delays))] for name, job in jobs.items()),

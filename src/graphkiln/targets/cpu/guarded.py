@@ -31,7 +31,6 @@ def fenced(array: Array, at_end: bool, writable: bool = False) -> Array:
     """A copy whose last or first byte touches a protected page."""
     if array.dtype.hasobject:
         return array
-    require_room(array.nbytes)
     page = mmap.PAGESIZE
     room = array.nbytes + -array.nbytes % page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), UINT8)
@@ -62,6 +61,7 @@ class GuardedRun(Run):
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
         self._bind(sizes)
+        require_room(self._output_bytes)
         self._provide(Fixed.SCRATCH, SCRATCH_BYTES)
         self._owners.clear()
         for register in Fixed.ARENA_END, *(block.capacity for block in self._tape.blocks.values()):
@@ -81,6 +81,7 @@ class GuardedRun(Run):
         return results
 
     def _poison(self, count: int) -> Array:
+        require_room(count)
         return fenced(np.broadcast_to(np.uint8(0xFF), count), self._at_end, writable=True)
 
     def _provide(self, register: int, count: int) -> Array:

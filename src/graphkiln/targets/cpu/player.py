@@ -7,8 +7,8 @@ from graphkiln.targets.cpu.registers import I64, PTR, U8, Pointer, Reg, Type
 from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed, Verb
 
 SLICE_NANOSECONDS = 100_000_000
-INSTALMENT_WORK = 1 << 27
-"""For each thread, in vector instructions. That takes some tens of milliseconds."""
+INSTALMENT_WORK = 1 << 25
+"""For each thread, in vector instructions. That is 5 ms of a product, and far more where memory sets the pace."""
 
 
 def _instalment(registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg) -> Reg:
