@@ -1,8 +1,14 @@
 """`.ci/install` checks that the command in the message works."""
 
 import re
+import sys
 import tomllib
 from pathlib import Path
+
+import pytest
+from support.language_model import write_folder
+
+import graphkiln as gk
 
 ROOT = Path(__file__).parents[1]
 
@@ -12,3 +18,11 @@ def test_each_extra_that_a_message_names_exists():
     source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
     named = set(re.findall(r'needs_extra\(\s*"(\w+)"', source))
     assert {"hub", "images", "llm"} <= named <= extras.keys()
+
+
+def test_generating_without_a_tokenizer(tmp_path, monkeypatch):
+    folder = write_folder(tmp_path)
+    monkeypatch.delitem(sys.modules, "graphkiln.generate.text", raising=False)
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(gk.UnsupportedError, match=r"pip install 'graphkiln\[llm\]'"):
+        gk.Generator(folder)
