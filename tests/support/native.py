@@ -11,7 +11,7 @@ from graphkiln.ops import Builder
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.compiler import compile_module
 from graphkiln.targets.cpu.guarded import fenced
-from graphkiln.targets.cpu.weights import join
+from graphkiln.targets.weights import join
 from support import assert_close, assert_native, normal
 
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeAlias
 from graphkiln import cache
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.files import SAVED_MAGIC, Blob
-from graphkiln.targets.cpu.parallel import in_parallel
+from graphkiln.targets.parallel import in_parallel
 
 VERSION = 1
 HEADER = struct.Struct("<8sQ")

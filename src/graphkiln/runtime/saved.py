@@ -18,8 +18,8 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.supply import release
 from graphkiln.runtime.variant import Blueprint
 from graphkiln.targets.cpu.jit import describe_processor
-from graphkiln.targets.cpu.memory import CACHE_LINE, address_of
-from graphkiln.targets.cpu.weights import join
+from graphkiln.targets.memory import CACHE_LINE, address_of
+from graphkiln.targets.weights import join
 
 
 @dataclass(frozen=True)

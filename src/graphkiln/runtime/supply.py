@@ -27,7 +27,7 @@ from graphkiln.runtime import codec
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.variant import Blueprint, Variant
 from graphkiln.targets.cpu.isa import chosen_isa
-from graphkiln.targets.cpu.weights import Weights, join
+from graphkiln.targets.weights import Weights, join
 
 if TYPE_CHECKING:
     from graphkiln.runtime.compiler import Compiler

@@ -11,8 +11,9 @@ import numpy as np
 from graphkiln.ir.module import Origin
 from graphkiln.planner.plan import Plan
 from graphkiln.runtime.model import Model
-from graphkiln.targets.cpu import CpuExecutable, StepTime
+from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.timeline import Timeline, watch
+from graphkiln.targets.steps import StepTime
 
 PERCENTILES = {"fastest": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99}
 FEWEST_RUNS, MOST_RUNS = 5, 1000

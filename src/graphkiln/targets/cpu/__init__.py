@@ -7,14 +7,14 @@
 | frame, scope                               | how a kernel is called, and how its body is emitted |
 | nest, product, attention, sequential       | the kernels                                         |
 | tile, dots                                 | the innermost loop of products, and its one step    |
-| isa, jit, parallel, memory                 | the processor, machine code and raw memory          |
+| isa, jit                                   | the processor, and machine code                     |
 | player, pool                               | the code that plays a tape, and shares out its work |
-| compiler, assembler, weights               | from a module to an image and a block of weights    |
+| compiler, assembler                        | from a module to an image                           |
 | image, tape                                | a compiled module as plain data                     |
 | executable, run, threads, guarded          | running an image, also between guard pages          |
 | timeline, ceilings                         | what each thread did, and what the machine could do |
 """
 
-from graphkiln.targets.cpu.executable import CpuExecutable, StepTime
+from graphkiln.targets.cpu.executable import CpuExecutable
 
-__all__ = ["CpuExecutable", "StepTime"]
+__all__ = ["CpuExecutable"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.size import (
@@ -11,14 +11,9 @@ from graphkiln.ir.size import (
     Expr,
     Size,
     Symbol,
-    bounds,
     ceil_div,
     maximum,
-    product,
-    symbols_of,
-    terms_of,
 )
-from graphkiln.planner.body import walk
 from graphkiln.planner.kernels import Kernel
 from graphkiln.planner.plan import (
     Assign,
@@ -34,8 +29,9 @@ from graphkiln.planner.plan import (
     Step,
 )
 from graphkiln.targets.cpu.frame import Code
-from graphkiln.targets.cpu.memory import CACHE_LINE, DATA_FIELD
 from graphkiln.targets.cpu.tape import Block, Fixed, Reason, Tape, Verb
+from graphkiln.targets.memory import CACHE_LINE, DATA_FIELD
+from graphkiln.targets.steps import may_overflow
 
 
 def assemble(plan: Plan, codes: Mapping[Kernel, Code]) -> Tape:
@@ -54,28 +50,6 @@ def assemble(plan: Plan, codes: Mapping[Kernel, Code]) -> Tape:
     )
 
 
-def _may_overflow(kernel: Kernel) -> list[Size]:
-    """A kernel's own arithmetic wraps. The tape's does not, so it works these sizes out before a launch."""
-
-    def parts(size: Size) -> Iterator[Size]:
-        """Those that are the same for every element."""
-        if _is_fixed(size):
-            yield size
-            return
-        for monomial, coefficient in terms_of(size).items():
-            yield coefficient * product(filter(_is_fixed, monomial))
-            for atom in monomial:
-                if isinstance(atom, Binary) and not _is_fixed(atom):
-                    yield from (*parts(atom.left), *parts(atom.right))
-
-    found = (part for node in walk(*kernel.roots) for size in node.sizes for part in parts(size))
-    return [size for size in dict.fromkeys(found) if max(map(abs, bounds(size))) >= 2**63]
-
-
-def _is_fixed(size: Size) -> bool:
-    return all(symbol.kind != "index" for symbol in symbols_of(size))
-
-
 class _Assembler:
     def __init__(self, plan: Plan, codes: Mapping[Kernel, Code]) -> None:
         self.words: list[int] = []
@@ -89,7 +63,7 @@ class _Assembler:
         self.addresses |= {buffer: self.blocks[number].address for buffer, number in plan.blocks.items()}
 
         self._plan, self._codes = plan, codes
-        self._checked = {kernel: _may_overflow(kernel) for kernel in codes}
+        self._checked = {kernel: may_overflow(kernel) for kernel in codes}
         self._constants: dict[int, int] = {}
         self._calculated: dict[Expr, int] = {}
         self._labels: dict[Label, int] = {}

@@ -10,8 +10,8 @@ from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import chosen_isa
 from graphkiln.targets.cpu.jit import Library, translate
-from graphkiln.targets.cpu.memory import address_of, aligned_bytes
 from graphkiln.targets.cpu.registers import F32, PTR
+from graphkiln.targets.memory import address_of, aligned_bytes
 
 DEPTH = 64
 """The steps of a product whose operands fit the first level of the cache."""

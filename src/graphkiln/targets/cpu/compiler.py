@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from graphkiln.ir.module import Module
-from graphkiln.planner.plan import HostStep, Launch, Plan, ReadSizes
+from graphkiln.planner.plan import Launch, Plan
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.cpu import player, pool
 from graphkiln.targets.cpu.assembler import assemble
@@ -13,8 +13,9 @@ from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.isa import ISAS, chosen_isa
 from graphkiln.targets.cpu.jit import MachineCode, translate
 from graphkiln.targets.cpu.kernels import emit
-from graphkiln.targets.cpu.parallel import in_parallel
-from graphkiln.targets.cpu.weights import Weights
+from graphkiln.targets.parallel import in_parallel
+from graphkiln.targets.steps import detach
+from graphkiln.targets.weights import Weights
 
 Home = TypeVar("Home")
 
@@ -27,9 +28,17 @@ def compile_module(
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[Image, Home]:
     """`house` puts the weights somewhere. It does so while LLVM is at work, if there are threads for both."""
+    return compile_plan(make_plan(module, chosen_isa(), donations), house, threads, progress)
+
+
+def compile_plan(
+    plan: Plan,
+    house: Callable[[Weights], Home],
+    threads: int = 1,
+    progress: Callable[[int, int], None] | None = None,
+) -> tuple[Image, Home]:
     isa = chosen_isa()
-    plan = make_plan(module, isa, donations)
-    _detach(plan)
+    detach(plan)
     kernels = dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
     codes = {kernel: emit(kernel, isa) for kernel in kernels}
     tape = assemble(plan, codes)
@@ -38,15 +47,6 @@ def compile_module(
     jobs = partial(translate, functions, isa, threads, progress), partial(house, weights)
     machine_code, home = in_parallel(jobs, threads)
     return Image(plan, tape, machine_code, _player_code(), weights.offsets, weights.extents), home
-
-
-def _detach(plan: Plan) -> None:
-    """Through its operands, one instruction would keep most of the module alive, with all its constants."""
-    for step in plan.steps:
-        if isinstance(step, Launch):
-            step.checks = tuple(instruction.detached() for instruction in step.checks)
-        elif isinstance(step, HostStep | ReadSizes):
-            step.instruction = step.instruction.detached()
 
 
 @cache

@@ -2,37 +2,22 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from graphkiln.ir.module import Origin
-from graphkiln.ir.printer import describe
-from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.planner.plan import HostStep, Launch
 from graphkiln.targets.cpu.guarded import GuardedRun
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.jit import Library
-from graphkiln.targets.cpu.memory import address_of
 from graphkiln.targets.cpu.run import Run
 from graphkiln.targets.cpu.tape import Fixed
 from graphkiln.targets.cpu.threads import MOST_THREADS, shared_player
+from graphkiln.targets.memory import address_of
+from graphkiln.targets.steps import StepTime, step_time
 
 AnyRun = TypeVar("AnyRun", bound=Run)
-
-
-@dataclass(frozen=True)
-class StepTime:
-    """One kernel or host step of a run. Within a loop, `seconds` covers all trips and the rest the last."""
-
-    kind: str
-    detail: str
-    seconds: float
-    flops: int
-    bytes: int
-    origins: tuple[Origin, ...]
 
 
 class CpuExecutable:
@@ -64,7 +49,7 @@ class CpuExecutable:
         for register in timers.values():
             run.registers[register] = 0
         run.call(inputs, sizes, [None] * len(self.plan.outputs))
-        times = [_step_time(run, step, run.registers[register] / 1e9) for step, register in timers.items()]
+        times = [step_time(step, run.registers[timer] / 1e9, run.value_of) for step, timer in timers.items()]
         self._idle.append(run)
         self.arena_bytes = max(self.arena_bytes, run.arena_bytes)
         return times
@@ -84,12 +69,3 @@ class CpuExecutable:
             run.registers[register] = address
         run.registers[Fixed.TAPE], run.registers[Fixed.THREADS] = address_of(self._words), self._threads
         return run
-
-
-def _step_time(run: Run, step: Launch | HostStep, seconds: float) -> StepTime:
-    if isinstance(step, HostStep):
-        size = sum(max(evaluate(buffer.bytes, run.value_of), 0) for buffer in step.buffers)
-        return StepTime("host", describe(step.instruction.op), seconds, 0, size, step.instruction.origins)
-    kernel, size = step.kernel, max(evaluate(step.traffic, run.value_of), 0)
-    extents = " x ".join(map(str, run.shape_of(tuple(loop.extent for loop in kernel.loops))))
-    return StepTime(kernel.kind, extents, seconds, evaluate(kernel.flops, run.value_of), size, step.origins)

@@ -16,8 +16,9 @@ from graphkiln.planner.body import Load, Store, walk
 from graphkiln.planner.kernels import Kernel
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import IS_X86, Isa
-from graphkiln.targets.cpu.memory import CACHE_LINE, SCRATCH_BYTES
 from graphkiln.targets.cpu.registers import I64, PTR, U8, U32, Int, Pointer, Reg, Type
+from graphkiln.targets.cpu.tape import SCRATCH_BYTES
+from graphkiln.targets.memory import CACHE_LINE
 
 FLUSHING_MODE = 0x9FE0
 """For x86's MXCSR: round to nearest, trap nothing, and take subnormal operands and results as zero."""

@@ -18,10 +18,10 @@ from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.plan import Buffer, HostStep
 from graphkiln.room import require_room
 from graphkiln.targets.cpu.image import Image
-from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, allocate
 from graphkiln.targets.cpu.run import Run
-from graphkiln.targets.cpu.tape import INSTRUCTION_WORDS, Fixed
+from graphkiln.targets.cpu.tape import INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
 from graphkiln.targets.cpu.threads import Player
+from graphkiln.targets.memory import address_of, allocate
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

@@ -17,8 +17,8 @@ from llvmlite.binding import ffi
 from graphkiln import cache
 from graphkiln.targets.cpu.function import ZERO_BYTES, Function
 from graphkiln.targets.cpu.isa import Isa, chosen_isa
-from graphkiln.targets.cpu.memory import address_of, aligned_bytes
-from graphkiln.targets.cpu.parallel import in_parallel
+from graphkiln.targets.memory import address_of, aligned_bytes
+from graphkiln.targets.parallel import in_parallel
 
 MOST_COMPILERS = 8
 

@@ -16,9 +16,9 @@ from graphkiln.ops.interpreter import execute
 from graphkiln.planner.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.room import SMALL_CHANGE, require_room
 from graphkiln.targets.cpu.image import Image
-from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, aligned_bytes, allocate, copy_from
-from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed
+from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
 from graphkiln.targets.cpu.threads import Player
+from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from
 
 
 class Run:

@@ -32,8 +32,8 @@ from graphkiln.planner.body import Mask, Node
 from graphkiln.targets.cpu import elements
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply, floor_quotient
 from graphkiln.targets.cpu.frame import Frame
-from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg, interleaved
+from graphkiln.targets.memory import CACHE_LINE
 
 READ_AHEAD = 2048
 """In bytes."""

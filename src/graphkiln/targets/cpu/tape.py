@@ -26,6 +26,9 @@ from graphkiln.planner.plan import Buffer, HostStep, Launch, Step
 
 INSTRUCTION_WORDS = 4
 
+SCRATCH_BYTES = 1 << 20
+"""Each thread has this much to itself."""
+
 FAULT_REGISTERS = range(3)
 """The first kernel that meets a bad index leaves here its check's number plus 1, the index and the length."""
 

@@ -9,7 +9,8 @@ import threading
 from enum import IntEnum
 
 from graphkiln.targets.cpu.jit import Library, MachineCode
-from graphkiln.targets.cpu.memory import CACHE_LINE, SCRATCH_BYTES
+from graphkiln.targets.cpu.tape import SCRATCH_BYTES
+from graphkiln.targets.memory import CACHE_LINE
 
 MOST_THREADS = 256
 

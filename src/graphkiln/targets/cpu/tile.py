@@ -11,8 +11,8 @@ from typing import NamedTuple
 from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import TALLEST_TILE
-from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import BIT, I64, PTR, U8, Int, Pointer, Reg
+from graphkiln.targets.memory import CACHE_LINE
 
 
 @dataclass

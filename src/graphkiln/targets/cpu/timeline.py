@@ -21,11 +21,11 @@ from graphkiln.targets.cpu.executable import CpuExecutable
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import chosen_isa
 from graphkiln.targets.cpu.jit import Library, translate
-from graphkiln.targets.cpu.memory import address_of
 from graphkiln.targets.cpu.pool import now
 from graphkiln.targets.cpu.registers import I64, PTR
 from graphkiln.targets.cpu.run import Run
 from graphkiln.targets.cpu.tape import Fixed
+from graphkiln.targets.memory import address_of
 
 MOST_SPANS = 200_000
 KERNEL_WORD = -3

@@ -27,10 +27,10 @@ from graphkiln.targets.cpu.attention.softmax import is_kept, level_of, score_of
 from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import TALLEST_TILE
-from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.tile import Left, multiply, tile
+from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
 SLACK = 8

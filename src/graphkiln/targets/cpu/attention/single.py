@@ -10,9 +10,9 @@ from graphkiln.targets.cpu.approximations import softmax_weight
 from graphkiln.targets.cpu.arithmetic import across_lanes
 from graphkiln.targets.cpu.attention.softmax import is_kept, level_of, score_of
 from graphkiln.targets.cpu.isa import Isa
-from graphkiln.targets.cpu.memory import CACHE_LINE
 from graphkiln.targets.cpu.registers import F32, Reg
 from graphkiln.targets.cpu.scope import Scope
+from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
 MOST_VECTORS = 16

@@ -11,10 +11,6 @@ from graphkiln.room import no_room, require_room
 
 CACHE_LINE = 64
 
-SCRATCH_BYTES = 1 << 20
-"""Each thread has this much to itself."""
-
-
 DATA_FIELD = object.__basicsize__
 """NumPy's C interface puts an array's data pointer here, just after the header of a Python object."""
 

@@ -10,8 +10,8 @@ from graphkiln.ir.types import UINT8, Array
 from graphkiln.ops.rules import integers
 from graphkiln.planner.plan import Buffer
 from graphkiln.room import require_room
-from graphkiln.targets.cpu.memory import CACHE_LINE, address_of, aligned_bytes, allocate
-from graphkiln.targets.cpu.parallel import stop_if_abandoned
+from graphkiln.targets.memory import CACHE_LINE, address_of, aligned_bytes, allocate
+from graphkiln.targets.parallel import stop_if_abandoned
 
 PIECE_BYTES = 32 << 20
 MOST_PIECES = 32
@@ -29,7 +29,7 @@ class Weights:
         self.offsets: dict[Buffer, int] = {}
         self.extents: dict[Buffer, tuple[int, int]] = {}
         self._makers: list[Callable[[], Iterable[Array]]] = []
-        spans: dict[tuple[int, int], tuple[int, int]] = {}
+        spans: dict[tuple[int, int, int], tuple[int, int]] = {}
         for buffer in buffers:
             contents = buffer.contents
             if contents is None or contents.dtype.hasobject:
@@ -40,19 +40,21 @@ class Weights:
                 self.extents[buffer] = self._append(packed, count * contents.itemsize)
                 self.offsets[buffer] = self.extents[buffer][0]
             else:
-                low, high = span = byte_bounds(contents)
-                if span not in spans:
-                    spans[span] = self._append(partial(_span, contents), high - low)
+                low, high = byte_bounds(contents)
+                lead = address_of(contents) - low
+                if (span := (low, high, lead)) not in spans:
+                    spans[span] = self._append(partial(_span, contents), high - low, lead)
                 self.extents[buffer] = spans[span]
-                self.offsets[buffer] = spans[span][0] + address_of(contents) - low
+                self.offsets[buffer] = spans[span][0] + lead
             buffer.contents = None
         self._append(lambda: [np.zeros(1, UINT8)], 1)  # An empty file could not be mapped.
 
-    def _append(self, maker: Callable[[], Iterable[Array]], size: int) -> tuple[int, int]:
-        start, padding = self.size, -size % CACHE_LINE
-        self._makers += [maker, lambda: [np.zeros(padding, UINT8)]]
-        self.size += size + padding
-        return start, start + size
+    def _append(self, maker: Callable[[], Iterable[Array]], size: int, lead: int = 0) -> tuple[int, int]:
+        """The first element, which is `lead` bytes in, starts a cache line."""
+        padding = -(self.size + lead) % CACHE_LINE
+        self._makers += [lambda: [np.zeros(padding, UINT8)], maker]
+        self.size += padding + size
+        return self.size - size, self.size
 
     def pieces(self) -> Iterator[memoryview]:
         for make in self._makers:

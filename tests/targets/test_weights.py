@@ -6,8 +6,8 @@ from support import normal
 
 from graphkiln.ir.types import FLOAT32
 from graphkiln.planner.plan import Buffer
-from graphkiln.targets.cpu import weights
-from graphkiln.targets.cpu.weights import Weights, join
+from graphkiln.targets import weights
+from graphkiln.targets.weights import Weights, join
 
 TABLE = normal(6, 10)
 
