@@ -86,6 +86,7 @@ class Attention(Composite):
     | sink        | [B, H, G, Q]    | one more score in the softmax, which has no value; or -inf |
 
     The result is [B, H, G, Q, E], and zero if K is. `attend` fills in the operands that a caller leaves out.
+    For a GPU, a pass may narrow the queries, keys and values. The result has the type of the queries.
     """
 
     scale: float
@@ -95,8 +96,8 @@ class Attention(Composite):
 
     def infer(self, *args: TensorType) -> TensorType:
         queries, keys, values, bias, first, stop, sink = args
-        super().infer(queries)
-        expect_same_dtype(queries, keys, values, bias, sink)
+        super().infer(bias)
+        expect_same_dtype(*(x for x in (queries, keys, values, bias, sink) if x.dtype.itemsize >= 4))
         rows, length = queries.shape[:4], keys.shape[2]
         fits = (
             keys.shape == (*rows[:2], length, queries.shape[4])
@@ -114,7 +115,7 @@ class Attention(Composite):
         return b.mul(b.map("tanh", b.div(scores, self.softcap)), self.softcap) if self.softcap else scores
 
     def decompose(self, b: Builder, *args: Value) -> Value:
-        queries, keys, values, bias, first, stop, sink = args
+        queries, keys, values, bias, first, stop, sink = map(b.widen, args)
         position = b.iota(keys.shape[2])
         seen = b.map("and", b.le(b.unsqueeze(first, 4), position), b.lt(position, b.unsqueeze(stop, 4)))
         scores = b.select(seen, b.add(self.scores(b, queries, keys), bias), -math.inf)
@@ -126,9 +127,9 @@ class Attention(Composite):
         used = b.lt(b.unsqueeze(position, 1), b.reduce("max", stop, [2, 3]))
         result = b.div(b.matmul(weights, b.unsqueeze(b.select(used, values, 0), 2)), mass)
         if self.zero_rows == "masked":
-            return b.select(b.eq(peak, -math.inf), 0, result)
+            return b.cast(b.select(b.eq(peak, -math.inf), 0, result), args[0].dtype)
         kept = b.eq(mass, mass) if self.zero_rows == "undefined" else b.lt(0, keys.shape[2])
-        return b.select(kept, result, 0)
+        return b.cast(b.select(kept, result, 0), args[0].dtype)
 
     def attend(
         self,

@@ -22,8 +22,13 @@ from graphkiln.ir.types import (
 from graphkiln.ops.rules import expect, integers
 from graphkiln.ops.views import Pad, Windows
 
-_NARROW_SUMS = {("uint8", "int8"): INT32, ("bfloat16", "bfloat16"): FLOAT32, ("float32", "float16"): FLOAT32}
-"""Only passes emit these. The right side is then a constant, and the depth a whole number of 32-bit words."""
+_NARROW_SUMS = {
+    ("uint8", "int8"): INT32,
+    ("bfloat16", "bfloat16"): FLOAT32,
+    ("float16", "float16"): FLOAT32,
+    ("float32", "float16"): FLOAT32,
+}
+"""Only passes emit these. For a CPU the right side is a constant, and the depth fills whole 32-bit words."""
 
 
 def sum_type(left: DType, right: DType) -> DType:

@@ -57,6 +57,25 @@ def lowerings(precision_name: str) -> tuple[Pass, ...]:
     )
 
 
-def lower(module: Module, precision_name: str = "fp32") -> Module:
+def gpu_lowerings(precision_name: str) -> tuple[Pass, ...]:
+    """Matrix units leave Winograd's method nothing to gain, and take both of their operands narrow."""
+    decompositions = (
+        lowering.decompose,
+        lowering.large_heads,
+        lowering.thin_product,
+        lowering.thin_convolution,
+    )
+    dtype = precision.HALVES.get(precision_name)
+    narrowing = precision.half_weights(may_round=False) if dtype is None else precision.narrow_operands(dtype)
+    return (
+        Pass("decompose", decompositions, optional=False),
+        Pass("halves", survey=narrowing, repeat=False),
+        Pass("split", (lowering.split_reduction,), repeat=False),
+    )
+
+
+def lower(module: Module, precision_name: str = "fp32", target: str = "cpu") -> Module:
     """Optimise a module, and make it ready for the planner."""
-    return run_passes(module, OPTIMISATIONS + lowerings(precision_name))
+    return run_passes(
+        module, OPTIMISATIONS + (gpu_lowerings if target == "gpu" else lowerings)(precision_name)
+    )

@@ -13,6 +13,7 @@ from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import is_wide_product
 
 LARGEST_HEAD = 1024
+LARGEST_GPU_HEAD = 256
 FEW_ROWS = 8
 LONG_ROW = 1 << 15
 ROW_CHUNK = 1 << 13
@@ -36,6 +37,15 @@ def decompose(b: Rewriter, value: Value) -> Value | None:
     if isinstance(value.op, BlockMatMul) and _has_block_kernel(value.op, *value.args[1:]):
         return None
     return value.op.decompose(b, *value.args) if isinstance(value.op, Composite) else None
+
+
+def large_heads(b: Rewriter, value: Value) -> Value | None:
+    """A GPU keeps whole heads in its registers."""
+    if isinstance(value.op, Attention):
+        sizes = value.args[0].shape[-1], value.shape[-1]
+        if any(bounds(size)[1] > LARGEST_GPU_HEAD for size in sizes):
+            return value.op.decompose(b, *value.args)
+    return None
 
 
 def thin_product(b: Rewriter, value: Value) -> Value | None:

@@ -7,11 +7,24 @@ import numpy as np
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import FLOAT16, FLOAT32, Array, DType
-from graphkiln.ops import Cast, Concat, Conv, Map, Pad, View, constant_of
+from graphkiln.ops import (
+    Attention,
+    Cast,
+    Concat,
+    Conv,
+    Map,
+    MatMul,
+    Pad,
+    Scatter,
+    View,
+    beneath_views,
+    constant_of,
+)
 from graphkiln.passes.driver import Rewrite, Rewriter
 from graphkiln.passes.patterns import is_wide_product, with_whole_words
 
 _EXPLICIT = frozenset({"Cast", "CastLike"})
+HALVES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 HALF_ROUNDING = 2.0**-11
 """The relative error of a float16, unless it is subnormal."""
 
@@ -41,6 +54,13 @@ def _float_weights(value: Value) -> Array | None:
     return weights if weights is not None and weights.dtype == FLOAT32 and weights.size else None
 
 
+def _as_halves(weights: Array, may_round: bool) -> Array | None:
+    with np.errstate(over="ignore"):
+        halves = weights.astype(FLOAT16)
+    allowed = may_round * HALF_ROUNDING * abs(weights).max()
+    return halves if np.isfinite(halves).all() and abs(halves - weights).max() <= allowed else None
+
+
 def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:
     """Weights are stored as float16: all that suit its range, or just those that a float16 model had."""
 
@@ -51,11 +71,8 @@ def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:
         def store_as_halves(b: Rewriter, value: Value) -> Value | None:
             if not is_wanted or (weights := _float_weights(value)) is None:
                 return None
-            with np.errstate(over="ignore"):
-                halves = weights.astype(FLOAT16)
-            allowed = may_round * HALF_ROUNDING * abs(weights).max()
-            fits = np.isfinite(halves).all() and abs(halves - weights).max() <= allowed
-            return b.emit(value.op, value.args[0], b.constant(halves)) if fits else None
+            halves = _as_halves(weights, may_round)
+            return None if halves is None else b.emit(value.op, value.args[0], b.constant(halves))
 
         return store_as_halves
 
@@ -87,3 +104,46 @@ def bfloat16_products(module: Module) -> Rewrite:
         return result
 
     return round_operands
+
+
+def narrow_operands(dtype: DType) -> Callable[[Module], Rewrite]:
+    """Products and attention read 16-bit floats, and a value that they read is kept only rounded.
+
+    Keys and values that lie in a float32 cache stay as they are: rounding would copy all of it at each step.
+    """
+
+    def survey(module: Module) -> Rewrite:
+        values = (value for instruction in module.walk() for value in instruction.results)
+        readers = {value: positions for value in values if (positions := _narrowable(value, dtype))}
+        sources = {beneath_views(value.args[n]) for value, positions in readers.items() for n in positions}
+        sources -= {beneath_views(output) for output in module.outputs}
+
+        def narrowed(b: Rewriter, value: Value) -> Value:
+            array = constant_of(value)
+            return _cast_at_source(b, value, dtype) if array is None else b.constant(array.astype(dtype))
+
+        def round_operands(b: Rewriter, value: Value) -> Value | None:
+            result = value
+            if positions := readers.get(b.original):
+                args = (narrowed(b, arg) if n in positions else arg for n, arg in enumerate(value.args))
+                result = b.emit(value.op, *args)
+            if b.original in sources and isinstance(value.op, Map | MatMul | Conv):
+                result = b.cast(result, dtype)
+            return b.cast(result, value.dtype)
+
+        return round_operands
+
+    return survey
+
+
+def _narrowable(value: Value, dtype: DType) -> list[int]:
+    """The positions of the operands to round. Weights that do not suit the range of float16 forbid it."""
+    if isinstance(value.op, Attention):
+        sources = [beneath_views(arg) for arg in value.args[:3]]
+        is_cache = [not x.args or isinstance(x.op, Scatter | Concat) for x in sources]
+        return [0, *(n for n in (1, 2) if not is_cache[n])]
+    if type(value.op) not in (MatMul, Conv) or value.args[0].dtype != FLOAT32:
+        return []
+    constants = (constant_of(beneath_views(arg)) for arg in value.args if dtype == FLOAT16)
+    fits = all(array is None or not array.size or _as_halves(array, True) is not None for array in constants)
+    return [0, 1] if fits else []

@@ -127,7 +127,8 @@ class Product(Kernel):
     The offset of `left` may be any expression, but is linear in the last depth loop, which its mask does
     not mention. `right` is packed: its offset leads to `[column // panel][*depth][column % panel]`.
 
-    With bytes or bfloat16 on the left, a step of the last depth loop is a 32-bit word of them on both sides.
+    If the machine needs panels, a step of the last depth loop is a 32-bit word of bytes or bfloat16 on both
+    sides. If not, `panel` may be 0, and `right` is then an ordinary load.
     """
 
     name: str
@@ -154,7 +155,9 @@ class Product(Kernel):
 
     @property
     def flops(self) -> Size:
-        per_step = self.blocks.size if self.blocks else max(4 // self.left.dtype.itemsize, 1)
+        per_step = (
+            self.blocks.size if self.blocks else max(self.right.dtype.itemsize // self.left.dtype.itemsize, 1)
+        )
         return 2 * volume(*self.loops) * per_step
 
 

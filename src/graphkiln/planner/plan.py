@@ -89,7 +89,7 @@ class Launch(Step):
             if isinstance(node, Load | Store):
                 count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
                 touched[node.slot] = touched.get(node.slot, 0) + count
-        if isinstance(self.kernel, Product):  # Its offset leads only to the start of the packed side.
+        if isinstance(self.kernel, Product) and self.kernel.panel:  # `right` leads only to the start.
             del touched[self.kernel.right.slot]
         return total(
             minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize

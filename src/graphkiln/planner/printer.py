@@ -89,6 +89,7 @@ class _BodyPrinter:
             self._texts[node] = text
         if isinstance(kernel, Product):
             right = f"{self._buffers[kernel.right.slot]} in panels of {kernel.panel}"
+            right = right if kernel.panel else self._texts[kernel.right]
             lines.insert(0, f"acc = sum of {self._texts[kernel.left]} * {right}")
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.roots[1:])

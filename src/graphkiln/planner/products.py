@@ -60,10 +60,15 @@ def _matmul(storage: Storage, writer: BodyWriter, epilogue: Epilogue) -> Product
         index_symbol("k", left.shape[-1]),
     )
     lhs = linear_load(storage, writer, left, (*batch, row, depth), [depth], dense=left.dtype.itemsize < 4)
-    lhs, words, right = _in_words(lhs, depth, right, axis=-2)
-    rhs, panel = _pack(storage, writer, right, (*batch, words, column), loops_in(*batch), [words], column)
+    if storage.machine.needs_panels:
+        lhs, depth, right = _in_words(lhs, depth, right, axis=-2)
+    at = (*batch, depth, column)
+    if storage.machine.needs_panels or writer.locate(right, at)[0].kind == "constant":
+        rhs, panel = _pack(storage, writer, right, at, loops_in(*batch), [depth], column)
+    else:
+        rhs, panel = writer.load(right, at), 0
     store = epilogue_store(storage, writer, epilogue, (*batch, row, column))
-    return Product(store, "matmul", loops_in(*batch), row, column, (words,), lhs, rhs, panel)
+    return Product(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
 
 
 def _in_words(left: Load, depth: Symbol, right: Value, axis: int) -> tuple[Load, Symbol, Value]:
@@ -129,7 +134,8 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
         x, before, mask = storage.stand_in(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
     x = with_channels_last(storage, x)
     element = writer.load(x, (image, group * channels + channel, *source(pixel, before)), mask)
-    element, channel, weights = _in_words(element, channel, weights, axis=1)
+    if storage.machine.needs_panels:
+        element, channel, weights = _in_words(element, channel, weights, axis=1)
     depth = [*loops_in(*taps), channel]
     if channel.extent == 1 and not mask:  # A tap makes a longer innermost loop.
         depth.insert(0, depth.pop())

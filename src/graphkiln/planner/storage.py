@@ -20,6 +20,11 @@ from graphkiln.planner.plan import Buffer, HostStep, Place, Reserve, Step, Tenso
 class Machine(Protocol):
     """What the planner needs to know about a target."""
 
+    @property
+    def needs_panels(self) -> bool:
+        """Whether a product reads its right side only packed, and narrow operands only as 32-bit words."""
+        ...
+
     def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
         """How many columns of a product's right side to pack side by side. Coded ones need unpacking."""
         ...

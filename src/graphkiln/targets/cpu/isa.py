@@ -29,6 +29,7 @@ class Isa:
     converts_halves: bool = False
     extras: tuple[str, ...] = ()
     """Instructions for narrow products, which are used if the processor has them."""
+    needs_panels = True
 
     @property
     def lanes(self) -> int:

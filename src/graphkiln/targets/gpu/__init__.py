@@ -1,0 +1,1 @@
+"""The GPU target: kernels generated as Triton source."""

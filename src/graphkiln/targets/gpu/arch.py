@@ -1,0 +1,104 @@
+"""One description of each kind of card. All that differs between their kernels follows from it."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, NamedTuple
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir.size import Size
+from graphkiln.ir.types import DType
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    """In attention, these are keys."""
+    depth: int
+    """For operands of 16 bits. Others take as many bytes."""
+    warps: int
+    stages: int
+    """How many steps of the depth are on their way from memory at once."""
+
+
+@dataclass(frozen=True)
+class Arch:
+    name: str
+    backend: Literal["cuda", "hip"]
+    warp_size: int
+    shared_bytes: int
+    """The most that one program may use."""
+    processors: int
+    """How many programs it takes to keep a typical card of this kind busy."""
+    product_tiles: tuple[Tile, ...]
+    """The largest first, here and for attention."""
+    attention_tiles: tuple[Tile, ...]
+    has_tf32: bool = True
+
+    needs_panels: ClassVar[bool] = False
+
+    def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
+        """Matrix units want the depth along memory. Codes share words along it, so theirs are the columns."""
+        return 64 if is_coded else 1
+
+
+_NVIDIA = Arch(
+    "sm_90",
+    "cuda",
+    warp_size=32,
+    shared_bytes=227 << 10,
+    processors=132,
+    product_tiles=(
+        Tile(128, 128, 64, 8, 3),
+        Tile(64, 128, 64, 4, 4),
+        Tile(64, 64, 64, 4, 4),
+        Tile(64, 32, 64, 4, 4),
+        Tile(16, 32, 64, 4, 3),
+    ),
+    attention_tiles=(
+        Tile(64, 64, 0, 4, 2),
+        Tile(64, 32, 0, 4, 2),
+        Tile(16, 32, 0, 4, 2),
+        Tile(16, 16, 0, 8, 1),
+    ),
+)
+_AMD = Arch(
+    "gfx942",
+    "hip",
+    warp_size=64,
+    shared_bytes=64 << 10,
+    processors=304,
+    product_tiles=(
+        Tile(128, 128, 64, 8, 2),
+        Tile(64, 128, 64, 4, 2),
+        Tile(64, 64, 64, 4, 2),
+        Tile(32, 32, 64, 4, 2),
+        Tile(16, 32, 64, 2, 2),
+    ),
+    attention_tiles=(
+        Tile(64, 64, 0, 4, 1),
+        Tile(64, 32, 0, 4, 1),
+        Tile(16, 32, 0, 2, 1),
+        Tile(16, 16, 0, 4, 1),
+    ),
+)
+
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        replace(_NVIDIA, name="sm_80", shared_bytes=163 << 10, processors=108),
+        replace(_NVIDIA, name="sm_86", shared_bytes=99 << 10, processors=72),
+        replace(_NVIDIA, name="sm_89", shared_bytes=99 << 10, processors=128),
+        _NVIDIA,
+        replace(_NVIDIA, name="sm_100", processors=148),
+        replace(_NVIDIA, name="sm_120", shared_bytes=99 << 10, processors=170),
+        replace(_AMD, name="gfx90a", processors=104, has_tf32=False),
+        _AMD,
+        replace(_AMD, name="gfx950", shared_bytes=160 << 10, processors=256, has_tf32=False),
+        replace(_AMD, name="gfx1100", warp_size=32, processors=96, has_tf32=False),
+    )
+}
+
+
+def arch_named(name: str) -> Arch:
+    if name not in ARCHS:
+        raise UnsupportedError(f"the GPU architecture {name!r} is not supported; choose from {list(ARCHS)}")
+    return ARCHS[name]

@@ -1,0 +1,82 @@
+"""The attention kernel. A program has a block of queries, and goes once through the keys that they see.
+
+for each block of keys
+  scores = queries @ keys + bias
+  raise each query's peak, and shrink its mass and its sums to match
+  sums += exp(scores - peak) @ values
+store sums / mass
+"""
+
+from graphkiln.ir.size import ceil_div
+from graphkiln.ir.types import FLOAT32
+from graphkiln.passes.precision import HALVES
+from graphkiln.planner.body import position
+from graphkiln.planner.kernels import TiledAttention, volume
+from graphkiln.targets.gpu.arch import Arch, Tile
+from graphkiln.targets.gpu.arithmetic import type_name
+from graphkiln.targets.gpu.code import Code
+from graphkiln.targets.gpu.product import SHORTEST_SIDE, dot, fitted, operand
+from graphkiln.targets.gpu.scope import Scope
+
+NOTHING = "-float('inf')"
+
+
+def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[Code]:
+    tiles = dict.fromkeys(fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles)
+    return [_emit(kernel, tile, arch, precision) for tile in tiles]
+
+
+def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Code:
+    root, op, dtype = Scope(kernel), kernel.op, HALVES.get(precision, FLOAT32)
+    depth, features = (
+        max(1 << loop.high.bit_length(), SHORTEST_SIDE) for loop in (kernel.depth, kernel.feature)
+    )
+    tiles = root.tiles(volume(*kernel.batch), ceil_div(kernel.row.extent, tile.rows))
+    rows = root.spread(kernel.batch, 1, 0, tiles[0]).spread([kernel.row], tile.rows, 0, tiles[1])
+    along_depth = rows.spread([kernel.depth], depth, 1, 0, summed=True)
+    queries = operand(along_depth, kernel.queries, dtype, tile.rows, depth)
+    low, high = _keys_in_sight(kernel, rows, tile)
+
+    rows.line(f"peak = tl.broadcast_to({rows.value(kernel.sink)}, [{tile.rows}, 1])")
+    rows.line("mass = tl.exp(peak - device.level(peak))")
+    rows.line(f"sums = tl.full([{tile.rows}, {features}], 0, tl.float32)")
+    count = ceil_div(kernel.key.extent, tile.columns)
+    span = f"{low} // {tile.columns}", f"({high} + {tile.columns - 1}) // {tile.columns}"
+    for inner, step in rows.steps(count, *span) if kernel.is_windowed else rows.steps(count):
+        across, down = (inner.spread([kernel.key], tile.columns, axis, step, summed=True) for axis in (1, 0))
+        if kernel.is_windowed:  # The unused end of a cache may hold anything, and 0 * NaN would spread it.
+            across, down = (s.only_where(f"{s.size(kernel.key)} < {high}") for s in (across, down))
+        along_depth = across.spread([kernel.depth], depth, 0, 0, summed=True)
+        keys = operand(along_depth, kernel.keys, dtype, depth, tile.columns)
+        inner.line(f"scores = {dot(queries, keys, 'None', arch, precision)} * {op.scale / (op.softcap or 1)}")
+        if op.softcap:
+            inner.line(f"scores = libdevice.tanh(scores) * {op.softcap}")
+        inner.line(f"scores += {across.value(kernel.bias)}")
+        if kernel.is_windowed:
+            key, first, stop = across.size(kernel.key), rows.value(kernel.first), rows.value(kernel.stop)
+            across = across.only_where(f"({key} >= {first}) & ({key} < {stop})")
+        seen = across.within([kernel.key], "scores", NOTHING)
+        inner.line(f"weights, shrink, peak, mass = device.softmax_step({seen}, peak, mass)")
+        along_features = down.spread([kernel.feature], features, 1, 0)
+        values = operand(along_features, kernel.values, dtype, tile.columns, features)
+        inner.line(
+            f"sums = {dot(f'weights.to({type_name(dtype)})', values, 'sums * shrink', arch, precision)}"
+        )
+
+    has_keys = f"{rows.value(position(kernel.key.extent))} > 0"
+    is_kept = {"never": has_keys, "masked": "mass != 0", "undefined": "mass > 0"}[op.zero_rows]
+    rows.spread([kernel.feature], features, 1, 0).write(kernel.store, f"tl.where({is_kept}, sums / mass, 0)")
+    return root.code(tile.warps, tile.stages)
+
+
+def _keys_in_sight(kernel: TiledAttention, rows: Scope, tile: Tile) -> tuple[str, str]:
+    """The range of keys that some query of the block sees."""
+    length = rows.value(position(kernel.key.extent))
+    if not kernel.is_windowed:
+        return "0", length
+    first, stop = (
+        rows.within([kernel.row], operand(rows, edge, edge.dtype, tile.rows, 1), otherwise)
+        for edge, otherwise in ((kernel.first, length), (kernel.stop, "0"))
+    )
+    low = rows.let(f"tl.maximum(tl.reduce({first}, None, device.min), 0)", "low")
+    return low, rows.let(f"tl.minimum(tl.reduce({stop}, None, device.max), {length})", "high")

@@ -1,0 +1,72 @@
+"""The kernel for pointwise work and reductions. A program has a block of rows, and its columns are the steps
+of the folds and of the inner loops.
+"""
+
+from graphkiln.ir.size import Size, ceil_div, typical
+from graphkiln.ir.types import DType
+from graphkiln.ops.reductions import Combiner, identity_of
+from graphkiln.planner.body import Fold
+from graphkiln.planner.kernels import Nest, volume
+from graphkiln.planner.loops import leading_load, step_of
+from graphkiln.targets.gpu import arithmetic
+from graphkiln.targets.gpu.code import Code
+from graphkiln.targets.gpu.scope import Scope, block_for
+
+ELEMENTS = 1024
+"""How many a program takes at once."""
+ROWS_ACROSS = 256
+"""Where memory runs across rows, a thread has a few of them to itself, and goes through their steps alone."""
+SHORTEST_RUN = 32
+
+
+def emit_nest(kernel: Nest) -> Code:
+    if not kernel.folds and not kernel.inner:
+        return _emit_pointwise(kernel)
+    root, lengths = Scope(kernel), [volume(*fold.loops) for fold in kernel.folds] + [volume(*kernel.inner)]
+    widths = [1 if kernel.across_rows else width_for(length) for length in lengths]
+    height = block_for(volume(*kernel.rows), ROWS_ACROSS if kernel.across_rows else ELEMENTS // max(widths))
+    tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
+    rows = root.spread(kernel.rows, height, 0, tiles[0])
+    for fold, width in zip(kernel.folds, widths):
+        rows = rows.at({fold: _fold(rows, fold, height, width)})
+    for elements in rows.blocks(kernel.inner, widths[-1], 1):
+        for store in kernel.roots:
+            elements.write(store)
+    return root.code()
+
+
+def width_for(length: Size) -> int:
+    """A length that is not known may well be short."""
+    return block_for(length, ELEMENTS if isinstance(length, int) else ELEMENTS // 8)
+
+
+def _emit_pointwise(kernel: Nest) -> Code:
+    """The columns are the last loop. If it is not the one along which memory is read, tiles are square."""
+    root, outer, last = Scope(kernel), kernel.rows[:-1], kernel.rows[-1:]
+    width = width_for(volume(*last)) if outer else block_for(volume(*last), ELEMENTS)
+    load = leading_load(kernel.store)
+    if outer and load and step_of(load.offset, outer[-1]) < step_of(load.offset, last[0]):
+        width = min(width, max(SHORTEST_RUN, ELEMENTS // block_for(typical(volume(*outer)), ELEMENTS)))
+    height = block_for(volume(*outer), ELEMENTS // width)
+    tiles = root.tiles(ceil_div(volume(*outer), height), ceil_div(volume(*last), width))
+    elements = root.spread(outer, height, 0, tiles[0]).spread(last, width, 1, tiles[1])
+    for store in kernel.roots:
+        elements.write(store)
+    return root.code()
+
+
+def start_fold(scope: Scope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:
+    """The identity of a fold, and a variable that is filled with it."""
+    identity = scope.let(arithmetic.constant(identity_of(combine, dtype), dtype), "identity")
+    return identity, scope.let(f"tl.broadcast_to({identity}, {list(shape)})", "total")
+
+
+def _fold(rows: Scope, fold: Fold, height: int, width: int) -> str:
+    """Each lane combines its own steps, and the lanes are combined once, at the end."""
+    dtype = arithmetic.working_type(fold.dtype)
+    identity, total = start_fold(rows, fold.combine, dtype, height, width)
+    for steps in rows.blocks(fold.loops, width, 1):
+        value = steps.within(fold.loops, steps.value_as(fold.value, dtype), identity)
+        steps.line(f"{total} = device.{fold.combine}({total}, {value})")
+    result = f"tl.reduce({total}, 1, device.{fold.combine}, keep_dims=True)" if width > 1 else total
+    return rows.let(arithmetic.cast(result, dtype, fold.dtype))

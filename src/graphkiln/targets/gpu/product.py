@@ -1,0 +1,143 @@
+"""The kernel for matrix products and convolutions. A program has one tile of the result.
+
+for each block of the depth         in a convolution, of the taps and the channels
+  sums += left @ right              on the matrix units, while later blocks are on their way
+run the epilogue on the sums
+"""
+
+from collections.abc import Sequence
+
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol
+from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from graphkiln.ops.products import sum_type
+from graphkiln.ops.views import flatten
+from graphkiln.passes.precision import HALVES
+from graphkiln.planner.body import Accumulator, Apply, Load, Node, literal, position
+from graphkiln.planner.kernels import Blocks, Product, volume
+from graphkiln.targets.gpu.arch import Arch, Tile
+from graphkiln.targets.gpu.arithmetic import type_name
+from graphkiln.targets.gpu.code import Code
+from graphkiln.targets.gpu.scope import Scope, block_for
+
+SHORTEST_SIDE = 16
+"""Of a tile that the matrix units take."""
+TALL_ENOUGH = 64
+"""Hopper's fastest instructions need this many rows."""
+LIKELY_ROWS = 512
+"""Stands in for a number of rows that is not known."""
+
+
+def emit_product(kernel: Product, arch: Arch, precision: str) -> list[Code]:
+    """The default is the largest tile that gives each processor a program. Smaller ones follow it."""
+    rows, columns, batch = (
+        min(bounds(size)[1], size if isinstance(size, int) else LIKELY_ROWS)
+        for size in (kernel.row.extent, kernel.column.extent, volume(*kernel.batch))
+    )
+    tiles = [fitted(tile, kernel.row.extent, kernel.column.extent) for tile in arch.product_tiles]
+    tall = [tile for tile in tiles if tile.rows >= min(tiles[0].rows, TALL_ENOUGH)]
+    busy = (t for t in tall if batch * -(-rows // t.rows) * -(-columns // t.columns) >= arch.processors)
+    first = tiles.index(next(busy, tall[-1]))
+    return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(tiles[first:] + tiles[:first])]
+
+
+def fitted(tile: Tile, rows: Size, columns: Size) -> Tile:
+    return tile._replace(
+        rows=block_for(rows, tile.rows, SHORTEST_SIDE),
+        columns=block_for(columns, tile.columns, SHORTEST_SIDE),
+    )
+
+
+def dot(left: str, right: str, sums: str, arch: Arch, precision: str) -> str:
+    """Unless it is told otherwise, Triton rounds float32 operands to TF32."""
+    rounding = "tf32" if precision == "tf32" and arch.has_tf32 else "ieee"
+    return f"tl.dot({left}, {right}, {sums}, input_precision={rounding!r})"
+
+
+def operand(scope: Scope, node: Node, dtype: DType, *shape: int) -> str:
+    return scope.let(f"tl.broadcast_to({scope.value_as(node, dtype)}, {list(shape)})")
+
+
+def _emit(kernel: Product, tile: Tile, arch: Arch, precision: str) -> Code:
+    left, right, depth = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
+    dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else left.dtype
+    result = sum_type(left.dtype, right.dtype)
+    length = _block_depth(tile, dtype, depth)
+    root, counts = (
+        Scope(kernel),
+        (ceil_div(kernel.row.extent, tile.rows), ceil_div(kernel.column.extent, tile.columns)),
+    )
+    tiles = root.tiles(volume(*kernel.batch), *counts)
+    matrix = root.spread(kernel.batch, 1, 0, tiles[0])
+    scope = matrix.spread([kernel.row], tile.rows, 0, tiles[1]).spread(
+        [kernel.column], tile.columns, 1, tiles[2]
+    )
+
+    sums = scope.let(f"tl.full([{tile.rows}, {tile.columns}], 0, {type_name(result)})", "sums")
+    for inner, step in scope.steps(ceil_div(volume(*depth), length)):
+        a = operand(inner.spread(depth, length, 1, step, summed=True), left, dtype, tile.rows, length)
+        along = inner.spread(depth, length, 0, step, summed=True)
+        b = operand(along, right, INT8 if dtype == UINT8 else dtype, length, tile.columns)
+        if length == 1:
+            inner.line(f"{sums} += {a} * {b}")
+        elif dtype == UINT8:
+            inner.line(f"{sums} = device.dot_bytes({a}, {b}, {sums})")
+        else:
+            inner.line(f"{sums} = {dot(a, b, sums, arch, precision)}")
+    scope.at({Accumulator(result): sums}).write(kernel.store)
+    return root.code(tile.warps, tile.stages)
+
+
+def _block_depth(tile: Tile, dtype: DType, depth: Sequence[Symbol]) -> int:
+    """Where it can, a block stays within one run of the last loop. Types without matrix units go singly."""
+    if dtype not in (UINT8, FLOAT16, BFLOAT16, FLOAT32):
+        return 1
+    shortest = max(SHORTEST_SIDE, 32 // dtype.itemsize)
+    longest = block_for(volume(*depth), 2 * tile.depth // dtype.itemsize, shortest)
+    lengths = (n for n in (longest, longest // 2) if n >= shortest and depth[-1].extent % n == 0)
+    return next(lengths, longest)
+
+
+def _in_panels(kernel: Product, line: Size, lines: Size) -> Size:
+    """The offset of one of the `lines` elements that each column of the right side has."""
+    panel, lane = kernel.column // kernel.panel, kernel.column % kernel.panel
+    return kernel.right.offset + (panel * lines + line) * kernel.panel + lane
+
+
+def _plain(kernel: Product) -> tuple[Node, Node, Sequence[Symbol]]:
+    right, depth = kernel.right, kernel.depth
+    if kernel.panel:
+        offset = _in_panels(kernel, flatten(depth, tuple(loop.extent for loop in depth)), volume(*depth))
+        right = Load(right.dtype, right.slot, offset, (), ())
+    return kernel.left, right, depth
+
+
+def _unpacked(kernel: Product, blocks: Blocks) -> tuple[Node, Node, Sequence[Symbol]]:
+    """Bodies that dequantise the elements of both sides, which then meet in an ordinary product."""
+    (block,), element = kernel.depth, index_symbol("element", blocks.size)
+
+    def apply(function: str, *args: Node) -> Node:
+        return Apply(FLOAT32 if function == "cast" else args[0].dtype, function, args)
+
+    def row_word(dtype: DType, number: Size) -> Node:
+        return Load(dtype, kernel.left.slot, kernel.left.offset * (4 // dtype.itemsize) + number, (), ())
+
+    def column_word(dtype: DType, number: Size) -> Node:
+        offset = _in_panels(kernel, block * blocks.right_words + number, block.extent * blocks.right_words)
+        return Load(dtype, kernel.right.slot, offset, (), ())
+
+    left = row_word(FLOAT32, element)
+    if blocks.in_bytes:
+        left = apply("mul", apply("cast", row_word(INT8, element)), row_word(FLOAT32, blocks.size // 4))
+    per_word = 32 // blocks.bits
+    shift = Apply(INT32, "cast", (position(element % 4 * 8 + element % per_word // 4 * blocks.bits),))
+    field = apply("shr", column_word(INT32, element // per_word), shift)
+    code, scale = (
+        apply("and", field, literal(2**blocks.bits - 1, INT32)),
+        column_word(FLOAT32, blocks.code_words),
+    )
+    if blocks.has_zero_points:
+        right = apply("fma", apply("cast", code), scale, column_word(FLOAT32, blocks.code_words + 1))
+    else:
+        right = apply("mul", apply("cast", apply("sub", code, literal(2 ** (blocks.bits - 1), INT32))), scale)
+    return left, right, (block, element)

@@ -1,0 +1,265 @@
+"""A place in a Triton function, at which sizes and the nodes of a body have names.
+
+Loops are spread over the lanes of blocks with two axes. Whatever depends on neither stays a scalar. Positions
+are int32 where their bounds allow, and else int64.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from graphkiln.ir.size import (
+    Binary,
+    Expr,
+    Size,
+    Symbol,
+    bounds,
+    ceil_div,
+    index_symbol,
+    maximum,
+    never_negative,
+    product,
+    symbols_of,
+    terms_of,
+    total,
+)
+from graphkiln.ir.types import BOOL, INT64, DType
+from graphkiln.ops.views import unflatten
+from graphkiln.planner import body
+from graphkiln.planner.body import Mask, Node
+from graphkiln.planner.kernels import Kernel, volume
+from graphkiln.targets.gpu import arithmetic
+from graphkiln.targets.gpu.code import Code
+
+HEADER = """\
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from graphkiln.targets.gpu import device
+
+
+"""
+
+
+def block_for(extent: Size, most: int, least: int = 1) -> int:
+    """A power of two that holds all of a short loop, or is one of the equal parts of a long one."""
+    length = bounds(extent)[1]
+    block = min(1 << max(length - 1, 0).bit_length(), most)
+    while isinstance(extent, int) and block > 32 and -length % block > length // 2:
+        block //= 2
+    return max(block, least)
+
+
+def _is_wide(size: Size) -> bool:
+    return max(map(abs, bounds(size))) >= 2**31
+
+
+class Scope:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        accesses = (node for node in body.walk(*kernel.roots) if isinstance(node, body.Load | body.Store))
+        self._slots = dict(sorted({access.slot: access.dtype for access in accesses}.items()))
+        self._names: ChainMap[Any, str] = ChainMap({s: f"size{n}" for n, s in enumerate(kernel.symbols)})
+        self._tails: tuple[tuple[frozenset[Symbol] | None, str], ...] = ()
+        """Which lanes lie within their loops, for the loops that end in the middle of a block."""
+        self._lines: list[str] = []
+        self._indent = "    "
+        self._numbers = itertools.count()
+        self._programs: Size = 1
+
+    # ------------------------------------------------------------ text
+
+    def line(self, text: str) -> None:
+        self._lines.append(f"{self._indent}{text}\n")
+
+    def let(self, text: str, hint: str = "v") -> str:
+        """Nothing that a model names reaches the source."""
+        if text.isidentifier():
+            return text
+        name = f"{hint}{next(self._numbers)}"
+        self.line(f"{name} = {text}")
+        return name
+
+    def code(self, warps: int = 4, stages: int = 1) -> Code:
+        sizes = {self._names[symbol]: "i64" for symbol in self._kernel.symbols}
+        slots = {f"slot{n}": "*" + arithmetic.stored_name(dtype) for n, dtype in self._slots.items()}
+        parameters, name = {**sizes, **slots, "fault": "*i64"}, self._kernel.kind
+        source = f"{HEADER}def {name}({', '.join(parameters)}):\n{''.join(self._lines)}"
+        return Code(
+            name, source, tuple(parameters.values()), tuple(self._slots), self._programs, warps, stages
+        )
+
+    # ------------------------------------------------------------ loops
+
+    def at(self, names: Mapping[Any, str]) -> Scope:
+        """A scope within this one, in which more loops or nodes have values."""
+        inner = copy.copy(self)
+        inner._names = self._names.new_child(dict(names))
+        return inner
+
+    def _counter(self, hint: str, extent: Size, text: str) -> Size:
+        if extent == 1:
+            return 0
+        symbol = index_symbol(f"{hint}#{next(self._numbers)}", extent)
+        self._names[symbol] = self.let(f"tl.cast({text}, tl.int64)" if _is_wide(symbol) else text, hint)
+        return symbol
+
+    def tiles(self, *counts: Size) -> list[Size]:
+        """Where this program is in a grid of this shape."""
+        self._programs = product(counts)
+        program = self._counter("program", self._programs, "tl.program_id(0)")
+        return [self._counter("tile", n, self.size(at)) for n, at in zip(counts, unflatten(program, counts))]
+
+    def spread(
+        self, loops: Sequence[Symbol], block: int, axis: int, tile: Size, summed: bool = False
+    ) -> Scope:
+        """The scope of one block of the steps of some loops, which are counted as one loop.
+
+        Past their end, nothing that depends on them is read. If they are `summed`, nothing at all is.
+        """
+        inner, flat = self.at({}), tile * block
+        if block > 1:
+            flat += inner._counter(
+                "lane", block, f"tl.arange(0, {block})[{('None, :', ':, None')[1 - axis]}]"
+            )
+        positions = unflatten(flat, tuple(loop.extent for loop in loops))
+        inner._names.update({loop: inner.size(position) for loop, position in zip(loops, positions)})
+        if not never_negative(volume(*loops) - 1 - flat) and volume(*loops) % block != 0:
+            inner = inner.only_where(
+                f"{inner.size(flat)} < {inner.size(volume(*loops))}", () if summed else loops
+            )
+        return inner
+
+    def only_where(self, condition: str, loops: Sequence[Symbol] = ()) -> Scope:
+        inner = self.at({})
+        inner._tails += ((frozenset(loops) or None, self.let(condition, "live")),)
+        return inner
+
+    def steps(self, count: Size, first: str = "0", stop: str | None = None) -> Iterator[tuple[Scope, Size]]:
+        """A loop, or just its body if there is one step."""
+        if count == 1 and stop is None:
+            yield self.at({}), 0
+            return
+        inner, name = self.at({}), f"step{next(self._numbers)}"
+        self.line(f"for {name} in range({first}, {stop or self.size(count)}):")
+        inner._indent += "    "
+        yield inner, inner._counter("step", count, name)
+
+    def blocks(self, loops: Sequence[Symbol], block: int, axis: int) -> Iterator[Scope]:
+        """Go through some loops a block at a time."""
+        for scope, step in self.steps(ceil_div(volume(*loops), block)):
+            yield scope.spread(loops, block, axis, step)
+
+    def within(self, loops: Sequence[Symbol], text: str, otherwise: str) -> str:
+        """A value in the lanes that lie within these loops, and another in the rest."""
+        live = self.holds((), *self._live(frozenset(loops)))
+        return text if live == "True" else self.let(f"tl.where({live}, {text}, {otherwise})")
+
+    def _live(self, symbols: frozenset[Symbol]) -> list[str]:
+        return [name for loops, name in self._tails if loops is None or not loops.isdisjoint(symbols)]
+
+    # ------------------------------------------------------------ sizes
+
+    def size(self, size: Size) -> str:
+        if not isinstance(size, Expr):
+            return arithmetic.constant(size, INT64) if _is_wide(size) else str(size)
+        if size not in self._names:
+            assert not isinstance(size, Symbol), f"{size} has no value here"
+            text = self._binary(size) if isinstance(size, Binary) else self._polynomial(size)
+            self._names[size] = self.let(text, "i")
+        return self._names[size]
+
+    def _polynomial(self, size: Expr) -> str:
+        """The terms of outer loops come first, so that their sum can be hoisted."""
+        terms = [coefficient * product(monomial) for monomial, coefficient in size.terms.items()]
+        may_overflow = _is_wide(sum(max(map(abs, bounds(term))) for term in terms))
+        order, texts = {key: number for number, key in enumerate(self._names)}, []
+        for term in sorted(terms, key=lambda term: max(map(order.__getitem__, symbols_of(term)), default=-1)):
+            ((monomial, coefficient),) = terms_of(term).items()
+            factors = [self.size(atom) for atom in monomial]
+            if may_overflow and monomial and not _is_wide(monomial[0]):
+                factors[0] = f"tl.cast({factors[0]}, tl.int64)"
+            texts.append(" * ".join([self.size(coefficient)] * (coefficient != 1 or not monomial) + factors))
+        return " + ".join(texts)
+
+    def _binary(self, size: Binary) -> str:
+        if size.operation != "//":
+            return f"tl.{size.operation}imum({self.size(size.left)}, {self.size(size.right)})"
+        if never_negative(size.left) and never_negative(size.right):
+            return f"{self.size(size.left)} // {self.size(maximum(size.right, 1))}"
+        left, right = (self.value(body.position(side)) for side in (size.left, size.right))
+        return f"device.floor_quotient({left}, {right})"
+
+    def _not_negative(self, size: Size) -> str:
+        """Triton keeps accesses wide only if it sees a rising position compared with a bound."""
+        terms = (coefficient * product(monomial) for monomial, coefficient in terms_of(size).items())
+        moving = total(term for term in terms if any(symbol.kind == "index" for symbol in symbols_of(term)))
+        if never_negative(-moving):
+            return f"({self.size(-moving)} < {self.size(size - moving + 1)})"
+        return f"({self.size(moving)} >= {self.size(moving - size)})"
+
+    def holds(self, mask: Mask, *more: str) -> str:
+        conditions = [*(self._not_negative(size) for size in mask if not never_negative(size)), *more]
+        return " & ".join(conditions) or "True"
+
+    # ------------------------------------------------------------ memory
+
+    def _pointer(self, access: body.Load | body.Store) -> str:
+        picks = {symbol: self.value(index) for symbol, index in access.picks}
+        start = f"slot{access.slot}"
+        if access.dtype != self._slots[access.slot]:
+            start += f".to(tl.pointer_type({arithmetic.type_name(access.dtype)}))"
+        return f"{start} + {(self.at(picks) if picks else self).size(access.offset)}"
+
+    def read(self, access: body.Load | body.Store, *conditions: str) -> str:
+        inside = self.holds(access.mask, *self._live(access.symbols), *conditions)
+        pointer = self._pointer(access)
+        text = f"tl.load({pointer})" if inside == "True" else f"device.load({pointer}, {inside})"
+        return self.let(f"{text} != 0" if access.dtype == BOOL else text)
+
+    def write(self, store: body.Store, value: str | None = None) -> None:
+        inside = self.holds(store.mask, *(name for _, name in self._tails), *self.valid_picks(store))
+        self.line(f"device.store({self._pointer(store)}, {value or self.value(store.value)}, {inside})")
+
+    def valid_picks(self, store: body.Store) -> list[str]:
+        return [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
+
+    # ------------------------------------------------------------ nodes
+
+    def value(self, node: Node) -> str:
+        if node not in self._names:
+            self._names[node] = self.let(self._compute(node))
+        return self._names[node]
+
+    def value_as(self, node: Node, dtype: DType) -> str:
+        return self.value(node if node.dtype == dtype else body.Apply(dtype, "cast", (node,)))
+
+    def _compute(self, node: Node) -> str:
+        match node:
+            case body.Literal():
+                return arithmetic.literal(node)
+            case body.Position(size=size):
+                return f"tl.cast({self.size(size)}, tl.int64)"
+            case body.Inside(mask=mask):
+                return f"tl.cast({self.holds(mask)}, tl.int1)"
+            case body.Load():
+                return self.read(node)
+            case body.Checked(index=index, length=length, mask=mask, check=check):
+                matters = self.holds(mask, *self._live(node.symbols))
+                operands = self.value_as(index, INT64), self.value(body.position(length))
+                return f"device.checked({', '.join(operands)}, {matters}, fault, {check})"
+            case body.Apply(function="cast", args=[x]):
+                return arithmetic.cast(self.value(x), x.dtype, node.dtype)
+            case body.Apply(function="bitcast", args=[x]):
+                return f"{self.value(x)}.to({arithmetic.type_name(node.dtype)}, bitcast=True)"
+            case body.Apply(function=function, args=args):
+                return arithmetic.apply(function, args[-1].dtype, *map(self.value, args))
+        raise AssertionError(f"{node} should have been given a value")
+
+    def _in_range(self, node: body.Checked) -> str:
+        length = self.value(body.position(node.length))
+        return self.let(f"device.in_range({self.value_as(node.index, INT64)}, {length})")
