@@ -1,4 +1,5 @@
 import os
+import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -9,18 +10,43 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--card", action="store_true", help="run the GPU's tests on a card, not in the interpreter"
+    )
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_kernel_cache(tmp_path_factory):
     """Keep the tests out of the user's cache. The workers of one parallel run share a folder."""
     base = tmp_path_factory.getbasetemp()
-    os.environ.setdefault(
-        "GRAPHKILN_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
-    )
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("GRAPHKILN_CACHE", str(base / "cache"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(base / "triton"))
 
 
 @pytest.fixture(params=["ref", "cpu"])
 def target(request):
     return request.param
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    """A machine with the vendors' bindings missing, whatever it really has."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr("graphkiln.targets.gpu.context._device", None)
+    for name in "cuda.bindings", "hip":
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """Makes the target "gpu" work: in Triton's interpreter, or with --card on the card."""
+    if not request.config.getoption("card"):
+        import triton  # noqa: F401  Once it has been imported with the variable set, it cannot compile.
+
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        monkeypatch.setattr("graphkiln.targets.gpu.context._device", None)
 
 
 @pytest.fixture

@@ -108,7 +108,11 @@ def test_op_lists_the_names_that_read_writes(graphkiln):
     [
         ("run model.onnx --bf16 --fp16", "--bf16 and --fp16 exclude each other"),
         ("run model.onnx --cpu --ref", "--cpu and --ref exclude each other"),
-        ("run model.onnx --gpu", "the target 'gpu' is not supported"),
+        ("run model.onnx --gpu", "found no GPU"),
+        ("compile model.onnx --gpu", "found no GPU"),
+        ("compile model.onnx --arch sm_90", "is for the target 'gpu'"),
+        ("compile model.onnx --tf32", "is for the target 'gpu'"),
+        ("compile model.onnx --gpu --arch sm_20", "'sm_20' is not supported"),
         ("run m.kiln --bf16", "keeps the target and precision"),
         ("run m.kiln --int8", "keeps the target and precision"),
         ("run renamed.onnx", "but a saved model"),
@@ -122,7 +126,7 @@ def test_op_lists_the_names_that_read_writes(graphkiln):
         ("read model.onnx --netron", "Netron opens the ONNX file itself"),
     ],
 )
-def test_a_mistake_gets_one_line(graphkiln, words, message):
+def test_a_mistake_gets_one_line(graphkiln, no_gpu, words, message):
     gk.compile("model.onnx").save("m.kiln")
     Path("renamed.onnx").write_bytes(whole := Path("m.kiln").read_bytes())
     Path("cut.kiln").write_bytes(whole[:-100])

@@ -36,7 +36,8 @@ def load_or_compile(
 
 def open_build(name: str, build: Build) -> tuple[Source, Options]:
     """A model, and how to compile it."""
-    options = Options(build.target, build.threads, build.precision)
+    tune = build.tune and build.gpu
+    options = Options(build.target, build.threads, build.precision, arch=build.arch, tune=tune)
     if not is_saved(name):
         return open_model(name), options
     if options != Options(threads=build.threads) or build.quantization:

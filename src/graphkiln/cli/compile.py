@@ -14,6 +14,7 @@ from graphkiln.cli.terminal import printable, say
 from graphkiln.errors import InputError
 from graphkiln.planner.printer import print_plan
 from graphkiln.targets.cpu import CpuExecutable
+from graphkiln.targets.gpu.executable import GpuExecutable
 
 
 def compile(
@@ -42,7 +43,7 @@ def compile(
     seconds, stats = time.perf_counter() - start, compiled.stats
     if plan:
         executable = compiled._variants[0].executable
-        if not isinstance(executable, CpuExecutable):
+        if not isinstance(executable, CpuExecutable | GpuExecutable):
             raise InputError("the reference target has no plan. `graphkiln read` prints what it runs")
         say(print_plan(executable.plan) + "\n")
     say(f"Compiled in {seconds:.2f} s: {stats.native_steps} native steps, {stats.host_steps} host steps")

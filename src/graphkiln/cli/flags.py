@@ -90,11 +90,19 @@ class Build(Precision):
     ref: Annotated[bool, _switch("--ref", "Use the slow NumPy reference.")] = False
     int8: Annotated[bool, _switch("--int8", "Quantise to int8, calibrated on these inputs.")] = False
     int4_weights: Annotated[bool, _switch("--int4-weights", "Quantise the weights to 4 bits.")] = False
-    gpu: Annotated[bool, Option("--gpu", hidden=True)] = False
+    gpu: Annotated[bool, _switch("--gpu", "Compile for an NVIDIA or AMD card.")] = False
+    arch: Annotated[
+        str | None,
+        _repeated("NAME", "With --gpu, another card, such as sm_90 or gfx942.", "Compilation"),
+    ] = None
+    tf32: Annotated[bool, _switch("--tf32", "With --gpu, let products round to TensorFloat-32.")] = False
+    tune: Annotated[bool, _switch("--exhaustive-tune", "With --gpu, time each kernel's tiles.")] = False
     threads: Threads = None
-    tuning: Annotated[bool, needless("--enable-offload-copy", "--exhaustive-tune", "--disable-fast-math")] = (
-        False
-    )
+    defaults: Annotated[bool, needless("--enable-offload-copy", "--disable-fast-math")] = False
+
+    @property
+    def precision(self) -> str:
+        return self.chosen("bf16", "fp16", "tf32") or "fp32"
 
     @property
     def target(self) -> str:

@@ -26,6 +26,7 @@ def generate(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Make the draws repeatable.")] = None,
     threads: Threads = None,
+    gpu: Annotated[bool, Option("--gpu", help="Run on an NVIDIA or AMD card.")] = False,
     stats: Annotated[bool, Option("--stats", help="Report the speed on stderr.")] = False,
 ) -> None:
     """Generate text with a language model."""
@@ -35,7 +36,7 @@ def generate(
     roles = {"system": system, "user": text}
     messages = [{"role": role, "content": content} for role, content in roles.items() if content is not None]
     with progress("Compiling"):
-        generator = Generator(folder, threads=threads)
+        generator = Generator(folder, threads=threads, target="gpu" if gpu else "cpu")
     chat = system is not None or (not raw and generator._chat_template() is not None)
     times = _show(generator.stream(messages if chat else text, max_tokens, temperature, top_k, top_p, seed))
     if stats and times:

@@ -1,7 +1,6 @@
 """Opens a model by its name on the command line: a path, a saved model, or a file on the Hugging Face Hub."""
 
 import re
-import warnings
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -20,8 +19,7 @@ def is_saved(name: str) -> bool:
 
 def open_saved(name: str, threads: int | None) -> tuple[Source, Options]:
     """The source that a saved model holds, with the sizes that were fixed in it."""
-    with warnings.catch_warnings(action="ignore"):  # It does not matter here what its code was compiled for.
-        files, options, _ = saved.read(name, threads)
+    files, options, _ = saved.read(name, threads, with_code=False)
     source = parse_source(files)
     fix_sizes(source, read_signature(source.proto.graph, options.dims).inputs)
     return source, replace(options, dims={})

@@ -44,6 +44,8 @@ def perf(
     options = compiled._options
     if options.target == "ref":
         raise InputError("the reference target has no kernels. `graphkiln time` times its runs")
+    if options.target == "gpu" and (html or trace):
+        raise InputError("--html and --trace show the threads and the limits of a CPU, so not those of a GPU")
     profile = profile_model(compiled, feeds, iterations)
     if as_json:
         say(json.dumps(_for_programs(profile), indent=2))

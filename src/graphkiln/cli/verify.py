@@ -89,7 +89,7 @@ def _run_both(source: Source, options: Options, feeds: Mapping[str, Any]) -> dic
     """For each output, the target's result and the reference's."""
     actual, expected = (
         as_tensors(compile_model(source, each, feeds).run(feeds))
-        for each in (options, replace(options, target="ref"))
+        for each in (options, replace(options, target="ref", precision="fp32", arch=None))
     )
     return {name: (actual.get(name, NOTHING), expected.get(name, NOTHING)) for name in expected | actual}
 

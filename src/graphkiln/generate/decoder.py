@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Cache:
     """The keys and values of one sequence, by input name. Each is [1, heads, capacity, size]."""
 
     tensors: dict[str, Array]
+    place: Callable[[Array], Any]
+    """Puts an array where the model runs."""
     length: int = 0
     last: _Call | None = None
     """The last call, if it left the tensors in place. Checking them all again would slow a small model."""
@@ -40,8 +42,9 @@ class Cache:
         capacity = min(max(1 << (length - 1).bit_length(), LEAST_CAPACITY), limit)
         self.last = None
         for name, old in self.tensors.items():
-            self.tensors[name] = new = np.zeros((*old.shape[:2], capacity, old.shape[3]), old.dtype)
-            new[:, :, : self.length] = old[:, :, : self.length]
+            new = np.zeros((*old.shape[:2], capacity, old.shape[3]), old.dtype)
+            new[:, :, : self.length] = np.asarray(old)[:, :, : self.length]
+            self.tensors[name] = self.place(new)
 
 
 class Decoder:
@@ -57,11 +60,17 @@ class Decoder:
         donations = self._pasts if self._in_place else {}
         self.model = Model(source.serialized(), replace(options, donations=donations))
         self._inputs = {spec.name: spec for spec in self.model.inputs}
+        self._place: Callable[[Array], Any] = np.asarray
+        if options.target == "gpu":
+            from graphkiln.targets.gpu.arrays import to_device
+
+            self._place = to_device
 
     def empty_cache(self) -> Cache:
         specs = [self._inputs[name] for name in self._pasts.values()]
         shapes = [[size if isinstance(size, int) else 0 for size in spec.shape or ()] for spec in specs]
-        return Cache({spec.name: np.empty(shape, spec.dtype) for spec, shape in zip(specs, shapes)})
+        tensors = {spec.name: self._place(np.empty(shape, spec.dtype)) for spec, shape in zip(specs, shapes)}
+        return Cache(tensors, self._place)
 
     def extend(self, cache: Cache, tokens: Sequence[int]) -> Array:
         """Add one or more tokens to the cache, and return the logits of the token after them."""

@@ -27,7 +27,9 @@ class Token(NamedTuple):
 class Generator:
     """A language model with its tokenizer. Each stream has its own cache, so many may run at once."""
 
-    def __init__(self, folder: str | os.PathLike[str], *, threads: int | None = None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], *, threads: int | None = None, target: str = "cpu"
+    ) -> None:
         self._config = Config.read(Path(folder))
         with needs_extra("llm", "generating text"):
             from graphkiln.generate.chat import read_template
@@ -35,7 +37,7 @@ class Generator:
         self._tokenizer = Tokenizer(Path(folder))
         # Read on first use, so that a template which cannot be read does not stop plain prompts.
         self._chat_template = cache(lambda: read_template(Path(folder)))
-        self._decoder = Decoder(self._config, Options(threads=threads))
+        self._decoder = Decoder(self._config, Options(target, threads))
 
     def stream(
         self,

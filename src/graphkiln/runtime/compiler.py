@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from graphkiln.cache import Block
 from graphkiln.files import ModelFiles
 from graphkiln.importer import import_model, read_signature
@@ -31,7 +33,7 @@ class Compiler:
     def compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Blueprint:
         """For these inputs in general, or for calls like the one with these feeds. It can be called once."""
         with self._files.releasing():
-            imported = import_model(self._source, specs, feeds)
+            imported = import_model(self._source, specs, feeds and [*map(np.asarray, feeds)])
         del self._source
         outputs = inferred_outputs(self.signature.outputs, imported)
         donations = {
@@ -53,11 +55,15 @@ class Compiler:
         if options.target == "ref":
             return module
         with self._files.releasing():
-            module = lower(module, options.precision)
-        image, weights = compile_module(
-            module, donations, self._house, options.thread_count, options.progress
-        )
-        return NativeCode(image, weights, list(donations))
+            module = lower(module, options.precision, options.target)
+        job = module, donations, self._house, options.thread_count, options.progress
+        if options.target == "cpu":
+            return NativeCode(*compile_module(*job), list(donations))
+        from graphkiln.runtime.gpu import arch_for
+        from graphkiln.targets.gpu import compiler as gpu
+
+        made = gpu.compile_module(*job, arch_for(options), options.precision, options.tune)
+        return NativeCode(*made, list(donations))
 
 
 def _is_heavy(probe: Module) -> bool:

@@ -117,10 +117,15 @@ class Model:
 
     def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
         """The variant that serves these feeds, its inputs, and the value of each of its input symbols."""
+        convert = to_array
+        if self._options.target == "gpu":
+            from graphkiln.runtime import gpu
+
+            feeds, convert = gpu.borrow_feeds(feeds), gpu.to_array
         layout = layout_of(feeds)
         route = self._routes.get(layout)
         if route is None or route.ready is None:
-            arrays = [to_array(spec, feeds.get(spec.name)) for spec in fed_inputs(self._signature, feeds)]
+            arrays = [convert(spec, feeds.get(spec.name)) for spec in fed_inputs(self._signature, feeds)]
         else:
             arrays = [feeds[name] for name in route.ready]
         if route is None or not route.variant.accepts_contents(arrays, route.sizes):
@@ -193,7 +198,8 @@ class Model:
                 raise InputError(f"the output {name!r} is not a plain tensor, so it cannot go into an array")
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
                 raise InputError(f"the output {name!r} can only go into a writable NumPy array")
-            others = [*arrays, *(other for key, other in into.items() if key != name)]
+            on_host = (feed for feed in arrays if isinstance(feed, np.ndarray))
+            others = [*on_host, *(other for key, other in into.items() if key != name)]
             if array.flags.carray and not any(np.may_share_memory(array, other) for other in others):
                 direct[name] = array
         offered = [direct.pop(name, None) for name in self._output_names]
@@ -219,13 +225,16 @@ def compile(
     precision: str = "fp32",
     dims: Mapping[str, int] | None = None,
     seed: int | None = None,
+    arch: str | None = None,
+    tune: bool = False,
 ) -> Model:
     """Compile a model, given as a path, bytes, a `ModelProto` or a `Program`, for every input shape.
 
     `threads` defaults to the cores that this process may use. `dims` fixes named sizes, and `seed` makes
-    the random operators repeatable.
+    the random operators repeatable. For a GPU, `arch` compiles for a card that need not be there, and `tune`
+    times each kernel's tiles when it first runs.
     """
-    options = Options(target, threads, precision, {} if dims is None else dims, seed)
+    options = Options(target, threads, precision, {} if dims is None else dims, seed, arch, tune)
     with new_lock():
         files = _files_of(source)
     return Model(files, options)

@@ -7,19 +7,21 @@ from numbers import Integral
 
 from graphkiln.errors import InputError, UnsupportedError
 
-TARGETS = ("cpu", "ref")
-PRECISIONS = ("fp32", "bf16", "fp16")
+TARGETS = ("cpu", "gpu", "ref")
+PRECISIONS = ("fp32", "bf16", "fp16", "tf32")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The first five are the arguments of `gk.compile`. The others are for use inside the package."""
+    """The first seven are the arguments of `gk.compile`. The others are for use inside the package."""
 
     target: str = "cpu"
     threads: int | None = None
     precision: str = "fp32"
     dims: Mapping[str, int] = field(default_factory=dict)
     seed: int | None = None
+    arch: str | None = None
+    tune: bool = False
 
     donations: Mapping[str, str] = field(default_factory=dict)
     """For some outputs, an input that the run may overwrite and return as that output, to save a copy."""
@@ -35,6 +37,11 @@ class Options:
         ):
             if value not in choices:
                 raise UnsupportedError(f"the {name} {value!r} is not supported; choose from {list(choices)}")
+        if self.target != "gpu" and (self.arch is not None or self.precision == "tf32"):
+            asked = "the precision 'tf32'" if self.arch is None else "an architecture"
+            raise UnsupportedError(f"{asked} is for the target 'gpu', not for {self.target!r}")
+        if not isinstance(self.arch, str | None):
+            raise InputError(f"arch must be a name such as 'sm_90', not {self.arch!r}")
         if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):
             raise InputError(f"threads must be a positive whole number, not {self.threads!r}")
         if self.seed is not None and not isinstance(self.seed, Integral):

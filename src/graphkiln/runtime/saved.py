@@ -15,9 +15,8 @@ from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
 from graphkiln.runtime.container import Reader, Span, Writer
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.supply import release
+from graphkiln.runtime.supply import describe_machine, release
 from graphkiln.runtime.variant import Blueprint
-from graphkiln.targets.cpu.jit import describe_processor
 from graphkiln.targets.memory import CACHE_LINE, address_of
 from graphkiln.targets.weights import join
 
@@ -41,15 +40,15 @@ def write(path: str | os.PathLike[str], files: ModelFiles, options: Options, com
             "seed": None if options.seed is None else int(options.seed) % 2**64,
         },
     }
-    if options.target == "cpu":
+    if options.target != "ref":
         with suppress(codec.Unwritable):
-            index["compiled"] = _add_compiled(writer, compiled)
+            index["compiled"] = _add_compiled(writer, compiled, options)
     with replacing(_to_path(path)) as file:
         writer.write(file, index)
         files.check_unchanged()
 
 
-def _add_compiled(writer: Writer, compiled: Compiled) -> dict[str, object]:
+def _add_compiled(writer: Writer, compiled: Compiled, options: Options) -> dict[str, object]:
     spans: dict[bytes, Span] = {}
 
     def store(weights: Array) -> Span:
@@ -61,10 +60,12 @@ def _add_compiled(writer: Writer, compiled: Compiled) -> dict[str, object]:
 
     stored = replace(compiled, blueprints=[each.with_weights(store) for each in compiled.blueprints])
     code = writer.add(Blob(codec.encode(stored)))
-    return {"release": release(), "processor": describe_processor(), "code": code}
+    return {"release": release(), "processor": describe_machine(options), "code": code}
 
 
-def read(path: str | os.PathLike[str], threads: int | None) -> tuple[ModelFiles, Options, Compiled | None]:
+def read(
+    path: str | os.PathLike[str], threads: int | None, with_code: bool = True
+) -> tuple[ModelFiles, Options, Compiled | None]:
     description, options = f"'{path}'", Options(threads=threads)
     reader = Reader(open_file(_to_path(path), description), description, options.thread_count)
     match reader.index:
@@ -78,11 +79,11 @@ def read(path: str | os.PathLike[str], threads: int | None) -> tuple[ModelFiles,
             options = replace(options, target=target, precision=precision, dims=dims, seed=seed)
         case _:
             raise reader.damage("its index does not describe a model")
-    match reader.index.get("compiled"):
+    match reader.index.get("compiled") if with_code else None:
         case None:
             return files, options, None
         case {"release": theirs, "processor": processor, "code": code} if theirs == release():
-            if processor == describe_processor():
+            if processor == describe_machine(options):
                 return files, options, _read_compiled(reader, code)
             origin = f"for another processor ({processor})"
         case _:

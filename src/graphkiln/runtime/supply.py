@@ -27,6 +27,7 @@ from graphkiln.runtime import codec
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.variant import Blueprint, Variant
 from graphkiln.targets.cpu.isa import chosen_isa
+from graphkiln.targets.cpu.jit import describe_processor
 from graphkiln.targets.weights import Weights, join
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Supply:
     def __init__(self, files: ModelFiles, options: Options) -> None:
         files.check_unchanged()
         self._files, self._options = files, options
+        self._machine = describe_machine(options) if options.target == "gpu" else None
         self._is_cached = _is_worth_caching(files, options)
         self._identity: list[object] = []
         """All that is fixed about this model and decides its variants, once that has been needed."""
@@ -122,7 +124,7 @@ class Supply:
         if not self._identity:
             self._identify()
         switches = sorted(item for item in os.environ.items() if _is_switch(item[0]))
-        return cache.name_for("variant", self._identity, switches, chosen_isa(), slot)
+        return cache.name_for("variant", self._identity, switches, self._machine or chosen_isa(), slot)
 
     def _recall(self, name: str) -> Any:
         text = cache.read(name) if self._is_cached else None
@@ -177,11 +179,20 @@ class Supply:
         return block
 
 
+def describe_machine(options: Options) -> str:
+    """What a target's code is made for. Asking for a GPU where there is none fails here."""
+    if options.target != "gpu":
+        return describe_processor()
+    from graphkiln.runtime.gpu import describe_card
+
+    return describe_card(options)
+
+
 def _is_worth_caching(files: ModelFiles, options: Options) -> bool:
     """Small models that exist only in memory are mostly made by the thousand, and never seen again."""
     is_lasting = files.data.model_path is not None or files.size >= LARGE
     is_wanted = cache.capacity() > 0 and not options.throwaway and not os.environ.get("GRAPHKILN_DUMP")
-    return is_lasting and is_wanted and options.target == "cpu"
+    return is_lasting and is_wanted and options.target != "ref"
 
 
 def _is_switch(variable: str) -> bool:

@@ -17,6 +17,7 @@ from graphkiln.runtime.feeds import from_box
 from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.image import Image
+from graphkiln.targets.gpu.image import GpuImage
 from graphkiln.targets.ref import Reference
 
 Home: TypeAlias = Block | tuple[int, int] | Array
@@ -25,7 +26,7 @@ Home: TypeAlias = Block | tuple[int, int] | Array
 
 @dataclass(frozen=True)
 class NativeCode:
-    image: Image
+    image: Image | GpuImage
     weights: Home
     donated: list[int]
 
@@ -83,6 +84,10 @@ class Variant:
             if isinstance(code, Module):
                 return Reference(code)
             assert isinstance(code.weights, np.ndarray)
+            if isinstance(code.image, GpuImage):
+                from graphkiln.targets.gpu.executable import GpuExecutable
+
+                return GpuExecutable(code.image, code.weights, code.donated)
             return CpuExecutable(code.image, code.weights, threads, code.donated)
 
         self.guards, self.outputs, self.is_random = blueprint.guards, blueprint.outputs, blueprint.is_random

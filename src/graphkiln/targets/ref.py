@@ -5,6 +5,8 @@ No pass and no planner stands in between, so a fault in either shows as a differ
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
@@ -17,11 +19,14 @@ class Reference:
 
     def __init__(self, module: Module) -> None:
         self._module = module
+        self._uses = module.uses()
         self.host_steps = len(module.instructions)
 
     def run(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
+        # A GPU's model has this check the contents of a few of its feeds, which may be on the card.
+        inputs = [np.asarray(x) if self._uses[value] else x for value, x in zip(self._module.inputs, inputs)]
         return [_copy(array) for array in interpret(self._module, inputs, dict(sizes))]
 
 

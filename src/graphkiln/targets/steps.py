@@ -1,7 +1,7 @@
 """What any target that compiles a plan needs to know about its steps."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.ir.module import Origin
 from graphkiln.ir.printer import describe
@@ -52,6 +52,9 @@ class StepTime:
     flops: int
     bytes: int
     origins: tuple[Origin, ...]
+
+    def repeated(self, trips: int) -> "StepTime":
+        return replace(self, flops=trips * self.flops, bytes=trips * self.bytes)
 
 
 def step_time(step: Launch | HostStep, seconds: float, value_of: Callable[[Symbol], int]) -> StepTime:

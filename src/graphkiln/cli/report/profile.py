@@ -1,5 +1,6 @@
 """Times a model, and each of its steps."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,6 +14,7 @@ from graphkiln.planner.plan import Plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.timeline import Timeline, watch
+from graphkiln.targets.gpu.executable import GpuExecutable
 from graphkiln.targets.steps import StepTime
 
 PERCENTILES = {"fastest": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99}
@@ -75,8 +77,14 @@ class Profile:
     steps: list[StepTime]
     """Each has its median time. Within a loop, time and work cover all the trips."""
     plan: Plan
-    timeline: Timeline
+    watched: Timeline | None
+    """Only the CPU has threads to watch."""
     arena_bytes: int
+
+    @property
+    def timeline(self) -> Timeline:
+        assert self.watched is not None
+        return self.watched
 
     def grouped(self, key: Callable[[StepTime], Hashable]) -> list[Group]:
         """The slowest first."""
@@ -114,16 +122,16 @@ def profile_model(model: Model, feeds: Mapping[str, Any], count: int | None) -> 
     runs = time_runs(model, feeds, count)
     variant, arrays, sizes = model._prepare(feeds)
     executable = variant.executable
-    assert isinstance(executable, CpuExecutable)
+    assert isinstance(executable, CpuExecutable | GpuExecutable)
     profiles = [executable.profile(arrays, sizes) for _ in runs.seconds]
-    timeline = watch(executable, arrays, sizes)
-    steps = [_typical(times, trips) for times, trips in zip(zip(*profiles), timeline.trips)]
+    timeline = watch(executable, arrays, sizes) if isinstance(executable, CpuExecutable) else None
+    all_trips = timeline.trips if timeline else itertools.repeat(1)  # A GPU's profile has counted them.
+    steps = [_typical(times, trips) for times, trips in zip(zip(*profiles), all_trips)]
     return Profile(runs, steps, executable.plan, timeline, model.stats.arena_bytes)
 
 
 def _typical(times: Sequence[StepTime], trips: int) -> StepTime:
-    step, seconds = times[0], statistics.median(each.seconds for each in times)
-    return replace(step, seconds=seconds, flops=trips * step.flops, bytes=trips * step.bytes)
+    return replace(times[0].repeated(trips), seconds=statistics.median(each.seconds for each in times))
 
 
 def name_nodes(origins: Sequence[Origin], most: int) -> str:

@@ -88,7 +88,7 @@ def generate_argument(s: shapes.shape, seed: int = 0) -> argument:
     return fill_argument(s, draws)
 
 
-# With no card, the device's memory is the host's.
+# An argument is always in the host's memory, and a run on a GPU copies it.
 
 
 def allocate_gpu(s: shapes.shape, host: bool = False) -> argument:

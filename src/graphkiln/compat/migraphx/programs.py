@@ -107,7 +107,7 @@ class program:
     ) -> None:
         notes = replace(self._notes, offload_copy=bool(offload_copy), is_compiled=True)
         files = notes.added_to(self._source)
-        model = Model(files, Options(t.name, precision=self._precision))
+        model = Model(files, Options(t.name, precision=self._precision, tune=bool(exhaustive_tune)))
         self._change(files, self._precision)
         self._notes, self._compiled = notes, model
 

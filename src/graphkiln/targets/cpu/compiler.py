@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from graphkiln.ir.module import Module
-from graphkiln.planner.plan import Launch, Plan
+from graphkiln.planner.plan import Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.cpu import player, pool
 from graphkiln.targets.cpu.assembler import assemble
@@ -28,16 +28,8 @@ def compile_module(
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[Image, Home]:
     """`house` puts the weights somewhere. It does so while LLVM is at work, if there are threads for both."""
-    return compile_plan(make_plan(module, chosen_isa(), donations), house, threads, progress)
-
-
-def compile_plan(
-    plan: Plan,
-    house: Callable[[Weights], Home],
-    threads: int = 1,
-    progress: Callable[[int, int], None] | None = None,
-) -> tuple[Image, Home]:
     isa = chosen_isa()
+    plan = make_plan(module, isa, donations)
     detach(plan)
     kernels = dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
     codes = {kernel: emit(kernel, isa) for kernel in kernels}

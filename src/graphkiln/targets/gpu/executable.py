@@ -1,0 +1,50 @@
+"""An image, ready to run. It asks for the card at its first call, so it can be saved without one."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir.types import Array
+from graphkiln.planner.plan import HostStep, Launch, Step
+from graphkiln.targets.gpu.context import open_device
+from graphkiln.targets.gpu.drivers import is_interpreted
+from graphkiln.targets.gpu.image import GpuImage
+from graphkiln.targets.gpu.run import Run
+from graphkiln.targets.steps import StepTime, step_time
+
+
+class GpuExecutable:
+    def __init__(self, image: GpuImage, weights: Array, donated: Collection[int]) -> None:
+        self.plan = plan = image.plan
+        self.native_steps = sum(isinstance(step, Launch) for step in plan.steps)
+        self.host_steps = sum(isinstance(step, HostStep) for step in plan.steps)
+        self._image, self._weights, self._donated = image, weights, donated
+        self._run: Run | None = None
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._run.arena_bytes if self._run else 0
+
+    def run(self, inputs: Sequence[Any], sizes: Mapping[str, int], into: Sequence[Array | None]) -> list[Any]:
+        with open_device().turn():
+            return self._loaded().call(inputs, sizes, into)
+
+    def profile(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[StepTime]:
+        """Run once, and say how long each step took. Work and traffic cover all the trips of a loop."""
+        steps = [step for step in self.plan.steps if isinstance(step, Launch | HostStep)]
+        seconds: dict[Step, list[float]] = {step: [] for step in steps}
+        with open_device().turn():
+            run = self._loaded()
+            run.call(inputs, sizes, [None] * len(self.plan.outputs), seconds)
+            return [step_time(s, sum(seconds[s]), run.value_of).repeated(len(seconds[s])) for s in steps]
+
+    def _loaded(self) -> Run:
+        if self._run is None:
+            device = open_device()
+            if device.driver.arch != self._image.arch and not is_interpreted():
+                raise UnsupportedError(
+                    f"the model was compiled for {self._image.arch}, "
+                    f"but {device.driver.name} is {device.driver.arch}"
+                )
+            self._run = Run(device, self._image, self._weights, self._donated)
+        return self._run

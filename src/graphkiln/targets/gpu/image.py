@@ -1,0 +1,31 @@
+"""What compiling leaves, apart from the block of weights. It is plain data, which runs without Triton."""
+
+from dataclasses import dataclass
+
+from graphkiln.targets.gpu.code import Code
+
+from graphkiln.planner.kernels import Kernel
+from graphkiln.planner.plan import Buffer, Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One way to run a kernel. The interpreter needs only its code."""
+
+    code: Code
+    entry: str = ""
+    threads: int = 1
+    shared_bytes: int = 0
+    code_object: Buffer | None = None
+    """The cubin or hsaco. It lies among the weights, so a saved file holds its very bytes."""
+
+
+@dataclass(frozen=True)
+class GpuImage:
+    arch: str
+    plan: Plan
+    programs: dict[Kernel, list[Program]]
+    """The default comes first. There are others only if tuning was asked for."""
+    offsets: dict[Buffer, int]
+    """Where each constant and packed buffer lies among the weights."""
+    extents: dict[Buffer, tuple[int, int]]

@@ -1,0 +1,246 @@
+"""Walks a plan. The host works out sizes and addresses and takes the branches, and the card does the rest."""
+
+import itertools
+import math
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.size import Shape, Size, Symbol, evaluate
+from graphkiln.ir.types import INT64, Array
+from graphkiln.ops.control import range_complaint
+from graphkiln.ops.indexing import index_complaint
+from graphkiln.ops.interpreter import execute
+from graphkiln.planner.native import NATIVE_TYPES
+from graphkiln.planner.plan import (
+    Assign,
+    Buffer,
+    HostStep,
+    Jump,
+    Label,
+    Launch,
+    ReadSizes,
+    Require,
+    Reserve,
+    Step,
+    Tensor,
+)
+from graphkiln.targets.gpu.arrays import DeviceArray
+from graphkiln.targets.gpu.context import ALIGNMENT, Device, Memory
+from graphkiln.targets.gpu.image import GpuImage
+from graphkiln.targets.gpu.launcher import Launcher, Stretch, in_stretches, stored_slots
+
+KERNEL_ALIGNMENT = 16
+"""Kernels count on every pointer being a multiple of this."""
+FAULT_WORDS = 4
+"""A check's number plus 1, the index, the length, and padding."""
+MOST_SPARES = 3
+"""For each buffer. A caller who holds on to one result while it asks for the next needs two."""
+
+
+class Run:
+    """The memory of one executable, which its calls use in turn. It must be used inside the device's turn."""
+
+    def __init__(self, device: Device, image: GpuImage, weights: Array, donated: Collection[int]) -> None:
+        self._device, self._image, self._weights = device, image, weights
+        self._plan = plan = image.plan
+        self._steps = in_stretches(image)
+        self._labels = {step: n for n, step in enumerate(self._steps) if isinstance(step, Label)}
+        launches = [step for step in plan.steps if isinstance(step, Launch)]
+        self._slots = {buffer for launch in launches for buffer in launch.slots}
+        self._written = {launch.slots[slot] for launch in launches for slot in stored_slots(launch.kernel)}
+        self._handed_over = {b for n, (b, _) in enumerate(plan.outputs) if b.kind == "output" or n in donated}
+
+        self._uploaded = device.allocate(weights.nbytes)
+        device.upload(self._uploaded.address, weights)
+        self._addresses = {b: self._uploaded.address + offset for b, offset in image.offsets.items()}
+        self._sizes: dict[str, int] = defaultdict(int)
+        self._arena, self.arena_bytes = device.allocate(0), 0
+        self._placed_for: Mapping[str, int] | None = None
+        self._blocks: dict[int, Memory] = {}
+        self._spares: dict[Buffer, list[tuple[weakref.ref[DeviceArray], Memory]]] = defaultdict(list)
+        self._on_device: dict[Buffer, DeviceArray] = {}
+        self._on_host: dict[Buffer, Array] = {}
+        """This call's inputs and outputs, and the results of its host steps. Some are on both sides."""
+
+        # Nothing stops at a fault, so each launch reports in a row of its own, and the first is to blame.
+        self._checking = [launch for launch in launches if launch.checks]
+        self._no_faults = np.zeros((len(self._checking), FAULT_WORDS), INT64)
+        self._faults, self._has_failed = device.allocate(self._no_faults.nbytes), True
+        rows = dict(zip(self._checking, itertools.count(self._faults.address, 8 * FAULT_WORDS)))
+        self._launcher = Launcher(device, image, weights, self._sizes, self._addresses, rows)
+
+    def call(
+        self,
+        inputs: Sequence[Any],
+        sizes: Mapping[str, int],
+        into: Sequence[Array | None],
+        seconds: Mapping[Step, list[float]] | None = None,
+    ) -> list[Any]:
+        """The results stay on the device if any input is there. With `seconds`, each step is timed."""
+        if self._has_failed:
+            self._device.upload(self._faults.address, self._no_faults)
+        self._has_failed = True
+        try:
+            self._sizes.update(sizes)
+            if sizes != self._placed_for:
+                self._place_arena(sizes)
+            for buffer, array in zip(self._plan.inputs, inputs):
+                self._provide(buffer, array)
+            for buffer, type_ in self._plan.outputs:
+                if buffer.kind == "output":
+                    self._settle(buffer, self._new_array(buffer, self._shape(type_.shape)))
+            self._walk(seconds)
+            stays = any(isinstance(array, DeviceArray) for array in inputs)
+            results = [self._result(tensor, stays, offer) for tensor, offer in zip(self._plan.outputs, into)]
+            self._wait()
+            self._has_failed = False
+        finally:
+            if self._has_failed:
+                self._device.wait()  # The caller's arrays are about to be let go.
+            self._on_device, self._on_host = {}, {}
+        return results
+
+    def value_of(self, symbol: Symbol) -> int:
+        return self._sizes[symbol.name]
+
+    def _value(self, size: Size) -> int:
+        return evaluate(size, self.value_of)
+
+    def _shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(map(self._value, shape))
+
+    # ------------------------------------------------------------ steps
+
+    def _walk(self, seconds: Mapping[Step, list[float]] | None) -> None:
+        position = 0
+        while position < len(self._steps):
+            match step := self._steps[position]:
+                case Stretch() if seconds is not None:
+                    for launch in step.launches:
+                        seconds[launch].append(self._launcher.timed(launch))
+                case Stretch():
+                    self._launcher.issue(step)
+                case HostStep():
+                    start = time.perf_counter()
+                    self._host_step(step)
+                    if seconds is not None:
+                        seconds[step].append(time.perf_counter() - start)
+                case ReadSizes(source=source, symbols=symbols, instruction=instruction):
+                    for symbol, value in zip(symbols, self._read(source, (len(symbols),)).tolist()):
+                        if not symbol.low <= value <= symbol.high:
+                            raise InputError(instruction.blame(range_complaint(value, symbol)))
+                        self._sizes[symbol.name] = value
+                case Assign(sizes=sizes):
+                    self._sizes.update({symbol.name: self._value(size) for symbol, size in sizes.items()})
+                case Require(condition=condition, complaint=complaint) if not condition.holds(self.value_of):
+                    raise InputError(condition.explain(complaint, self.value_of))
+                case Reserve(buffer=buffer, count=count):
+                    self._reserve(buffer, self._value(count) * buffer.dtype.itemsize)
+                case Jump(target=target, unless=unless):
+                    if isinstance(unless, Buffer):
+                        goes_on = bool(self._read(unless, ()))
+                    else:
+                        goes_on = unless is not None and unless.holds(self.value_of)
+                    position = position if goes_on else self._labels[target]
+            position += 1
+
+    def _host_step(self, step: HostStep) -> None:
+        args = [self._fetch(buffer, self._shape(type_.shape)) for buffer, type_ in step.args]
+        self._wait()
+        for buffer, result in zip(step.results, execute(step.instruction, args, self._sizes)):
+            self._provide(buffer, np.require(result, requirements=["C", "A"]))
+
+    def _wait(self) -> None:
+        """Whatever comes from the device is believed only after this."""
+        faults = self._device.download(self._faults.address, self._no_faults.shape, INT64)
+        self._device.wait()
+        if faults.any():
+            row = int(np.flatnonzero(faults[:, 0])[0])
+            check, index, length, _ = faults[row].tolist()
+            raise InputError(self._checking[row].checks[check - 1].blame(index_complaint(index, length)))
+
+    # ------------------------------------------------------------ memory
+
+    def _place_arena(self, sizes: Mapping[str, int]) -> None:
+        """Each buffer starts where the highest of those beneath it ends."""
+        self._placed_for, starts, ends = None, {}, dict[Buffer, int]()
+        for buffer, beneath in self._plan.arena.items():
+            starts[buffer] = start = max((ends[other] for other in beneath), default=0)
+            ends[buffer] = start + max(-(-self._value(buffer.bytes) // ALIGNMENT), 0) * ALIGNMENT
+        needed = max(ends.values(), default=0)
+        if needed > self._arena.size:
+            self._arena = self._device.allocate(0)  # The two need not fit side by side.
+            self._arena = self._device.allocate(needed)
+        self._addresses.update({buffer: self._arena.address + start for buffer, start in starts.items()})
+        self._placed_for, self.arena_bytes = dict(sizes), max(self.arena_bytes, needed)
+
+    def _reserve(self, buffer: Buffer, count: int) -> None:
+        number = self._plan.blocks[buffer]
+        old = self._blocks.get(number)
+        if old is None or old.size < count:
+            self._blocks[number] = new = self._device.allocate(max(count, 2 * old.size if old else 0))
+            if old:
+                self._device.copy(new.address, old.address, old.size)
+            self._addresses.update({b: new.address for b, n in self._plan.blocks.items() if n == number})
+
+    def _new_array(self, buffer: Buffer, shape: tuple[int, ...]) -> DeviceArray:
+        """It takes the memory of a dead one if it can. Addresses then repeat, and so graphs can."""
+        count, spares = math.prod(shape) * buffer.dtype.itemsize, self._spares[buffer]
+        spares[:] = [(user, memory) for user, memory in spares if memory.size >= count][-MOST_SPARES:]
+        position = next((n for n, (user, _) in enumerate(spares) if user() is None), len(spares))
+        memory = spares[position][1] if spares[position:] else self._device.allocate(count)
+        if memory.is_shared:
+            self._device.wait(all_streams=True)
+            memory.is_shared = False
+        array = DeviceArray(shape, buffer.dtype, memory.address, self._device, memory)
+        spares[position : position + 1] = [(weakref.ref(array), memory)]
+        return array
+
+    def _settle(self, buffer: Buffer, array: DeviceArray) -> None:
+        self._on_device[buffer], self._addresses[buffer] = array, array.address
+
+    def _provide(self, buffer: Buffer, array: Array | DeviceArray) -> None:
+        """Make an input or the result of a host step ready for all that read it."""
+        if isinstance(array, DeviceArray):
+            is_aligned = array.address % KERNEL_ALIGNMENT == 0
+            self._settle(buffer, array if is_aligned else self._clone(buffer, array.shape, array.address))
+            return
+        if buffer not in self._written:
+            self._on_host[buffer] = array
+        if buffer in self._slots:
+            self._on_device.pop(buffer, None)
+            self._settle(buffer, self._new_array(buffer, array.shape))
+            self._device.upload(self._addresses[buffer], array)
+
+    def _clone(self, buffer: Buffer, shape: tuple[int, ...], address: int) -> DeviceArray:
+        array = self._new_array(buffer, shape)
+        self._device.copy(array.address, address, array.nbytes)
+        return array
+
+    def _fetch(self, buffer: Buffer, shape: tuple[int, ...], into: Array | None = None) -> Array:
+        """What a buffer holds, once `_wait` has returned."""
+        if buffer in self._image.offsets:
+            return np.ndarray(shape, buffer.dtype, self._weights, self._image.offsets[buffer])
+        if (array := self._on_host.get(buffer, buffer.contents)) is not None:
+            return array.reshape(shape)
+        return self._device.download(self._addresses.get(buffer, 0), shape, buffer.dtype, into)
+
+    def _read(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        array = self._fetch(buffer, shape)
+        self._wait()
+        return array
+
+    def _result(self, tensor: Tensor, stays: bool, into: Array | None) -> Array | DeviceArray:
+        buffer, shape = tensor[0], self._shape(tensor[1].shape)
+        if stays and buffer in self._handed_over:
+            return self._on_device[buffer]
+        if stays and buffer.dtype in NATIVE_TYPES:
+            return self._clone(buffer, shape, self._addresses.get(buffer, 0))
+        array = self._fetch(buffer, shape, into)
+        return array if array is into or array.flags.owndata else array.copy()
