@@ -68,3 +68,19 @@ def test_a_prompt_needs_no_room_for_the_logits_of_other_positions(tmp_path):
     decoder = Decoder(Config.read(tmp_path), Options())
     logits = decoder.extend(decoder.empty_cache(), TOKENS[:100])
     assert 0 < decoder.model.stats.arena_bytes < 20 * logits.nbytes
+
+
+def test_on_a_gpu_the_cache_stays_there_and_grows(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphkiln.generate.decoder.LEAST_CAPACITY", 4)
+    decoder = Decoder(Config.read(write_folder(tmp_path)), Options("gpu"))
+    cache, addresses = decoder.empty_cache(), []
+    for end in 3, 4, 5, 6, 7:
+        logits = decoder.extend(cache, TOKENS[cache.length : end])
+        assert_close(logits, next_logits(tmp_path, TOKENS[:end]), atol=2e-4)
+        addresses.append(tuple(tensor.address for tensor in cache.tensors.values()))
+    assert addresses[0] == addresses[1] != addresses[2] == addresses[4]
+    assert (decoder.model.stats.compilations, decoder.model.stats.host_steps) == (1, 0)
+
+
+def test_on_a_gpu_a_cache_without_spare_room(gpu, tmp_path):
+    follows(write_folder(tmp_path, MULTI_HEAD), "gpu", [2, 3])

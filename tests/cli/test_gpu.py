@@ -1,0 +1,55 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import normal
+
+import graphkiln as gk
+from graphkiln.targets.gpu.arch import arch_named
+from graphkiln.targets.gpu.build import build
+
+
+@pytest.fixture(autouse=True)
+def model(save):
+    save("(float[N, 3, 3] x) => (y) { p = MatMul(x, w)  d = Det(p)  y = Exp(d) }", w=normal(3, 3))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_a_file_for_a_card_that_is_not_here_holds_its_code_objects(graphkiln, no_gpu, arch):
+    status, out, _ = graphkiln(f"compile model.onnx --gpu --fp16 --arch {arch} --plan -o m.kiln")
+    assert status == 0 and "matmul for" in out and "1 host steps" in out
+    model = gk.compile("model.onnx", target="gpu", precision="fp16", arch=arch)
+    programs = model._variants[0].blueprint.code.image.programs
+    assert len(programs) >= 2
+    for (program,) in programs.values():
+        image = build(program.code, arch_named(arch)).image
+        assert image.startswith(b"\x7fELF") and image in Path("m.kiln").read_bytes()
+    assert graphkiln("params m.kiln").status == 0
+    status, _, err = graphkiln("run m.kiln")
+    assert status == 2 and "found no GPU" in err
+
+
+def test_perf_shows_what_ran_on_the_host(graphkiln, gpu, monkeypatch):
+    monkeypatch.setattr("graphkiln.targets.gpu.launcher.REPEATS", 1)
+    steps = json.loads(graphkiln("perf model.onnx --gpu -n 1 --json").out)["steps"]
+    assert [step["kind"] for step in steps] == ["matmul", "host", "pointwise"]
+    assert all(step["ms"] > 0 for step in steps) and steps[0]["gflop_per_s"] > 0
+    assert "not those of a GPU" in graphkiln("perf model.onnx --gpu --html page.html").err
+
+
+@pytest.mark.parametrize("flag", ["--tf32", "--bf16", "--arch gfx942"])
+def test_verify(graphkiln, gpu, flag):
+    status, out, _ = graphkiln(f"verify model.onnx --gpu {flag}")
+    assert status == 0 and "agrees" in out
+
+
+def test_only_compiling_for_a_gpu_needs_triton(graphkiln):
+    program = """if True:
+        import sys, graphkiln.cli, graphkiln.runtime.gpu, graphkiln.targets.gpu.compiler
+        assert not {"triton", "cuda", "hip"} & {*sys.modules}
+        sys.modules["triton"] = None
+        graphkiln.cli.main("compile model.onnx --gpu --arch sm_80".split())"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 2 and "install 'graphkiln[gpu]'" in done.stderr

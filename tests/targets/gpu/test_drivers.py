@@ -1,0 +1,148 @@
+"""The vendors' drivers, with graphs and tuning above them, against stand-ins for the bindings."""
+
+import gc
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import assert_close, normal, parse
+from support.bindings import STREAM, Amd, Nvidia, Status
+
+import graphkiln as gk
+from graphkiln.targets.gpu import launcher
+
+WEIGHTS = normal(8, 8)
+LAYERS = parse("(float[N, 8] x) => (y) { p = MatMul(x, w)  y = MatMul(p, w) }", w=WEIGHTS)
+
+
+@pytest.fixture(params=[Nvidia, Amd])
+def card(request, no_gpu, monkeypatch):
+    return request.param(monkeypatch)
+
+
+def check(model, rows, seed=0):
+    x = normal(rows, 8, seed=seed)
+    assert_close(model.run({"x": x})["y"], x @ WEIGHTS @ WEIGHTS)
+
+
+def launches(card):
+    return card.calls["LaunchKernel"] + card.calls["ModuleLaunchKernel"]
+
+
+def test_a_shape_that_repeats_is_replayed(card):
+    model = gk.compile(LAYERS, target="gpu")
+    for seed in range(2):
+        check(model, 5, seed)
+        check(model, 3, seed)
+    card.calls.clear()
+    for rows in 5, 3, 5:
+        check(model, rows, seed=7)
+    assert (card.calls["GraphLaunch"], card.calls["StreamSynchronize"], launches(card)) == (3, 3, 0)
+    assert card.calls["MemcpyAsync"] == 6 and not card.calls["MemAlloc"] + card.calls["Malloc"]
+    check(model, 100)  # The arena moves, so the old graphs would write to memory that is gone.
+    check(model, 5)
+    assert card.calls["GraphLaunch"] == 3 and not card.is_current
+
+
+def test_all_that_is_taken_is_given_back(card, monkeypatch):
+    monkeypatch.setattr(launcher, "MOST_GRAPHS", 2)
+    model = gk.compile(LAYERS, target="gpu")
+    for rows in 4, 4, 3, 3, 2, 2, 1, 1:
+        check(model, rows)
+    assert (card.calls["GraphDestroy"], card.calls["GraphExecDestroy"]) == (4, 2)
+    del model
+    gc.collect()
+    assert not card.memory and card.calls["GraphExecDestroy"] == 4
+    assert card.calls["ModuleUnload"] == card.calls["ModuleLoadData"] > 0
+
+
+def test_the_host_waits_before_it_reads(card):
+    graph = (
+        "(float[N] x) => (y) { r = Relu(x)  at = NonZero(r)  g = Gather(x, at)  u = Unique(g)  y = Neg(u) }"
+    )
+    model = gk.compile(parse(graph), target="gpu")
+    for _ in range(3):
+        assert model.run({"x": [2, -1, 5, 2]})["y"].tolist() == [-2, -5]
+
+
+def test_no_card(card):
+    card.refusals["Init"] = Status.NO_DEVICE
+    with pytest.raises(gk.UnsupportedError, match=f"no GPU.*{card.prefix}Init with NO_DEVICE"):
+        gk.compile(LAYERS, target="gpu")
+
+
+def test_a_card_of_an_unknown_kind(card):
+    card.arch = card.arch[:3] + "35"
+    with pytest.raises(gk.UnsupportedError, match=f"'{card.arch}' is not supported"):
+        gk.compile(LAYERS, target="gpu")
+
+
+def test_code_for_another_card(card, tmp_path):
+    model = gk.compile(LAYERS, target="gpu", arch="sm_80")
+    with pytest.raises(gk.UnsupportedError, match=f"compiled for sm_80, but a .* card is {card.arch}"):
+        check(model, 1)
+    model.save(tmp_path / "model.kiln")
+    with pytest.warns(UserWarning, match=r"another processor \(sm_80\)"):
+        check(gk.load(tmp_path / "model.kiln"), 2)
+
+
+def test_a_saved_model_and_a_cached_one_compile_nothing(card, tmp_path, empty_cache):
+    (path := tmp_path / "model.onnx").write_bytes(LAYERS.SerializeToString())
+    gk.compile(path, target="gpu", arch=card.arch).save(tmp_path / "model.kiln")
+    gk.compile(path, target="gpu")
+    built = len(card.codes)
+    check(gk.load(tmp_path / "model.kiln"), 2)
+    check(gk.compile(path, target="gpu"), 2)
+    assert len(card.codes) == built
+
+
+@pytest.mark.parametrize(
+    ("functions", "status", "error", "message"),
+    [
+        (["MemAlloc", "Malloc"], Status.OUT_OF_MEMORY, gk.InputError, "card has no room for another"),
+        (["GraphInstantiate", "GraphInstantiateWithFlags"], Status.OUT_OF_MEMORY, gk.InputError, "of memory"),
+        (["LaunchKernel", "ModuleLaunchKernel"], Status.ILLEGAL_ADDRESS, gk.Error, "with ILLEGAL_ADDRESS"),
+    ],
+)
+def test_the_model_outlives_a_refusal(card, functions, status, error, message):
+    model = gk.compile(LAYERS, target="gpu")
+    check(model, 2)
+    card.refusals = dict.fromkeys(functions, status)
+    with pytest.raises(error, match=message):
+        check(model, 2)
+        check(model, 50)
+    card.refusals = {}
+    check(model, 2)
+    check(model, 50)
+
+
+def test_a_producer_is_told_our_stream_and_a_consumer_is_waited_for(card):
+    from graphkiln.targets.gpu.arrays import to_device
+
+    model, x = gk.compile(LAYERS, target="gpu"), to_device(normal(2, 8))
+    assert x.__dlpack_device__() == (card.dlpack_type, 0)
+    feed = SimpleNamespace(
+        __dlpack_device__=x.__dlpack_device__, __dlpack__=lambda stream: stream == STREAM and x.__dlpack__()
+    )
+    model.run({"x": feed})["y"].__dlpack__()
+    card.calls.clear()
+    model.run({"x": feed})
+    assert card.calls["CtxSynchronize"] + card.calls["DeviceSynchronize"] == 1
+    assert card.calls["MemcpyAsync"] == 0
+
+
+def test_tuning_takes_the_fastest_tile_and_remembers_it(card, empty_cache, monkeypatch):
+    def clock():
+        """Each candidate but the last takes a second."""
+        return sum(code != card.codes[-1] for code in card.launched)
+
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(launcher, "REPEATS", 1)
+    monkeypatch.setattr(launcher, "TRIALS", 1)
+    weights, x = normal(64, 64), normal(40, 64)
+    source = parse("(float[N, 64] x) => (y) { y = MatMul(x, w) }", w=weights)
+    assert_close(gk.compile(source, target="gpu", tune=True).run({"x": x})["y"], x @ weights)
+    assert len(set(card.launched)) > 1 and card.launched[-1] == card.codes[-1] != card.codes[0]
+    card.launched.clear()
+    gk.compile(source, target="gpu", tune=True).run({"x": np.vstack([x, x[:3]])})
+    assert card.launched == [card.codes[-1]]
