@@ -1,4 +1,4 @@
-"""Stand-ins for the vendors' bindings. They are as strict as a card, and as late: work is done only at a wait.
+"""Stand-ins for the bindings of both vendors. Like a card, they have done the work only after a wait.
 
 Kernels run in the interpreter, with the arguments that are read from the pointers which a launch passes.
 """

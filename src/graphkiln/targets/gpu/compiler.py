@@ -5,17 +5,17 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from graphkiln.targets.gpu.arch import Arch
-from graphkiln.targets.gpu.code import Binary, Code
-from graphkiln.targets.gpu.kernels import emit
 
 from graphkiln.errors import needs_extra
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import UINT8
 from graphkiln.planner.plan import Buffer, Launch
 from graphkiln.planner.scheduler import make_plan
+from graphkiln.targets.gpu.arch import Arch
+from graphkiln.targets.gpu.code import Binary, Code
 from graphkiln.targets.gpu.drivers import is_interpreted
 from graphkiln.targets.gpu.image import GpuImage, Program
+from graphkiln.targets.gpu.kernels import emit
 from graphkiln.targets.parallel import in_parallel
 from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from graphkiln.targets.gpu.code import Code
-
 from graphkiln.planner.kernels import Kernel
 from graphkiln.planner.plan import Buffer, Plan
+from graphkiln.targets.gpu.code import Code
 
 
 @dataclass(frozen=True, eq=False)
