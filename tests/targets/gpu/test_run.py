@@ -76,10 +76,11 @@ def test_a_branch_on_data():
 
 
 def test_a_loop_whose_results_outgrow_their_block():
-    graph = """(int64 n, float[N] x) => (y, rows) {
+    graph = """(int64 n, float[N] x) => (y, rows, negated) {
         y, rows = Loop(n, "", x) <body = b (int64 i, bool c, float[N] v) => (d, w, row) {
-            d = Identity(c)  f = Cast<to = 1>(i)  w = Add(v, f)  row = Neg(w) }> }"""
-    agrees(parse(graph), *({"n": np.array(n), "x": normal(40)} for n in (5, 0)))
+            d = Identity(c)  f = Cast<to = 1>(i)  w = Add(v, f)  row = Neg(w) }>
+        negated = Neg(rows) }"""
+    agrees(parse(graph), *({"n": np.array(n), "x": normal(40)} for n in (0, 5)))
 
 
 def test_an_operator_without_a_kernel_runs_on_the_host():

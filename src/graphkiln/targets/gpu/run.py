@@ -58,7 +58,8 @@ class Run:
 
         self._uploaded = device.allocate(weights.nbytes)
         device.upload(self._uploaded.address, weights)
-        self._addresses = {b: self._uploaded.address + offset for b, offset in image.offsets.items()}
+        self._addresses = dict.fromkeys(plan.blocks, 0)  # A loop that makes no trip reserves nothing.
+        self._addresses |= {b: self._uploaded.address + offset for b, offset in image.offsets.items()}
         self._sizes: dict[str, int] = defaultdict(int)
         self._arena, self.arena_bytes = device.allocate(0), 0
         self._placed_for: Mapping[str, int] | None = None
@@ -229,7 +230,7 @@ class Run:
             return np.ndarray(shape, buffer.dtype, self._weights, self._image.offsets[buffer])
         if (array := self._on_host.get(buffer, buffer.contents)) is not None:
             return array.reshape(shape)
-        return self._device.download(self._addresses.get(buffer, 0), shape, buffer.dtype, into)
+        return self._device.download(self._addresses[buffer], shape, buffer.dtype, into)
 
     def _read(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
         array = self._fetch(buffer, shape)
@@ -241,6 +242,6 @@ class Run:
         if stays and buffer in self._handed_over:
             return self._on_device[buffer]
         if stays and buffer.dtype in NATIVE_TYPES:
-            return self._clone(buffer, shape, self._addresses.get(buffer, 0))
+            return self._clone(buffer, shape, self._addresses[buffer])
         array = self._fetch(buffer, shape, into)
         return array if array is into or array.flags.owndata else array.copy()
