@@ -61,7 +61,8 @@ class Gather(Op):
 class Scatter(Op):
     """The data, with each update written at its position or combined with what is there.
 
-    The updates have the shape of the index operands, and are applied in row-major order.
+    The updates have the shape of the index operands, and are applied in row-major order. Only on a GPU, and
+    without `combine`, any one of those that collide may win.
     """
 
     axes: Axes

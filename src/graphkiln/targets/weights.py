@@ -91,6 +91,8 @@ def _packed(source: Array, width: int, batch_rank: int) -> Iterator[Array]:
 
 def _panels(source: Array, width: int, batch_rank: int) -> Array:
     batch, (*depth, columns) = source.shape[:batch_rank], source.shape[batch_rank:]
+    if width == 1:
+        return np.moveaxis(source, -1, batch_rank).flatten()
     panels = allocate((*batch, -(-columns // width), *depth, width), source.dtype)
     for number, panel in enumerate(np.moveaxis(panels, batch_rank, 0)):
         part = source[..., number * width : (number + 1) * width]

@@ -21,7 +21,7 @@ SHORTEST_RUN = 32
 
 def emit_nest(kernel: Nest) -> Code:
     if not kernel.folds and not kernel.inner:
-        return _emit_pointwise(kernel)
+        return emit_pointwise(kernel, Scope(kernel))
     root, lengths = Scope(kernel), [volume(*fold.loops) for fold in kernel.folds] + [volume(*kernel.inner)]
     widths = [1 if kernel.across_rows else width_for(length) for length in lengths]
     height = block_for(volume(*kernel.rows), ROWS_ACROSS if kernel.across_rows else ELEMENTS // max(widths))
@@ -40,9 +40,9 @@ def width_for(length: Size) -> int:
     return block_for(length, ELEMENTS if isinstance(length, int) else ELEMENTS // 8)
 
 
-def _emit_pointwise(kernel: Nest) -> Code:
+def emit_pointwise(kernel: Nest, root: Scope) -> Code:
     """The columns are the last loop. If it is not the one along which memory is read, tiles are square."""
-    root, outer, last = Scope(kernel), kernel.rows[:-1], kernel.rows[-1:]
+    outer, last = kernel.rows[:-1], kernel.rows[-1:]
     width = width_for(volume(*last)) if outer else block_for(volume(*last), ELEMENTS)
     load = leading_load(kernel.store)
     if outer and load and step_of(load.offset, outer[-1]) < step_of(load.offset, last[0]):

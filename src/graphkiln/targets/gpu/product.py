@@ -8,7 +8,7 @@ run the epilogue on the sums
 from collections.abc import Sequence
 
 from graphkiln.ir.narrow import BFLOAT16
-from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol
+from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, evaluate, index_symbol
 from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from graphkiln.ops.products import sum_type
 from graphkiln.ops.views import flatten
@@ -24,14 +24,14 @@ SHORTEST_SIDE = 16
 """Of a tile that the matrix units take."""
 TALL_ENOUGH = 64
 """Hopper's fastest instructions need this many rows."""
-LIKELY_ROWS = 512
-"""Stands in for a number of rows that is not known."""
+LIKELY_BATCH, LIKELY_ROWS = 4, 512
+"""What a symbol is taken to be, and the least that a size made of symbols is."""
 
 
 def emit_product(kernel: Product, arch: Arch, precision: str) -> list[Code]:
     """The default is the largest tile that gives each processor a program. Smaller ones follow it."""
     rows, columns, batch = (
-        min(bounds(size)[1], size if isinstance(size, int) else LIKELY_ROWS)
+        min(bounds(size)[1], max(evaluate(size, lambda _: LIKELY_BATCH), LIKELY_ROWS))
         for size in (kernel.row.extent, kernel.column.extent, volume(*kernel.batch))
     )
     tiles = [fitted(tile, kernel.row.extent, kernel.column.extent) for tile in arch.product_tiles]

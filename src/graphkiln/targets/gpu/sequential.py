@@ -4,28 +4,26 @@ from graphkiln.ir.size import ceil_div, index_symbol, stride_of
 from graphkiln.ir.types import INT64
 from graphkiln.planner.body import rebuild
 from graphkiln.planner.kernels import RunningFold, Sort, Update, volume
+from graphkiln.planner.loops import make_nest
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, start_fold, width_for
+from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, emit_pointwise, start_fold, width_for
 from graphkiln.targets.gpu.scope import Scope, block_for
 
 RANKED_AT_ONCE = 32
 
 
 def emit_update(kernel: Update) -> Code:
-    """A row's steps are taken one by one, so that the last of several updates to one element wins."""
+    """Updates that combine are taken in order. Plain ones are made at once: ONNX forbids them to collide."""
     root, store = Scope(kernel), kernel.store
+    if kernel.combine is None:
+        return emit_pointwise(make_nest(store, kernel.loops), root)
     height = block_for(volume(*kernel.rows), ROWS_ACROSS)
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
     for step in root.spread(kernel.rows, height, 0, tiles[0]).blocks(kernel.steps, 1, 1):
-        value = step.value(store.value)
-        if kernel.combine:
-            value = arithmetic.apply(
-                kernel.combine, store.dtype, step.read(store, *step.valid_picks(store)), value
-            )
-        step.write(store, value)
-        if kernel.combine:
-            step.line("tl.debug_barrier()")  # Triton may give an element's load and its store to two threads.
+        old = step.read(store, *step.valid_picks(store))
+        step.write(store, arithmetic.apply(kernel.combine, store.dtype, old, step.value(store.value)))
+        step.line("tl.debug_barrier()")  # Triton may give an element's load and its store to two threads.
     return root.code()
 
 
