@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from support import normal, parse
+from support.gpu import OnGpu, gpu_plan
+from support.plans import kinds, launches
+from targets.cpu.test_attention import spelt_out, with_boolean_mask
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+WITH_CACHE = """(
+    float[1, s, 32] q, float[1, s, 16] k, float[1, s, 16] v,
+    float[1, 2, c, 8] keys, float[1, 2, c, 8] values, int32[1] last, int32 total, float[4] sinks
+) => (y) {
+    y, new_keys, new_values = com.microsoft.GroupQueryAttention<
+        num_heads = 4, kv_num_heads = 2, local_window_size = 70
+    >(q, k, v, keys, values, last, total, "", "", "", "", sinks)
+}"""
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_any_number_of_queries_and_keys(precision):
+    OnGpu(spelt_out(19, 35), precision).sweep(b=[1], q=[1, 67], k=[0, 1, 67])
+
+
+def test_heads_of_one_element_and_heads_too_large_for_the_kernel():
+    for depth, features in (1, 1), (257, 3):
+        assert ("attention" in kinds(gpu_plan(spelt_out(depth, features)))) == (depth < 256)
+        OnGpu(spelt_out(depth, features), atol=1e-4).sweep(b=[2], q=[3], k=[7])
+
+
+def test_scores_far_apart_or_infinite():
+    mask = np.zeros((1, 1, 6, 150), np.float32)
+    mask[..., 0, :], mask[..., 1, :] = np.arange(150), -np.arange(150)
+    mask[..., 2, :-1], mask[..., 3, :], mask[..., 4, 5] = -np.inf, -np.inf, np.nan
+    mask[..., 5, :] = np.finfo(np.float32).min
+    y = OnGpu(spelt_out(19, 35), atol=1e-4).at({"mask": mask}, b=1, q=6, k=150)["y"]
+    assert np.isnan(y).any(axis=(0, 1, 3)).tolist() == [False, False, False, True, True, False]
+
+
+def test_causal_heads_that_share_their_keys_and_a_query_that_sees_none():
+    mask = np.ones((70, 67), bool)
+    mask[::3] = False
+    y = OnGpu(with_boolean_mask()).at({"mask": mask}, q=70, k=67)["y"]
+    assert y.any(axis=(0, 1, 3)).tolist() == mask[:, 0].tolist()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_window_and_sinks_over_a_cache_whose_unused_end_is_nan(precision):
+    model = OnGpu(parse(WITH_CACHE), precision)
+    for past, tokens in [(0, 1), (0, 37), (140, 1), (100, 35)]:
+        total, cache = past + tokens, normal(1, 2, 150, 8)
+        cache[:, :, past:] = np.nan
+        lengths = {"last": np.array([total - 1], np.int32), "total": np.array(total, np.int32)}
+        y = model.at(lengths | {"keys": cache, "values": -cache}, s=tokens, c=150)["y"]
+        assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize(("element", "cached"), [("float", np.float32), ("float16", np.float16)])
+def test_a_cache_is_read_in_the_type_that_it_has(element, cached):
+    plan = gpu_plan(parse(WITH_CACHE.replace("float", element)), "fp16")
+    (attention,) = (launch for launch in launches(plan) if launch.kernel.kind == "attention")
+    scattered = [launch.slots[launch.kernel.store.slot] for launch in launches(plan) if launch.checks]
+    assert attention.kernel.keys.dtype == cached and attention.slots[attention.kernel.keys.slot] in scattered

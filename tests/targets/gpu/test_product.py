@@ -1,0 +1,111 @@
+"""Matrix products and convolutions."""
+
+import numpy as np
+import pytest
+from support import assert_close, normal, parse
+from support.gpu import OnGpu, gpu_plan
+from support.plans import kinds, launches
+from support.quantized import nbits_model, random_codes, relative_error, residual_network
+from targets.cpu.test_product import CONVOLUTIONS
+
+import graphkiln as gk
+from graphkiln.targets.gpu import compiler
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def product_of(element="float"):
+    return parse(f"({element}[m, k] x, {element}[k, n] w) => (y) {{ y = MatMul(x, w) }}")
+
+
+@pytest.mark.parametrize("element", ["float", "double", "int32"])
+def test_a_product_of_any_sizes(element):
+    OnGpu(product_of(element)).sweep(m=[1, 67], k=[0, 35 if element == "float" else 3], n=[33])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 5), (96, 32), (77, 45)])
+def test_packed_weights_with_an_epilogue(precision, depth, columns):
+    inputs = f"float[m, {depth}] x, float[m, {columns}] r"
+    graph = f"({inputs}) => (y) {{ p = Gemm(x, w, c) s = Add(p, r) y = Relu(s) }}"
+    OnGpu(parse(graph, w=normal(depth, columns), c=normal(columns)), precision).sweep(m=[0, 1, 67])
+
+
+@pytest.mark.parametrize("number", range(1, 5))
+def test_every_other_tile(number, monkeypatch, empty_cache):
+    emit = compiler.emit
+    monkeypatch.setattr(compiler, "emit", lambda *args: emit(*args)[number:] or emit(*args))
+    OnGpu(product_of(), "fp16").sweep(m=[131], k=[67], n=[133])
+
+
+def test_transposed_operands_are_read_where_they_lie():
+    graph = """(float[k, b, m] x, float[n, k, b] w) => (y) {
+        left = Transpose<perm = [1, 2, 0]>(x)
+        right = Transpose<perm = [2, 1, 0]>(w)
+        p = MatMul(left, right)
+        y = Transpose<perm = [2, 0, 1]>(p)
+    }"""
+    assert kinds(gpu_plan(parse(graph))) == ["matmul"]
+    OnGpu(parse(graph)).sweep(b=[0, 3], m=[11], k=[1, 5], n=[21])
+
+
+def test_what_lies_beside_a_row_stays_out_of_it():
+    x, w = normal(9, 5), normal(5, 21)
+    x[4, 2], w[3, 20] = np.nan, np.inf
+    assert np.isfinite(OnGpu(product_of()).run({"x": x, "w": w})["y"]).sum() == 8 * 20
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", [*CONVOLUTIONS, "whole blocks"])
+def test_convolutions(name, precision):
+    shape, groups, attributes = CONVOLUTIONS.get(name, ((5, 64, 1, 2), 1, "pads = [0, 1, 0, 1]"))
+    graph = f"""(float[n, {shape[1] * groups}, h, w] x) => (y) {{
+        y = Conv<group = {groups}, {attributes}>(x, weights, bias)
+    }}"""
+    model = OnGpu(parse(graph, weights=normal(*shape), bias=normal(shape[0])), precision, atol=1e-4)
+    model.sweep(n=[2], h=[0, 5], w=[7])
+
+
+def test_a_convolution_whose_weights_are_fed():
+    graph = '(float[2, c, w] x, float[m, c, t] k) => (y) { y = Conv<auto_pad = "SAME_UPPER">(x, k) }'
+    OnGpu(parse(graph), atol=1e-4).sweep(c=[0, 9], w=[11], m=[19], t=[1, 4])
+
+
+def test_in_half_precision_only_the_ends_of_a_network_are_float32():
+    plan = gpu_plan(residual_network(), "fp16")
+    products = [launch.kernel for launch in launches(plan) if launch.kernel.kind in ("conv", "matmul")]
+    assert {(kernel.left.dtype.name, kernel.right.dtype.name) for kernel in products} == {("float16",) * 2}
+    assert products[0].store.dtype == np.float16 and plan.outputs[0][1].dtype == np.float32
+
+
+def test_weights_beyond_the_range_of_float16_are_not_rounded():
+    model = parse("(float[m, 9] x) => (y) { y = MatMul(x, w) }", w=normal(9, 5) * 1e6)
+    assert relative_error(*(OnGpu(model, p).at(m=3)["y"] for p in ("fp16", "fp32"))) < 1e-6
+
+
+def test_sums_of_bytes_are_exact():
+    weights, x = random_codes(np.int8, 263, 21), random_codes(np.uint8, 3, 263)
+    weights[:, :3], x[0], x[1] = (-128, 127, -1), 255, 0
+    source = parse("(uint8[m, 263] x) => (y) { y = MatMulInteger(x, w) }", w=weights)
+    assert launches(gpu_plan(source))[-1].kernel.right.dtype == np.int8
+    assert_close(OnGpu(source).run({"x": x})["y"], x.astype(np.int32) @ weights.astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("K", "N", "bits", "size", "level", "zeros"),
+    [
+        (77, 67, 4, 32, 4, None),
+        (77, 19, 4, 16, 0, "packed"),
+        (129, 3, 8, 128, 4, "packed"),
+        (256, 5, 2, 256, 1, "float"),
+    ],
+)
+def test_weights_that_stay_in_blocks(K, N, bits, size, level, zeros):
+    """Whole numbers with a 127 in each block survive the rounding to bytes, so any level must be exact."""
+    source, weights = nbits_model(K, N, bits, size, level, zeros)
+    assert launches(gpu_plan(source))[-1].kernel.blocks.bits == bits
+    x = random_codes(np.int8, 3, K).clip(-127).astype(np.float32)
+    x[:, ::size] = 127
+    for precision, error in ("fp32", 1e-6), ("fp16", 1e-3):
+        y = gk.compile(source, target="gpu", precision=precision).run({"x": x})["y"]
+        assert relative_error(y, np.float32(x @ weights)) < error
