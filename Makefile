@@ -7,7 +7,7 @@ NATIVE ?= 1
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-install differential mutants guarded bench clients gpu-check lint format clean
+.PHONY: demo test test-install differential mutants guarded bench clients gpu-models gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -36,6 +36,9 @@ mutants: .venv/has-dev
 guarded: .venv/has-dev
 	GRAPHKILN_GUARD=end $(BIN)/pytest --numprocesses auto --dist worksteal $(KERNEL_TESTS)
 	GRAPHKILN_GUARD=start $(BIN)/pytest --numprocesses auto --dist worksteal $(KERNEL_TESTS)
+
+gpu-models: .venv/has-dev
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m long tests/targets/gpu
 
 # It takes the packages that are installed, since a machine with a card may have no network.
 gpu-check:

@@ -15,6 +15,7 @@ from graphkiln.ops import (
     Map,
     MatMul,
     Pad,
+    Reduce,
     Scatter,
     View,
     beneath_views,
@@ -127,7 +128,7 @@ def narrow_operands(dtype: DType) -> Callable[[Module], Rewrite]:
             if positions := readers.get(b.original):
                 args = (narrowed(b, arg) if n in positions else arg for n, arg in enumerate(value.args))
                 result = b.emit(value.op, *args)
-            if b.original in sources and isinstance(value.op, Map | MatMul | Conv):
+            if b.original in sources and isinstance(value.op, Map | Reduce | MatMul | Conv):
                 result = b.cast(result, dtype)
             return b.cast(result, value.dtype)
 

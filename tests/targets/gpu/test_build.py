@@ -17,7 +17,7 @@ from graphkiln.targets.gpu.kernels import emit
 
 
 def linear():
-    return parse("(float[m, 256] x) => (y) { p = MatMul(x, w) y = Gelu(p) }", w=normal(256, 256))
+    return parse("(float[m, 256] x) => (y) { y = MatMul(x, w) }", w=normal(256, 256))
 
 
 def products():
@@ -65,7 +65,7 @@ def test_a_tile_that_spills_or_overfills_shared_memory_is_passed_over(name):
     arch, kernel = ARCHS[name], launches(gpu_plan(linear(), "fp16", name))[-1].kernel
     spilling, modest = (
         emit(kernel, replace(arch, product_tiles=(tile,)), "fp16")[0]
-        for tile in (Tile(128, 256, 16, 1, 1), arch.product_tiles[-1])
+        for tile in (Tile(4 * arch.warp_size, 2 * arch.warp_size, 16, 1, 1), arch.product_tiles[-1])
     )
     assert build(spilling, arch).stack_bytes > 0
     assert best([spilling, modest], arch)[0] is modest

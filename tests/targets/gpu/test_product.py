@@ -71,11 +71,11 @@ def test_a_convolution_whose_weights_are_fed():
     OnGpu(parse(graph), atol=1e-4).sweep(c=[0, 9], w=[11], m=[19], t=[1, 4])
 
 
-def test_in_half_precision_only_the_ends_of_a_network_are_float32():
+def test_what_a_product_reads_is_stored_only_in_half_precision():
     plan = gpu_plan(residual_network(), "fp16")
     products = [launch.kernel for launch in launches(plan) if launch.kernel.kind in ("conv", "matmul")]
     assert {(kernel.left.dtype.name, kernel.right.dtype.name) for kernel in products} == {("float16",) * 2}
-    assert products[0].store.dtype == np.float16 and plan.outputs[0][1].dtype == np.float32
+    assert kinds(plan)[2:] == ["conv", "reduce", "conv", "conv", "reduce", "matmul"]
 
 
 def test_weights_beyond_the_range_of_float16_are_not_rounded():

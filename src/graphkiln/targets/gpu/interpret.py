@@ -1,7 +1,8 @@
 """Runs a kernel in Triton's interpreter, on host memory.
 
 Triton's own launcher wants PyTorch's tensors, so this one takes its place. It also mends what the interpreter
-lacks or gets wrong: bfloat16, the vendors' libraries, the types of loop counters, and the speed of folds.
+lacks or gets wrong: bfloat16, the vendors' libraries, the complement of an unsigned integer, the types of
+comparisons and of loop counters, and the speed of folds.
 """
 
 import math
@@ -62,6 +63,8 @@ def _patched(function: Any) -> Iterator[None]:
         patches.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
         patches.set_attr(_builder, "cast_impl", _cast)
         patches.set_attr(_builder, "create_dot", partial(_dot, _builder.create_dot))
+        patches.set_attr(_builder, "binary_op", partial(_binary, _builder.binary_op))
+        patches.set_attr(_builder, "get_all_ones_value", _all_ones)
         patches.set_attr(tl, "reduce", _reduce)
         patches.set_attr(tl, "associative_scan", _scan)
         for name, meaning in _LIBRARY.items():
@@ -92,6 +95,15 @@ def _cast(handle: Any, type_: Any) -> Any:
     held = interpreter._get_np_dtype(type_.scalar)
     result = _numbers(handle).astype(BFLOAT16 if type_.scalar == tl.bfloat16 else held)
     return interpreter.TensorHandle(result.view(held), type_.scalar)
+
+
+def _binary(original: Any, *args: Any) -> Any:
+    result = original(*args)
+    return replace(result, dtype=tl.int1) if result.data.dtype == bool else result
+
+
+def _all_ones(type_: Any) -> Any:
+    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(type_)), type_.scalar)
 
 
 def _dot(original: Any, left: Any, right: Any, sums: Any, *options: Any) -> Any:
