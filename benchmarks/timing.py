@@ -19,7 +19,7 @@ PAUSE = 0.15
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--threads", type=int, default=2)
-    arguments.add_argument("--rounds", type=int, default=11)
+    arguments.add_argument("--rounds", type=int, default=7)
     return arguments
 
 
