@@ -1,4 +1,4 @@
-"""Times int8, int4 and bfloat16 models in turns with their peers, and measures their accuracy."""
+"""Times int8, int4 and 16-bit models in turns with their peers, and measures their accuracy."""
 
 import json
 import statistics
@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime_genai as genai
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import graphkiln as gk
 from benchmarks import engines, generation
@@ -20,7 +22,7 @@ from benchmarks.zoo import model_path
 
 OURS, ORT, OPENVINO = "graphkiln", "ONNX Runtime", "OpenVINO"
 
-PRODUCTS_A_LANE = {"int8": 4, "bf16": 2}
+PRODUCTS_A_LANE = {"int8": 4, "bf16": 2, "fp16": 1}
 """What a dot-product instruction does in a 32-bit lane. A ceiling is that of float32 times this."""
 NONSENSE = 1.0
 """A relative error above this is a wrong answer, and no longer an imprecise one."""
@@ -83,20 +85,37 @@ def bf16(workload: str, threads: int, rounds: int) -> float:
     return race(f"{workload} in bf16", model, "bf16", peers, workload, threads, rounds)
 
 
+def float16(name: str, workload: str, threads: int, rounds: int) -> None:
+    """A file that ONNX Runtime's converter wrote, beside the one that it started from."""
+    path, feeds = model_path(name), WORKLOADS[workload].feeds
+    model = gk.compile(convert_float_to_float16(onnx.load(path), keep_io_types=True), threads=threads)
+    twin = {"graphkiln on the fp32 file": engines.graphkiln(path, feeds, threads)}
+    race(f"{workload} from a float16 file", model, "fp16", twin, workload, threads, rounds)
+
+
 def our_int8(threads: int, rounds: int) -> None:
     """ResNet-50, calibrated on four photos and judged on others."""
-    path, feeds = model_path("resnet50-legacy"), WORKLOADS["resnet50"].feeds
+    path, theirs = model_path("resnet50-legacy"), model_path("resnet50-qdq")
     quantized = gk.quantize(path, "int8", calibration=photo_feeds(CALIBRATION))
+    peers = {"graphkiln on resnet50-qdq": engines.graphkiln(theirs, WORKLOADS["resnet50"].feeds, threads)}
     model = gk.compile(quantized, threads=threads)
-    peers = {"graphkiln on resnet50-qdq": engines.graphkiln(model_path("resnet50-qdq"), feeds, threads)}
     race("our int8 of resnet50-legacy", model, "int8", peers, "resnet50", threads, rounds)
 
     photos = {"pixel_values": np.concatenate([each["pixel_values"] for each in photo_feeds(OTHERS)])}
-    (logits,), (expected,) = model.run(photos).values(), engines.onnxruntime(path, photos, threads)()
-    correlations = [np.corrcoef(pair)[0, 1] for pair in zip(logits, expected)]
-    print(
-        f"\n{quantized.ByteSize() / 1e6:.1f} MB. On {len(OTHERS)} other photos the logits correlate with "
-        f"fp32's at {np.mean(correlations):.3f} on average, and at {min(correlations):.3f} at worst."
+    (expected,) = engines.onnxruntime(path, photos, threads)()
+
+    def row(label: str, file: bytes, engine: Callable[[bytes, Feeds, int], Call]) -> list[str]:
+        correlations = [np.corrcoef(pair)[0, 1] for pair in zip(*engine(file, photos, threads)(), expected)]
+        return [label, f"{len(file) / 1e6:.1f}", f"{np.mean(correlations):.3f}", f"{min(correlations):.3f}"]
+
+    print()
+    print_table(
+        [f"logits against fp32's, on {len(OTHERS)} other photos", "MB", "mean correlation", "lowest"],
+        [
+            row("our int8", quantized.SerializeToString(), engines.graphkiln),
+            row(f"our int8 on {ORT}", quantized.SerializeToString(), engines.onnxruntime),
+            row(f"resnet50-qdq on {ORT}", theirs.read_bytes(), engines.onnxruntime),
+        ],
     )
 
 
@@ -138,6 +157,8 @@ ROWS: dict[str, Callable[[int, int], float | None]] = {
     "minilm-int8": partial(int8, "minilm-int8", "minilm-8x128"),
     "smollm2-int4": int4,
     **BF16,
+    "float16-resnet50": partial(float16, "resnet50-legacy", "resnet50"),
+    "float16-minilm": partial(float16, "minilm", "minilm-8x128"),
     "our-int8": our_int8,
 }
 
