@@ -241,6 +241,13 @@ def test_weights_too_large_to_fold_stay_packed_too(size, monkeypatch):
     assert_close(y, np.float32(x @ weights), atol=1e-4)
 
 
+def test_weights_too_large_to_fold_are_dequantised_once(monkeypatch):
+    monkeypatch.setattr(folding, "REPEATS", 0)
+    graph = "(float[n, 8] x) => (y) { b = DequantizeLinear(w, ws, wz) y = MatMul(x, b) }"
+    check(model := parse(graph, **quantisation("w", np.int8, 8, 8, channels=8)), ["float32"])
+    assert len(launches(planned(model))) == 1
+
+
 @pytest.mark.parametrize("dtype", [int4, uint4, np.uint8])
 def test_a_table_stays_packed(dtype):
     graph = "(int64[n] x) => (y) { y = com.microsoft.GatherBlockQuantized<block_size = 32>(w, x, s, z) }"

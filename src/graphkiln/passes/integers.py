@@ -212,14 +212,10 @@ def blocked_product(b: Rewriter, value: Value) -> Value | None:
 
 def fold_dequantize(b: Rewriter, value: Value) -> Value | None:
     """Works out the weights that no product has taken as codes, and the parameters of those that one has."""
-    if isinstance(value.op, Dequantize):
-        return value.op.decompose(b, *(_as_constants(b, value.args) or value.args))
-    if isinstance(value.op, BlockMatMul) and (weights := _as_constants(b, value.args[1:])):
-        return b.emit(value.op, value.args[0], *weights)
+    op, args = value.op, value.args
+    if isinstance(op, Dequantize):
+        return b.constant(*apply(op, arrays)) if (arrays := _known(args)) else op.decompose(b, *args)
+    is_unfolded = isinstance(op, BlockMatMul) and any(constant_of(arg) is None for arg in args[1:])
+    if is_unfolded and (arrays := _known(args[1:])):
+        return b.emit(op, args[0], *map(b.constant, arrays))
     return None
-
-
-def _as_constants(b: Rewriter, values: Sequence[Value]) -> list[Value] | None:
-    """None if they cannot be constants, or are already."""
-    arrays = None if all(isinstance(value.op, Constant) for value in values) else _known(values)
-    return [b.constant(array) for array in arrays] if arrays else None
