@@ -214,7 +214,7 @@ def fold_dequantize(b: Rewriter, value: Value) -> Value | None:
     """Works out the weights that no product has taken as codes, and the parameters of those that one has."""
     op, args = value.op, value.args
     if isinstance(op, Dequantize):
-        return b.constant(*apply(op, arrays)) if (arrays := _known(args)) else op.decompose(b, *args)
+        return b.constant(apply(op, arrays)[0]) if (arrays := _known(args)) else op.decompose(b, *args)
     is_unfolded = isinstance(op, BlockMatMul) and any(constant_of(arg) is None for arg in args[1:])
     if is_unfolded and (arrays := _known(args[1:])):
         return b.emit(op, args[0], *map(b.constant, arrays))
