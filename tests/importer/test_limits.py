@@ -98,10 +98,11 @@ def test_large_weights_that_a_vector_scales_still_fold():
     assert kinds(planned(parse(graph, w=np.ones((2048, 2200), np.float32), s=normal(2200)))) == ["matmul"]
 
 
-def test_folding_stops_when_memory_runs_short(monkeypatch):
+@pytest.mark.parametrize(("join", "start"), [("Concat<axis = 0>", normal(2)), ("StringConcat", ["ab"])])
+def test_folding_stops_when_memory_runs_short(monkeypatch, join, start):
     monkeypatch.setattr(room, "SMALL_CHANGE", 0)
     monkeypatch.setattr(room, "available_bytes", lambda: 1 << 20)
-    model = parse(f"() => (y) {{ {chain('v{1} = Concat<axis = 0>(v{0}, v{0})', 40)} }}", v0=normal(2))
+    model = parse(f"() => (y) {{ {chain('v{1} = ' + join + '(v{0}, v{0})', 24)} }}", v0=start)
     with pytest.raises(gk.InputError, match=r"Concat .*2,097,152 bytes.* more memory than there is"):
         run(model, {}, "ref")
 

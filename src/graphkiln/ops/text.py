@@ -10,6 +10,7 @@ from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import BOOL, FLOAT32, INT64, STRING, Array, TensorType
 from graphkiln.ops.rules import expect, expect_same_shape
+from graphkiln.room import require_room
 
 
 def _expect_text(*types: TensorType) -> None:
@@ -25,6 +26,7 @@ class JoinText(Op):
         return left
 
     def evaluate(self, left: Array, right: Array) -> Array:
+        require_room(sum(map(len, left.flat)) + sum(map(len, right.flat)))  # No type says how long they are.
         return np.asarray(left + right, STRING)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from graphkiln.importer.registry import Ints, operator
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import LONGEST_AXIS, Size
 from graphkiln.ir.types import FLOAT64, INT64, UINT64, is_integer, is_signed
@@ -137,9 +137,8 @@ def _listed(b: Builder, axes: Value, rank: int) -> Value:
     """For each axis of a tensor, whether a list names it. A list that names anything else stops the run."""
     from_start = b.select(b.lt(axes, 0), b.add(axes, rank), axes)
     named = b.reshape(b.reduce("max", b.eq(b.iota(rank, 0, 2), from_start), [1]), [rank])
-    (found,) = b.sizes(b.reduce("add", b.cast(named, INT64), [0]), 0, rank)
     complaint = f"the axes must be different ones, from {-rank} to {rank - 1}, of a tensor of rank {rank}"
-    b.require(equal(found, axes.shape[0]), complaint)
+    b.require_all(b.eq(b.reduce("add", b.cast(named, INT64), [0]), axes.shape[0]), complaint)
     return named
 
 
