@@ -2,7 +2,8 @@
 
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -45,61 +46,68 @@ be repaired for half the cost, and asked why nobody had studied that option. The
 the engineers' report before the vote, which is now expected in March."""
 
 
+@dataclass(frozen=True)
+class Race:
+    name: str
+    times: dict[str, float]
+    errors: dict[str, float]
+    work: float
+    """In operations of float32 that would take as long."""
+
+    @property
+    def ratio(self) -> float:
+        """How many times as fast we are as the fastest peer."""
+        return min(time for who, time in self.times.items() if who != OURS) / self.times[OURS]
+
+    def rows(self, ceiling: float) -> Iterator[list[str]]:
+        ours = self.times[OURS]
+        for who, time in self.times.items():
+            if who != OURS:
+                speeds = milliseconds(ours), milliseconds(time), f"{time / ours:.2f}"
+                errors = f"{self.errors[OURS]:.2%}", f"{self.errors[who]:.2%}"
+                yield [f"{self.name}, beside {who}", *speeds, f"{self.work / ours / ceiling:.0%}", *errors]
+
+
 def race(
-    name: str,
-    model: gk.Model,
-    kind: str,
-    peers: Mapping[str, Call],
-    workload: str,
-    threads: int,
-    rounds: int,
-) -> float:
-    """Print a table, and return how many times as fast the model is as the fastest peer."""
+    name: str, model: gk.Model, kind: str, peers: Mapping[str, Call], workload: str, threads: int, rounds: int
+) -> Race:
     original, feeds, _ = WORKLOADS[workload]
     expected = engines.onnxruntime(model_path(original), feeds, threads)()
     calls = {OURS: lambda: list(model.run(feeds).values()), **peers}
     errors = {who: check(f"{name} on {who}", call(), expected, NONSENSE) for who, call in calls.items()}
     variant, arrays, sizes = model._prepare(feeds)
     flops = sum(step.flops for step in variant.executable.profile(arrays, sizes))
-    floor = flops / peak_flops(threads) / PRODUCTS_A_LANE[kind]
-    times = in_turns(calls, rounds)
-    rows = (
-        [who, milliseconds(time), f"{time / times[OURS]:.2f}", f"{floor / time:.0%}", f"{errors[who]:.2%}"]
-        for who, time in times.items()
-    )
-    print_table([name, "ms", "× our time", "of ceiling", "error against fp32"], rows)
-    return min(times[who] for who in peers) / times[OURS]
+    return Race(name, in_turns(calls, rounds), errors, flops / PRODUCTS_A_LANE[kind])
 
 
-def int8(name: str, workload: str, threads: int, rounds: int) -> None:
+def int8(name: str, workload: str, threads: int, rounds: int) -> Race:
     """A file that ONNX Runtime's quantiser wrote."""
     path, feeds = model_path(name), WORKLOADS[workload].feeds
     peers = {ORT: engines.onnxruntime(path, feeds, threads), OPENVINO: engines.openvino(path, feeds, threads)}
-    race(name, gk.compile(path, threads=threads), "int8", peers, workload, threads, rounds)
+    return race(name, gk.compile(path, threads=threads), "int8", peers, workload, threads, rounds)
 
 
-def bf16(workload: str, threads: int, rounds: int) -> float:
+def bf16(workload: str, threads: int, rounds: int) -> Race:
     path, feeds = model_path(WORKLOADS[workload].model), WORKLOADS[workload].feeds
     model = gk.compile(path, threads=threads, precision="bf16")
     peers = {OPENVINO: engines.openvino(path, feeds, threads, "bf16")}
     return race(f"{workload} in bf16", model, "bf16", peers, workload, threads, rounds)
 
 
-def float16(name: str, workload: str, threads: int, rounds: int) -> None:
+def float16(name: str, workload: str, threads: int, rounds: int) -> Race:
     """A file that ONNX Runtime's converter wrote, beside the one that it started from."""
     path, feeds = model_path(name), WORKLOADS[workload].feeds
     model = gk.compile(convert_float_to_float16(onnx.load(path), keep_io_types=True), threads=threads)
-    twin = {"graphkiln on the fp32 file": engines.graphkiln(path, feeds, threads)}
-    race(f"{workload} from a float16 file", model, "fp16", twin, workload, threads, rounds)
+    twin = {"the fp32 file": engines.graphkiln(path, feeds, threads)}
+    return race(f"{workload} in float16", model, "fp16", twin, workload, threads, rounds)
 
 
-def our_int8(threads: int, rounds: int) -> None:
+def our_int8(threads: int, rounds: int) -> Race:
     """ResNet-50, calibrated on four photos and judged on others."""
     path, theirs = model_path("resnet50-legacy"), model_path("resnet50-qdq")
     quantized = gk.quantize(path, "int8", calibration=photo_feeds(CALIBRATION))
-    peers = {"graphkiln on resnet50-qdq": engines.graphkiln(theirs, WORKLOADS["resnet50"].feeds, threads)}
+    peers = {"resnet50-qdq": engines.graphkiln(theirs, WORKLOADS["resnet50"].feeds, threads)}
     model = gk.compile(quantized, threads=threads)
-    race("our int8 of resnet50-legacy", model, "int8", peers, "resnet50", threads, rounds)
 
     photos = {"pixel_values": np.concatenate([each["pixel_values"] for each in photo_feeds(OTHERS)])}
     (expected,) = engines.onnxruntime(path, photos, threads)()
@@ -108,7 +116,6 @@ def our_int8(threads: int, rounds: int) -> None:
         correlations = [np.corrcoef(pair)[0, 1] for pair in zip(*engine(file, photos, threads)(), expected)]
         return [label, f"{len(file) / 1e6:.1f}", f"{np.mean(correlations):.3f}", f"{min(correlations):.3f}"]
 
-    print()
     print_table(
         [f"logits against fp32's, on {len(OTHERS)} other photos", "MB", "mean correlation", "lowest"],
         [
@@ -117,6 +124,8 @@ def our_int8(threads: int, rounds: int) -> None:
             row(f"resnet50-qdq on {ORT}", theirs.read_bytes(), engines.onnxruntime),
         ],
     )
+    print()
+    return race("our int8 of resnet50", model, "int8", peers, "resnet50", threads, rounds)
 
 
 def int4(threads: int, rounds: int) -> None:
@@ -135,6 +144,7 @@ def int4(threads: int, rounds: int) -> None:
     for stream in rivals:
         list(stream(tokens[:128], 2))  # The first call may compile.
     generation.race(path.parent, rivals, tokens[:128], 64, threads, rounds)
+    print()
 
 
 def first_feeds(path: Path, tokens: list[int]) -> Feeds:
@@ -152,7 +162,7 @@ def perplexity(logits: np.ndarray, tokens: list[int]) -> float:
 
 
 BF16 = {f"bf16-{name}": partial(bf16, name) for name in ("resnet50", "minilm-8x128", "bert-1x128", "vit")}
-ROWS: dict[str, Callable[[int, int], float | None]] = {
+ROWS: dict[str, Callable[[int, int], Race | None]] = {
     "resnet50-qdq": partial(int8, "resnet50-qdq", "resnet50"),
     "minilm-int8": partial(int8, "minilm-int8", "minilm-8x128"),
     "smollm2-int4": int4,
@@ -170,13 +180,16 @@ def main() -> None:
     names = [name for given in options.rows or ROWS for name in (BF16 if given == "bf16" else [given])]
     if unknown := set(names) - set(ROWS):
         arguments.error(f"unknown rows: {', '.join(sorted(unknown))}")
-    print(describe_machine(options.threads))
-    results = {}
+    print(f"{describe_machine(options.threads)}. Times are in ms.\n")
+    races, ceiling = {}, 0.0
     for name in names:
-        print()
-        results[name] = ROWS[name](options.threads, options.rounds)
-    if results.keys() >= BF16.keys():
-        ratios = [results[name] for name in BF16]
+        if result := ROWS[name](options.threads, options.rounds):
+            races[name] = result
+        ceiling = max(ceiling, peak_flops(options.threads))  # One attempt may fall into a slow spell.
+    header = ["workload", "graphkiln", "peer", "× peer", "of ceiling", "error", "peer's error"]
+    print_table(header, (row for each in races.values() for row in each.rows(ceiling)))
+    if races.keys() >= BF16.keys():
+        ratios = [races[name].ratio for name in BF16]
         mean = statistics.geometric_mean(ratios)
         print(f"\nbf16, against {OPENVINO}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
 

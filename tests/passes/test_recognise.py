@@ -74,6 +74,11 @@ def test_a_near_miss_is_left_alone(rewrite, nodes):
     assert rewrite not in recognised(nodes).fired
 
 
+def test_gelu_is_found_with_the_constants_of_a_float16_model():
+    numbers = {name: np.float16(number) for name, number in NUMBERS.items()}
+    assert "gelu" in Rewritten(parse(f"(float16[n] x) => (y) {{ {GELU} }}", **numbers)).fired
+
+
 def test_a_mean_along_another_axis_is_not_taken_for_the_centring():
     (value,) = recognised(changed(LAYER_NORM, "ReduceMean(x, last)", "ReduceMean(x, first)")).values(
         Normalize

@@ -86,6 +86,10 @@ def normalize(b: Rewriter, value: Value) -> Value | None:
     return None
 
 
+_ROOTS_OF_A_HALF = math.sqrt(0.5), 0.70703125, 1 / 1.4140625
+"""The last two are what a float16 model has for it, as a factor and as a divisor."""
+
+
 def gelu(b: Rewriter, value: Value) -> Value | None:
     """`x * (1 + erf(x / sqrt(2))) / 2`, with the half in any place."""
     outer, core = scaled(value)
@@ -97,6 +101,7 @@ def gelu(b: Rewriter, value: Value) -> Value | None:
                 continue
             inner, argument = scaled(erf.args[0])
             half = outer * left_factor * right_factor * erf_factor
-            if argument is x and half == 0.5 and math.isclose(inner, math.sqrt(0.5), rel_tol=1e-7):
+            is_root = any(math.isclose(inner, root, rel_tol=1e-7) for root in _ROOTS_OF_A_HALF)
+            if argument is x and half == 0.5 and is_root:
                 return b.map("gelu", x) if x.dtype != FLOAT64 else None
     return None
