@@ -113,12 +113,12 @@ def shapes(options: argparse.Namespace) -> None:
 
 def compiles(options: argparse.Namespace) -> None:
     def rows() -> Iterator[list[str]]:
-        for count in range(1, 401):
+        for count in range(1, 201):
             weights = np.ones((300 + count % 50, 1000 - count), np.float32)
             nodes = "p = MatMul(x, w) y = Softmax(p)"
             source = graph(f"(float[n, {len(weights)}] x) => (y) {{ {nodes} }}", w=weights)
             gk.compile(source, threads=options.threads).run({"x": weights.T})
-            if count in (1, 50, 100, 200, 400):
+            if count in (1, 50, 100, 150, 200):
                 gc.collect()
                 yield [str(count), f"{resident_megabytes():.1f}"]
 
