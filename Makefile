@@ -32,6 +32,7 @@ mutants: .venv/has-dev
 	mkdir -p build
 	PYTHONPATH=.:tests $(BIN)/python -m mutation.corpus build/corpus.pickle
 	PYTHONPATH=.:tests $(BIN)/python -m mutation build/corpus.pickle $(MUTANTS) --native $(NATIVE)
+	GRAPHKILN_MUTANTS=100000 $(BIN)/pytest tests/runtime/test_saved.py -k any_change
 
 guarded: .venv/has-dev
 	GRAPHKILN_GUARD=end $(BIN)/pytest --numprocesses auto --dist worksteal $(KERNEL_TESTS)

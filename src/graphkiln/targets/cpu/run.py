@@ -55,7 +55,7 @@ class Run:
         if sizes is not self._sizes:
             self._bind(sizes)
         if self._output_bytes > SMALL_CHANGE:
-            require_room(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
+            self._require_outputs(into)
         results, registers = [], self.registers
         for number, shape, dtype in self._to_allocate:
             array = into[number]
@@ -66,8 +66,11 @@ class Run:
         for register, array in zip(self._tape.arrays.values(), arrays):
             registers[register] = id(array)
         position = self._play(registers, 0)
-        if self._tape.reasons.get(position) == "end" and self._returned is not None:
-            return [arrays[number] for number in self._returned]
+        if self._tape.reasons.get(position) == "end":
+            if len(results) == len(into):
+                return results
+            if self._returned is not None:
+                return list(map(arrays.__getitem__, self._returned))
         self._arrays = dict(zip(self._tape.arrays, arrays))
         self._finish(position)
         results = [self._result(tensor) for tensor in self._plan.outputs]
@@ -94,6 +97,9 @@ class Run:
         ]
         self._output_bytes = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self._to_allocate)
         self._sizes = sizes
+
+    def _require_outputs(self, into: Sequence[Array | None]) -> None:
+        require_room(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
 
     def _set_symbols(self, sizes: Mapping[str, int]) -> None:
         for name, value in sizes.items():
