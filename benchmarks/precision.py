@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
@@ -28,6 +29,8 @@ PRODUCTS_A_LANE = {"int8": 4, "bf16": 2, "fp16": 1}
 NONSENSE = 1.0
 """A relative error above this is a wrong answer, and no longer an imprecise one."""
 
+TOPICS = "objects", "execmodel", "exceptions", "naming", "import"
+"""Of Python's manual."""
 PROSE = """\
 The ferry left the harbour a little after six, when the fog had lifted enough for the captain to see the \
 end of the breakwater. Most of the passengers stayed below with their coffee. A boy and his grandmother \
@@ -130,16 +133,20 @@ def our_int8(threads: int, rounds: int) -> Race:
 
 def int4(threads: int, rounds: int) -> None:
     path = model_path("smollm2-int4")
-    tokens = genai.Tokenizer(genai.Model(str(path.parent))).encode(PROSE).tolist()
-    feeds = first_feeds(path, tokens)
+    tokenizer = genai.Tokenizer(genai.Model(str(path.parent)))
+    # On one short text, the rounding of activations alone moves a perplexity by 1% either way.
+    texts = [tokenizer.encode(text).tolist()[:250] for text in (PROSE, *(topics[name] for name in TOPICS))]
     ours, theirs = (
-        perplexity(engine(path, feeds, threads)()[0][0], tokens)
+        statistics.geometric_mean(
+            perplexity(engine(path, first_feeds(path, text), threads)()[0][0], text) for text in texts
+        )
         for engine in (engines.graphkiln, engines.onnxruntime)
     )
     print(
-        f"smollm2-int4 has a perplexity of {ours:.2f} on {len(tokens)} tokens, "
+        f"smollm2-int4 has a perplexity of {ours:.2f} on {sum(map(len, texts))} tokens, "
         f"which is {ours / theirs:.3f}× {ORT}'s {theirs:.2f}."
     )
+    tokens = texts[0]
     rivals = [engine(path.parent, threads) for engine in (generation.graphkiln, generation.onnxruntime_genai)]
     for stream in rivals:
         list(stream(tokens[:128], 2))  # The first call may compile.
