@@ -8,7 +8,7 @@ from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed
 
 SLICE_NANOSECONDS = 100_000_000
 INSTALMENT_WORK = 1 << 25
-"""For each thread, in vector instructions. That is 5 ms of a product, and far more where memory sets the pace."""
+"""For each thread, in vector instructions. That is 5 ms of a product, and far more of a copy."""
 
 
 def _instalment(registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg) -> Reg:
