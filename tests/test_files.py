@@ -110,6 +110,11 @@ def test_what_is_often_taken_for_a_model_is_named(path, nature, contents):
 LAYER = "(float[1, 600] x) => (y) { y = MatMul(x, w) }"
 
 
+def test_an_opset_that_is_too_new():
+    with pytest.raises(gk.UnsupportedError, match=r"uses opset 999, but the newest known is \d+"):
+        gk.compile(parse(LAYER, opset=999, w=normal(600, 1)))
+
+
 def test_external_data_that_is_missing_or_was_never_fetched(path):
     onnx.save(parse(LAYER, w=normal(600, 9)), path, save_as_external_data=True, location="model.onnx.data")
     (data := path.with_name("model.onnx.data")).write_bytes(LFS_POINTER)

@@ -10,6 +10,7 @@ from support.native import Checked
 from support.serving import EVERY_KERNEL
 
 import graphkiln as gk
+from graphkiln.targets.cpu.guarded import fenced
 from graphkiln.targets.cpu.tape import INSTRUCTION_WORDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -78,6 +79,11 @@ def test_a_buffer_that_was_not_written_shows_as_nan(side):
         run._play = lambda registers, position: play(registers, position and position + INSTRUCTION_WORDS)
 
     assert np.isnan(tampered("arena", skip_first_launch)).all()
+
+
+def test_a_mapping_that_the_system_refuses_is_an_error_of_ours():
+    with pytest.raises(gk.InputError, match="more memory than there is"):
+        fenced(np.broadcast_to(np.uint8(0), 2**60), at_end=True)
 
 
 def test_the_variable_is_checked(monkeypatch):

@@ -16,7 +16,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.plan import Buffer, HostStep
-from graphkiln.room import require_room
+from graphkiln.room import no_room, require_room
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.memory import SCRATCH_BYTES, address_of, allocate
 from graphkiln.targets.cpu.run import Run
@@ -33,7 +33,10 @@ def fenced(array: Array, at_end: bool, writable: bool = False) -> Array:
         return array
     page = mmap.PAGESIZE
     room = array.nbytes + -array.nbytes % page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), UINT8)
+    try:
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), UINT8)
+    except OSError:
+        raise no_room(room) from None
     copy: Array = np.ndarray(array.shape, array.dtype, memory, page + at_end * (room - array.nbytes))
     copy[...] = array
     access = mmap.PROT_READ | writable * mmap.PROT_WRITE
