@@ -19,12 +19,12 @@ def watched(graph, feeds, threads=1, **constants):
 
 def test_the_threads_share_the_units_and_each_does_one_thing_at_a_time():
     graph, feeds = "(float[N, 512] x) => (y) { y = MatMul(x, w) }", {"x": normal(2048, 512)}
-    (alone,) = watched(graph, feeds, w=normal(512, 512))[1]().spans
+    alone = watched(graph, feeds, w=normal(512, 512))[1]().spans
     _, watch = watched(graph, feeds, threads=2, w=normal(512, 512))
     # On a busy machine, the caller may be done before the worker has had a turn.
     attempts = (watch().spans for _ in range(200))
     spans = next(spans for spans in attempts if {span.thread for span in spans} == {0, 1})
-    assert sum(span.units for span in spans) == alone.units
+    assert sum(span.units for span in spans) == sum(span.units for span in alone)
     for thread in 0, 1:
         moments = [moment for span in spans if span.thread == thread for moment in span[:2]]
         assert moments == sorted(moments) and moments[0] > 0
