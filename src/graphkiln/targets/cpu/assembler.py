@@ -76,6 +76,17 @@ def _is_fixed(size: Size) -> bool:
     return all(symbol.kind != "index" for symbol in symbols_of(size))
 
 
+def _next_weights(plan: Plan) -> dict[Launch, Buffer | None]:
+    """For each launch, the packed weights of the first product after it."""
+    found: dict[Launch, Buffer | None] = {}
+    weights = None
+    for step in reversed(plan.steps):
+        if isinstance(step, Launch):
+            found[step] = weights
+            weights = next((buffer for buffer in step.slots if buffer.kind == "packed"), weights)
+    return found
+
+
 class _Assembler:
     def __init__(self, plan: Plan, codes: Mapping[Kernel, Code]) -> None:
         self.words: list[int] = []
@@ -90,6 +101,7 @@ class _Assembler:
 
         self._plan, self._codes = plan, codes
         self._checked = {kernel: _may_overflow(kernel) for kernel in codes}
+        self._next_weights = _next_weights(plan)
         self._constants: dict[int, int] = {}
         self._calculated: dict[Expr, int] = {}
         self._labels: dict[Label, int] = {}
@@ -194,6 +206,9 @@ class _Assembler:
                 sizes = map(self._size, (code.units, code.work, *kernel.symbols))
                 operands = [self.kernels[kernel], *sizes, *map(self.address, slots)]
                 self.reasons[len(self.words)], self._mentions[len(self.words) + 2] = step, operands
+                weights = self._next_weights[step]
+                ahead = (self.address(weights), self._size(weights.bytes)) if weights else [self._size(0)] * 2
+                self._mentions[len(self.words) + 3] = list(ahead)
                 self.timers[step] = self._emit(Verb.LAUNCH, self._register(), 0, 0)
             case HostStep(instruction=instruction):
                 for buffer in step.buffers:

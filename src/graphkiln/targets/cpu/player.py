@@ -11,12 +11,14 @@ INSTALMENT_WORK = 1 << 25
 """For each thread, in vector instructions. That is 5 ms of a product, and far more of a copy."""
 
 
-def _instalment(registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg) -> Reg:
+def _instalment(
+    registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg, ahead: pool.Ahead
+) -> Reg:
     """Run the next units of a launch, which for most launches is all. Returns whether they were the last."""
     threads, first = registers[Fixed.THREADS], registers[Fixed.UNITS_DONE]
     instalments = work.at_least(0) // (threads * INSTALMENT_WORK) + 1
     count = (((units - 1) // (instalments * threads) + 1) * threads).at_most(units - first)
-    pool.launch(registers, kernel, operands, first, count, work // instalments)
+    pool.launch(registers, kernel, operands, first, count, work // instalments, ahead)
     is_done = (first + count).eq(units)
     registers[Fixed.UNITS_DONE] = is_done.select(0, first + count)
     return is_done
@@ -37,7 +39,8 @@ def play() -> Function:
             if case == Verb.LAUNCH:
                 kernel, units, work = (registers[tape[b + n]] for n in range(3))
                 with fn.when(units > 0):
-                    is_done = _instalment(registers, kernel.bits_as(PTR), tape + (b + 3), units, work)
+                    ahead = pool.Ahead(*(registers[tape[c + n]] for n in range(2)))
+                    is_done = _instalment(registers, kernel.bits_as(PTR), tape + (b + 3), units, work, ahead)
                     position.value = is_done.select(position.value, here)
                 before, clock.value = clock.value, pool.now(fn)
                 registers[a] += clock.value - before

@@ -6,17 +6,23 @@ it takes others' from the back, so that a slow or sleeping thread holds nobody u
 """
 
 import time
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import ISAS
-from graphkiln.targets.cpu.registers import I32, I64, PTR, Pointer, Reg
+from graphkiln.targets.cpu.memory import CACHE_LINE
+from graphkiln.targets.cpu.registers import I32, I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.tape import Fixed
 from graphkiln.targets.cpu.threads import Job, Seat
 
 TASKS_PER_THREAD = 16
 SMALLEST_TASK = 3000
 """In vector instructions. Handing over less work than this takes longer than doing it."""
+MOST_AHEAD = 256 << 10
+"""How many bytes a waiting thread may prefetch."""
+LINES_A_LOOK = 8
 SPIN_NANOSECONDS = 2_000_000
 YIELD_NANOSECONDS = 20_000
 """A worker that has spun for this long offers its core to others, among whom may be one with a task."""
@@ -36,6 +42,32 @@ def _seat(pool: Pointer, number: Reg) -> Pointer:
 def _pause(fn: Function) -> None:
     if ISAS[-1].llvm_cpu == "x86-64":
         fn.run("llvm.x86.sse2.pause")
+
+
+class Ahead(NamedTuple):
+    """The weights that the next product will read."""
+
+    address: Reg
+    size: Reg
+
+
+def _waiting(ahead: Ahead, me: Int, threads: Reg) -> Callable[[], None]:
+    """Gives what to do between two looks at a flag: fetch this thread's likely share of the next weights.
+
+    Where memory sets the pace, it then goes on working through barriers and through the small kernels.
+    """
+    fn, share = threads.fn, ahead.size // threads
+    start = ahead.address + share * me
+    position, stop = fn.variable(start), start + share.at_most(MOST_AHEAD)
+
+    def wait() -> None:
+        with fn.when(position.value < stop):
+            for line in range(LINES_A_LOOK):
+                (position.value + line * CACHE_LINE).pointing_at(I64).prefetch(2)
+            position.value += LINES_A_LOOK * CACHE_LINE
+        _pause(fn)
+
+    return wait
 
 
 @cache
@@ -74,11 +106,14 @@ def worker() -> Function:
     seat = fn.parameters[0].pointing_at(I64)
     rounds, mutex, seen = seat + Seat.ROUND, seat + Seat.MUTEX, fn.variable(0)
     with fn.repeat():
-        idle_since = now(fn)
+        idle_since, pool = now(fn), seat[Seat.POOL].pointing_at(I64)
+        # The next launch may be changing these, but a wrong prefetch does no harm.
+        *ahead, threads = ((pool + n).read_shared() for n in (Job.AHEAD, Job.AHEAD_BYTES, Job.THREADS))
+        wait = _waiting(Ahead(*ahead), seat[Seat.NUMBER], threads.at_least(1))
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 64):
                 leave_if(rounds.read_shared().ne(seen.value))
-                _pause(fn)
+                wait()
             waited = now(fn) - idle_since
             with fn.when(waited > YIELD_NANOSECONDS):
                 fn.call("sched_yield", I32)
@@ -91,13 +126,13 @@ def worker() -> Function:
                 (seat + Seat.ASLEEP).publish(0)
                 fn.call("pthread_mutex_unlock", I32, mutex)
         seen.value = rounds.read_shared()
-        fn.run(
-            _take_tasks(), seat[Seat.POOL].bits_as(PTR), seat[Seat.NUMBER], seat[Seat.SCRATCH].bits_as(PTR)
-        )
+        fn.run(_take_tasks(), pool, seat[Seat.NUMBER], seat[Seat.SCRATCH].bits_as(PTR))
     return fn
 
 
-def launch(registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units: Reg, work: Reg) -> None:
+def launch(
+    registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units: Reg, work: Reg, ahead: Ahead
+) -> None:
     """Emit code that runs some units of a kernel. If another caller has the pool, this one works alone."""
     fn, pool = registers.fn, registers[Fixed.POOL].pointing_at(I64)
     threads, scratch = registers[Fixed.THREADS], registers[Fixed.SCRATCH].bits_as(PTR)
@@ -111,7 +146,7 @@ def launch(registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units
     with fn.when(is_shared.value):
         tasks -= tasks % threads
         pool[Job.KERNEL], pool[Job.UNITS], pool[Job.TASKS] = kernel.bits_as(I64), units, tasks
-        pool[Job.START] = start
+        pool[Job.START], pool[Job.AHEAD], pool[Job.AHEAD_BYTES] = start, *ahead
         pool[Job.REGISTERS], pool[Job.OPERANDS] = (
             registers.address.bits_as(I64),
             operands.address.bits_as(I64),
@@ -122,10 +157,11 @@ def launch(registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units
             first, stop = (n * (tasks // threads) for n in (number, number + 1))
             _deal(_seat(pool, number), stop << 32 | first)
         fn.run(_take_tasks(), pool, 0, scratch)
+        wait = _waiting(ahead, 0, threads)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 4096):
                 leave_if((pool + Job.DONE).read_shared().eq(tasks))
-                _pause(fn)
+                wait()
             fn.call("sched_yield", I32)  # The thread that has the last task may be waiting for this core.
         (pool + Job.BUSY).publish(0)
 

@@ -11,7 +11,8 @@ table says otherwise. Registers hold sizes, addresses and constants alike.
 | JUMP_IF                  | go to the word number `a` if `b <= c`                                       |
 | STOP_IF                  | stop if `b < c`                                                             |
 | LAUNCH                   | run a kernel, and add the nanoseconds that it took to `a`. The words from   |
-|                          | number `b` name its address, units and work, and then its operands          |
+|                          | number `b` name its address, units and work, and then its operands. Those   |
+|                          | from number `c` name the address and the size of the weights that come next |
 
 To stop is to return to Python with the number of the instruction's first word. The player also returns, with
 the complement of the next one's number, when it has run for a while, so that Python can see Ctrl-C. A long

@@ -17,7 +17,8 @@ MOST_THREADS = 256
 class Job(IntEnum):
     """The int64 fields at the start of the pool. Those that change often have cache lines to themselves."""
 
-    KERNEL, REGISTERS, OPERANDS, START, UNITS, TASKS, THREADS = range(7)
+    KERNEL, REGISTERS, OPERANDS, START, UNITS, TASKS, THREADS, AHEAD = range(8)
+    AHEAD_BYTES = 8
     DONE = 16
     BUSY = 32
     SEATS = 48
