@@ -76,10 +76,11 @@ def random_codes(dtype, *shape, seed=0):
     return np.random.default_rng([seed, *shape]).integers(0, 256, shape, np.uint8).astype(dtype)
 
 
-def nbits_model(K, N, bits, size, level=0, zero_points=None):
+def nbits_model(K, N, bits, size, level=0, zero_points=None, scale_type=np.float32):
     """A MatMulNBits, and the weights that it stands for. Its zero points are "packed", "float" or absent."""
     blocks, shifts = -(-K // size), np.arange(0, 8, bits, dtype=np.uint8)
     constants = {"w": random_codes(np.uint8, N, blocks, size * bits // 8), "s": normal(N, blocks) / 2**bits}
+    constants["s"] = constants["s"].astype(scale_type).astype(np.float32)
 
     def unpacked(packed):
         return (packed[..., None] >> shifts & 2**bits - 1).reshape(*packed.shape[:-1], -1).astype(float)

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.ir.module import Value
+from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
 from graphkiln.ir.types import FLOAT32, INT8, INT32, Array, DType
 from graphkiln.ops.quantized import SMALLEST_PEAK, BlockMatMul
@@ -19,9 +20,11 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
     x, *constants = epilogue.product.args
     codes, zero_points, scales = (array for arg in constants if (array := ops.constant_of(arg)) is not None)
     columns, count = scales.shape
-    blocks = Blocks(
-        op.bits, op.size, op.in_bytes, has_zero_points=bool((zero_points != 2 ** (op.bits - 1)).any())
-    )
+    has_zero_points = bool((zero_points != 2 ** (op.bits - 1)).any())
+    # Weights that were trained in bfloat16 usually have such scales, and a tenth less is then read.
+    halves = scales.astype(BFLOAT16, order="C")
+    can_pair = op.in_bytes and not has_zero_points and count % 2 == 0 and (halves == scales).all()
+    blocks = Blocks(op.bits, op.size, op.in_bytes, has_zero_points, in_step=2 if can_pair else 1)
     row, column, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
     writer = storage.writer(epilogue.product.instruction)
     if op.in_bytes:
@@ -34,14 +37,18 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
         left = rebuild(left, {element: 0})
 
     panel = storage.machine.panel_width(columns, FLOAT32, is_coded=True)
-    words = _words(codes, [scales, -zero_points * scales][: 1 + blocks.has_zero_points], op.bits)
+    factors = [scales, -zero_points * scales][: 1 + has_zero_points]
+    if can_pair:
+        codes, factors = codes.reshape(columns, count // 2, -1), [halves.view(FLOAT32)]
+    step, words = index_symbol("k", count // blocks.in_step), _words(codes, factors, op.bits)
+    left = rebuild(left, {block: step * blocks.in_step})
     packed = Buffer("packed", FLOAT32, ceil_div(columns, panel) * panel * len(words), words, panel)
     right, store = (
         Load(FLOAT32, writer.slot(packed), 0, (), ()),
         epilogue_store(storage, writer, epilogue, (row, column)),
     )
     storage.steps.append(
-        writer.launch(Product(store, "matmul", (), row, column, (block,), left, right, panel, blocks))
+        writer.launch(Product(store, "matmul", (), row, column, (step,), left, right, panel, blocks))
     )
 
 

@@ -106,6 +106,8 @@ class Blocks:
     in_bytes: bool
     has_zero_points: bool
     """Without them, the zero point is the middle code."""
+    in_step: int = 1
+    """A step may take two blocks in bytes, whose scales then share the word after their codes as bfloat16."""
 
     @property
     def code_words(self) -> int:
@@ -113,7 +115,7 @@ class Blocks:
 
     @property
     def right_words(self) -> int:
-        return self.code_words + 1 + self.has_zero_points
+        return self.in_step * self.code_words + 1 + self.has_zero_points
 
     @property
     def left_words(self) -> int:
@@ -154,7 +156,9 @@ class Product(Kernel):
 
     @property
     def flops(self) -> Size:
-        per_step = self.blocks.size if self.blocks else max(4 // self.left.dtype.itemsize, 1)
+        per_step = (
+            self.blocks.in_step * self.blocks.size if self.blocks else max(4 // self.left.dtype.itemsize, 1)
+        )
         return 2 * volume(*self.loops) * per_step
 
 

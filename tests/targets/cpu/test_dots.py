@@ -61,9 +61,9 @@ def test_a_convolution_of_bytes_with_extreme_zero_points():
         model.run({"x": x, "zero": np.array(zero, np.int8)})
 
 
-def check_blocks(K, N, bits, size, level, zero_points):
+def check_blocks(K, N, bits, size, level, zero_points, scale_type=np.float32):
     """Whole numbers with a 127 in each block survive the rounding to bytes, so any level must be exact."""
-    source, weights = nbits_model(K, N, bits, size, level, zero_points)
+    source, weights = nbits_model(K, N, bits, size, level, zero_points, scale_type)
     assert [kernel.blocks.in_bytes for kernel in products(source)] == [level == 4]
     model = gk.compile(source)
     for rows in ROWS:
@@ -74,6 +74,15 @@ def check_blocks(K, N, bits, size, level, zero_points):
     assert relative_error(result(model, x), np.float32(x @ weights)) < (1e-2 if level == 4 else 1e-5)
     x[1, -1] = np.nan
     assert np.isnan(result(model, x)).mean(1).tolist() == [0, 1, 0]
+    return products(source)[0].blocks
+
+
+@pytest.mark.parametrize(
+    ("K", "bits", "zero_points", "in_step"),
+    [(192, 4, None, 2), (64, 8, None, 2), (96, 4, None, 1), (64, 4, "packed", 1)],
+)
+def test_scales_that_fit_bfloat16_share_a_word(isa, K, bits, zero_points, in_step):
+    assert check_blocks(K, 37, bits, 32, 4, zero_points, bfloat16).in_step == in_step
 
 
 @pytest.mark.parametrize(("bits", "level", "zeros"), [(4, 4, None), (8, 4, "packed"), (4, 0, "packed")])

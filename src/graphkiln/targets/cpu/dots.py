@@ -61,7 +61,9 @@ class Dot:
             multiply = {UINT8: self._bytes, BFLOAT16: self._bfloat16_pairs}.get(self.left, Reg.times_plus)
             _accumulate(multiply, [row.cast(self.sum) for row in rows], line(0), sums)
         elif self.blocks.in_bytes:
-            self._block_in_bytes(self.blocks, [row.cast(I32) for row in rows], line, sums)
+            for block in right.fn.range(0, self.blocks.in_step):
+                records = [row.cast(I32) + block * self.blocks.left_words for row in rows]
+                self._block_in_bytes(self.blocks, block, records, line, sums)
         else:
             _block_in_floats(self.blocks, [row.cast(F32) for row in rows], line, sums)
 
@@ -88,7 +90,9 @@ class Dot:
         total = (left & 0xFFFF0000).bits_as(F32).times_plus((right & 0xFFFF0000).bits_as(F32), total)
         return (left << 16).bits_as(F32).times_plus((right << 16).bits_as(F32), total)
 
-    def _block_in_bytes(self, blocks: Blocks, rows: Sequence[Pointer], line: Lines, sums: Sums) -> None:
+    def _block_in_bytes(
+        self, blocks: Blocks, block: Reg, rows: Sequence[Pointer], line: Lines, sums: Sums
+    ) -> None:
         """The codes are multiplied as they are. Their zero point times the left bytes' sum comes off."""
         fn, fields, at = rows[0].fn, 8 // blocks.bits, blocks.size // 4
         usual = 0 if blocks.has_zero_points else -(2 ** (blocks.bits - 1))
@@ -97,11 +101,14 @@ class Dot:
             for field in range(fields):
                 codes = [
                     c.bits_as(I32) >> field * blocks.bits & (2**blocks.bits - 1) * 0x01010101
-                    for c in line(word)
+                    for c in line(word + block * blocks.code_words)
                 ]
                 left = [row + (word * fields + field) for row in rows]
                 _accumulate(lambda a, w, total: self._bytes(w, a, total), left, codes, exact)
-        scales = line(blocks.code_words)
+        scales = line(blocks.in_step * blocks.code_words)
+        if blocks.in_step == 2:
+            shift = (16 - 16 * block).to(U32)
+            scales = [(pair.bits_as(U32) << shift & 0xFFFF0000).bits_as(F32) for pair in scales]
         for row, integers, totals in zip(rows, exact, sums):
             scale = row[at].bits_as(F32)
             for n, (integer, total) in enumerate(zip(integers, totals)):

@@ -145,7 +145,7 @@ class _Product:
         """The rows of a tile at its last tap, which no earlier tile has read. They usually lie end to end."""
         last_tap = {tap: scope.size(tap.extent - 1) for tap in self.taps}
         start, _ = scope.at({self.kernel.row: top, **last_tap}).pointer(self.kernel.left)
-        words = self.kernel.blocks.left_words if self.kernel.blocks else 1
+        words = blocks.in_step * blocks.left_words if (blocks := self.kernel.blocks) else 1
         return Stream(start, self.height * words * self.dot.sum.bits // 8)
 
     def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
