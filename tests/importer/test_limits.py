@@ -79,6 +79,11 @@ def test_sizes_that_grow_with_every_node_are_left_to_the_run(target):
     assert model.run({"v0": [5]})["y"].tolist() == [5]
 
 
+def test_a_fed_shape_of_many_axes():
+    model = parse("(float[2, 3] x, int64[30] s) => (y) { y = Reshape(x, s) }")
+    assert run(model, {"x": normal(2, 3), "s": [1] * 29 + [-1]}, "ref")[0].shape == (1,) * 29 + (6,)
+
+
 def test_a_long_chain_of_slices_needs_no_recursion():
     step = "s{0} = Slice(v{0}, one, far, zero, two)  v{1} = Concat<axis = 0>(s{0}, v0)"
     model = parse(f"(float[N] v0) => (y) {{ {chain(step, 400)} }}", zero=[0], one=[1], two=[2], far=[50])

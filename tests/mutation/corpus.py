@@ -42,7 +42,7 @@ def from_importer_tests():
         return model
 
     with mock.patch.object(gk, "compile", compile_and_watch):
-        assert pytest.main([str(TESTS / "importer"), "--quiet", "-k", "not cpu"]) == 0
+        assert pytest.main([str(TESTS / "importer"), "--quiet", "-k", "not cpu and not test_limits"]) == 0
     return found
 
 

@@ -247,6 +247,8 @@ def never_negative(size: Size, depth: int = 5) -> bool:
         return size >= 0
     if size.low >= 0 or size.high < 0 or depth == 0:
         return size.low >= 0
+    if sum(isinstance(m[0], Binary) and m[0].operation != "//" for m in size.terms if len(m) == 1) > 8:
+        return False  # Each minimum or maximum multiplies the cases.
     for monomial, coefficient in size.terms.items():
         for atom in monomial:
             if isinstance(atom, Symbol) and atom.kind == "index":
