@@ -44,6 +44,11 @@ def test_a_model_that_compiles_only_at_its_first_call_gets_the_usual_sizes():
     assert accepted_feeds("(float[N, M] x) => (y) { y = Squeeze(x) }")["x"].shape == (1, 32)
 
 
+def test_such_a_model_is_shown_other_sizes_if_it_refuses_those():
+    graph = "(float[N, M, K] x) => (y) { s = Squeeze(x) y = MatMul(s, matrix) }"
+    assert accepted_feeds(graph, matrix=normal(256, 2))["x"].shape == (1, 1, 256)
+
+
 def test_an_open_rank_needs_the_user(graphkiln, save):
     save("(float[] x) => (y) { y = Neg(x) }")
     assert "--input-dim" in graphkiln("run model.onnx").err

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from graphkiln import ops
 from graphkiln.cli.sizes import satisfy
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, ModelError
 from graphkiln.importer import Imported, Source, import_model
 from graphkiln.ir.condition import Condition, at_most
 from graphkiln.ir.facts import FeedsNeeded
@@ -15,9 +16,12 @@ from graphkiln.ir.module import Input, Module
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import STRING, Array, extremes, is_float
+from graphkiln.runtime.feeds import to_array
 
 USUAL_LENGTH = 32
 """The length of an open axis other than the first. Image models divide by powers of two up to this."""
+GUESSES = (USUAL_LENGTH, USUAL_LENGTH), (1, USUAL_LENGTH), (1, 256), (1, 1024)
+"""Lengths for the axes in the middle, and for the last."""
 
 
 def make_up(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
@@ -27,34 +31,48 @@ def make_up(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     spread over it. Other integers are 1, which will do for a mask, a length or a divisor.
     """
     shapes = {spec.name: _usual_shape(spec) for spec in specs}
-    limits: dict[str, int] = {}
     try:
         imported = import_model(source, specs)
     except FeedsNeeded:
-        pass  # The compiler can tell nothing until it has seen inputs.
-    else:
-        values = _accepted_sizes(imported, shapes)
-        for name, shape in imported.shapes.items():
-            if shape:  # Else the input is a scalar, or a container whose tensors keep their usual shape.
-                shapes[name] = tuple(evaluate(size, lambda symbol: values[symbol.name]) for size in shape)
-        for name, length in _indexed_lengths(imported.module):
-            if _speaks_of_inputs(length):
-                limit = evaluate(length, lambda symbol: values[symbol.name])
-                limits[name] = min(limit, limits.get(name, limit))
+        return _first_accepted(source, specs)
+    values = _accepted_sizes(imported, shapes)
+    for name, shape in imported.shapes.items():
+        if shape:  # Else the input is a scalar, or a container whose tensors keep their usual shape.
+            shapes[name] = tuple(evaluate(size, lambda symbol: values[symbol.name]) for size in shape)
+    limits: dict[str, int] = {}
+    for name, length in _indexed_lengths(imported.module):
+        if _speaks_of_inputs(length):
+            limit = evaluate(length, lambda symbol: values[symbol.name])
+            limits[name] = min(limit, limits.get(name, limit))
+    return _arrays(specs, shapes, limits)
+
+
+def _first_accepted(source: Source, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """The compiler can tell nothing of some models until it has seen inputs, so it is shown a few."""
+    for lengths in GUESSES:
+        feeds = _arrays(specs, {spec.name: _usual_shape(spec, *lengths) for spec in specs}, {})
+        with suppress(InputError, ModelError):
+            import_model(source, specs, [to_array(spec, feeds[spec.name]) for spec in specs])
+            return feeds
+    return _arrays(specs, {spec.name: _usual_shape(spec) for spec in specs}, {})
+
+
+def _arrays(
+    specs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]], limits: Mapping[str, int]
+) -> dict[str, Array]:
     generator = np.random.default_rng(0)
     return {spec.name: _contents(generator, spec, shapes[spec.name], limits.get(spec.name)) for spec in specs}
 
 
-def _usual_shape(spec: TensorSpec) -> tuple[int, ...]:
+def _usual_shape(spec: TensorSpec, middle: int = USUAL_LENGTH, last: int = USUAL_LENGTH) -> tuple[int, ...]:
     if "map" in spec.containers:
         return (0,)
     if spec.shape is None:
         raise InputError(
             f"the rank of the input {spec.name!r} is open: give a file, or its shape with --input-dim"
         )
-    return tuple(
-        size if isinstance(size, int) else USUAL_LENGTH if axis else 1 for axis, size in enumerate(spec.shape)
-    )
+    lengths = [1, *[middle] * (len(spec.shape) - 2), last]
+    return tuple(size if isinstance(size, int) else length for size, length in zip(spec.shape, lengths))
 
 
 def _accepted_sizes(imported: Imported, usual: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
