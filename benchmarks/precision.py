@@ -1,13 +1,17 @@
-"""Times int8, int4 and bfloat16 models in turns with their peers, and measures their accuracy."""
+"""Times int8, int4 and 16-bit models in turns with their peers, and measures their accuracy."""
 
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
+import onnx
 import onnxruntime_genai as genai
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import graphkiln as gk
 from benchmarks import engines, generation
@@ -20,11 +24,13 @@ from benchmarks.zoo import model_path
 
 OURS, ORT, OPENVINO = "graphkiln", "ONNX Runtime", "OpenVINO"
 
-PRODUCTS_A_LANE = {"int8": 4, "bf16": 2}
+PRODUCTS_A_LANE = {"int8": 4, "bf16": 2, "fp16": 1}
 """What a dot-product instruction does in a 32-bit lane. A ceiling is that of float32 times this."""
 NONSENSE = 1.0
 """A relative error above this is a wrong answer, and no longer an imprecise one."""
 
+TOPICS = "objects", "execmodel", "exceptions", "naming", "import"
+"""Of Python's manual."""
 PROSE = """\
 The ferry left the harbour a little after six, when the fog had lifted enough for the captain to see the \
 end of the breakwater. Most of the passengers stayed below with their coffee. A boy and his grandmother \
@@ -43,79 +49,109 @@ be repaired for half the cost, and asked why nobody had studied that option. The
 the engineers' report before the vote, which is now expected in March."""
 
 
+@dataclass(frozen=True)
+class Race:
+    name: str
+    times: dict[str, float]
+    errors: dict[str, float]
+    work: float
+    """In operations of float32 that would take as long."""
+
+    @property
+    def ratio(self) -> float:
+        """How many times as fast we are as the fastest peer."""
+        return min(time for who, time in self.times.items() if who != OURS) / self.times[OURS]
+
+    def rows(self, ceiling: float) -> Iterator[list[str]]:
+        ours = self.times[OURS]
+        for who, time in self.times.items():
+            if who != OURS:
+                speeds = milliseconds(ours), milliseconds(time), f"{time / ours:.2f}"
+                errors = f"{self.errors[OURS]:.2%}", f"{self.errors[who]:.2%}"
+                yield [f"{self.name}, beside {who}", *speeds, f"{self.work / ours / ceiling:.0%}", *errors]
+
+
 def race(
-    name: str,
-    model: gk.Model,
-    kind: str,
-    peers: Mapping[str, Call],
-    workload: str,
-    threads: int,
-    rounds: int,
-) -> float:
-    """Print a table, and return how many times as fast the model is as the fastest peer."""
+    name: str, model: gk.Model, kind: str, peers: Mapping[str, Call], workload: str, threads: int, rounds: int
+) -> Race:
     original, feeds, _ = WORKLOADS[workload]
     expected = engines.onnxruntime(model_path(original), feeds, threads)()
     calls = {OURS: lambda: list(model.run(feeds).values()), **peers}
     errors = {who: check(f"{name} on {who}", call(), expected, NONSENSE) for who, call in calls.items()}
     variant, arrays, sizes = model._prepare(feeds)
     flops = sum(step.flops for step in variant.executable.profile(arrays, sizes))
-    floor = flops / peak_flops(threads) / PRODUCTS_A_LANE[kind]
-    times = in_turns(calls, rounds)
-    rows = (
-        [who, milliseconds(time), f"{time / times[OURS]:.2f}", f"{floor / time:.0%}", f"{errors[who]:.2%}"]
-        for who, time in times.items()
-    )
-    print_table([name, "ms", "× our time", "of ceiling", "error against fp32"], rows)
-    return min(times[who] for who in peers) / times[OURS]
+    return Race(name, in_turns(calls, rounds), errors, flops / PRODUCTS_A_LANE[kind])
 
 
-def int8(name: str, workload: str, threads: int, rounds: int) -> None:
+def int8(name: str, workload: str, threads: int, rounds: int) -> Race:
     """A file that ONNX Runtime's quantiser wrote."""
     path, feeds = model_path(name), WORKLOADS[workload].feeds
     peers = {ORT: engines.onnxruntime(path, feeds, threads), OPENVINO: engines.openvino(path, feeds, threads)}
-    race(name, gk.compile(path, threads=threads), "int8", peers, workload, threads, rounds)
+    return race(name, gk.compile(path, threads=threads), "int8", peers, workload, threads, rounds)
 
 
-def bf16(workload: str, threads: int, rounds: int) -> float:
+def bf16(workload: str, threads: int, rounds: int) -> Race:
     path, feeds = model_path(WORKLOADS[workload].model), WORKLOADS[workload].feeds
     model = gk.compile(path, threads=threads, precision="bf16")
     peers = {OPENVINO: engines.openvino(path, feeds, threads, "bf16")}
     return race(f"{workload} in bf16", model, "bf16", peers, workload, threads, rounds)
 
 
-def our_int8(threads: int, rounds: int) -> None:
+def float16(name: str, workload: str, threads: int, rounds: int) -> Race:
+    """A file that ONNX Runtime's converter wrote, beside the one that it started from."""
+    path, feeds = model_path(name), WORKLOADS[workload].feeds
+    model = gk.compile(convert_float_to_float16(onnx.load(path), keep_io_types=True), threads=threads)
+    twin = {"the fp32 file": engines.graphkiln(path, feeds, threads)}
+    return race(f"{workload} in float16", model, "fp16", twin, workload, threads, rounds)
+
+
+def our_int8(threads: int, rounds: int) -> Race:
     """ResNet-50, calibrated on four photos and judged on others."""
-    path, feeds = model_path("resnet50-legacy"), WORKLOADS["resnet50"].feeds
+    path, theirs = model_path("resnet50-legacy"), model_path("resnet50-qdq")
     quantized = gk.quantize(path, "int8", calibration=photo_feeds(CALIBRATION))
+    peers = {"resnet50-qdq": engines.graphkiln(theirs, WORKLOADS["resnet50"].feeds, threads)}
     model = gk.compile(quantized, threads=threads)
-    peers = {"graphkiln on resnet50-qdq": engines.graphkiln(model_path("resnet50-qdq"), feeds, threads)}
-    race("our int8 of resnet50-legacy", model, "int8", peers, "resnet50", threads, rounds)
 
     photos = {"pixel_values": np.concatenate([each["pixel_values"] for each in photo_feeds(OTHERS)])}
-    (logits,), (expected,) = model.run(photos).values(), engines.onnxruntime(path, photos, threads)()
-    correlations = [np.corrcoef(pair)[0, 1] for pair in zip(logits, expected)]
-    print(
-        f"\n{quantized.ByteSize() / 1e6:.1f} MB. On {len(OTHERS)} other photos the logits correlate with "
-        f"fp32's at {np.mean(correlations):.3f} on average, and at {min(correlations):.3f} at worst."
+    (expected,) = engines.onnxruntime(path, photos, threads)()
+
+    def row(label: str, file: bytes, engine: Callable[[bytes, Feeds, int], Call]) -> list[str]:
+        correlations = [np.corrcoef(pair)[0, 1] for pair in zip(*engine(file, photos, threads)(), expected)]
+        return [label, f"{len(file) / 1e6:.1f}", f"{np.mean(correlations):.3f}", f"{min(correlations):.3f}"]
+
+    print_table(
+        [f"logits against fp32's, on {len(OTHERS)} other photos", "MB", "mean correlation", "lowest"],
+        [
+            row("our int8", quantized.SerializeToString(), engines.graphkiln),
+            row(f"our int8 on {ORT}", quantized.SerializeToString(), engines.onnxruntime),
+            row(f"resnet50-qdq on {ORT}", theirs.read_bytes(), engines.onnxruntime),
+        ],
     )
+    print()
+    return race("our int8 of resnet50", model, "int8", peers, "resnet50", threads, rounds)
 
 
 def int4(threads: int, rounds: int) -> None:
     path = model_path("smollm2-int4")
-    tokens = genai.Tokenizer(genai.Model(str(path.parent))).encode(PROSE).tolist()
-    feeds = first_feeds(path, tokens)
+    tokenizer = genai.Tokenizer(genai.Model(str(path.parent)))
+    # On one short text, the rounding of activations alone moves a perplexity by 1% either way.
+    texts = [tokenizer.encode(text).tolist()[:250] for text in (PROSE, *(topics[name] for name in TOPICS))]
     ours, theirs = (
-        perplexity(engine(path, feeds, threads)()[0][0], tokens)
+        statistics.geometric_mean(
+            perplexity(engine(path, first_feeds(path, text), threads)()[0][0], text) for text in texts
+        )
         for engine in (engines.graphkiln, engines.onnxruntime)
     )
     print(
-        f"smollm2-int4 has a perplexity of {ours:.2f} on {len(tokens)} tokens, "
+        f"smollm2-int4 has a perplexity of {ours:.2f} on {sum(map(len, texts))} tokens, "
         f"which is {ours / theirs:.3f}× {ORT}'s {theirs:.2f}."
     )
+    tokens = texts[0]
     rivals = [engine(path.parent, threads) for engine in (generation.graphkiln, generation.onnxruntime_genai)]
     for stream in rivals:
         list(stream(tokens[:128], 2))  # The first call may compile.
     generation.race(path.parent, rivals, tokens[:128], 64, threads, rounds)
+    print()
 
 
 def first_feeds(path: Path, tokens: list[int]) -> Feeds:
@@ -133,11 +169,13 @@ def perplexity(logits: np.ndarray, tokens: list[int]) -> float:
 
 
 BF16 = {f"bf16-{name}": partial(bf16, name) for name in ("resnet50", "minilm-8x128", "bert-1x128", "vit")}
-ROWS: dict[str, Callable[[int, int], float | None]] = {
+ROWS: dict[str, Callable[[int, int], Race | None]] = {
     "resnet50-qdq": partial(int8, "resnet50-qdq", "resnet50"),
     "minilm-int8": partial(int8, "minilm-int8", "minilm-8x128"),
     "smollm2-int4": int4,
     **BF16,
+    "float16-resnet50": partial(float16, "resnet50-legacy", "resnet50"),
+    "float16-minilm": partial(float16, "minilm", "minilm-8x128"),
     "our-int8": our_int8,
 }
 
@@ -149,13 +187,16 @@ def main() -> None:
     names = [name for given in options.rows or ROWS for name in (BF16 if given == "bf16" else [given])]
     if unknown := set(names) - set(ROWS):
         arguments.error(f"unknown rows: {', '.join(sorted(unknown))}")
-    print(describe_machine(options.threads))
-    results = {}
+    print(f"{describe_machine(options.threads)}. Times are in ms.\n")
+    races, ceiling = {}, 0.0
     for name in names:
-        print()
-        results[name] = ROWS[name](options.threads, options.rounds)
-    if results.keys() >= BF16.keys():
-        ratios = [results[name] for name in BF16]
+        if result := ROWS[name](options.threads, options.rounds):
+            races[name] = result
+        ceiling = max(ceiling, peak_flops(options.threads))  # One attempt may fall into a slow spell.
+    header = ["workload", "graphkiln", "peer", "× peer", "of ceiling", "error", "peer's error"]
+    print_table(header, (row for each in races.values() for row in each.rows(ceiling)))
+    if races.keys() >= BF16.keys():
+        ratios = [races[name].ratio for name in BF16]
         mean = statistics.geometric_mean(ratios)
         print(f"\nbf16, against {OPENVINO}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
 
