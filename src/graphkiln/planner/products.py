@@ -21,7 +21,7 @@ from graphkiln.ir.size import (
     substitute,
     symbols_of,
 )
-from graphkiln.ir.types import INT32, Array, TensorType
+from graphkiln.ir.types import FLOAT16, FLOAT32, INT32, Array, TensorType
 from graphkiln.ops.products import sum_type
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import Index, flatten, unflatten
@@ -173,6 +173,10 @@ def _pack(
     column: Symbol,
 ) -> tuple[Load, int]:
     """Rearrange the right side into panels: once if it is constant, and else by a kernel in each run."""
+    if not storage.machine.converts_halves and value.dtype == FLOAT16:
+        halves = ops.constant_of(value)
+        assert halves is not None
+        value = _constant(halves.astype(FLOAT32))
     source, offset = writer.locate(value, index)
     width = storage.machine.panel_width(column.extent, value.dtype)
     batch = [loop for loop in batch if loop in symbols_of(offset)]

@@ -25,6 +25,11 @@ class Machine(Protocol):
         """Whether a product reads its right side only packed, and narrow operands only as 32-bit words."""
         ...
 
+    @property
+    def converts_halves(self) -> bool:
+        """Whether it widens float16 at little cost."""
+        ...
+
     def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
         """How many columns of a product's right side to pack side by side. Coded ones need unpacking."""
         ...

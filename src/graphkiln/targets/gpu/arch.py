@@ -34,6 +34,7 @@ class Arch:
     has_tf32: bool = True
 
     needs_panels: ClassVar[bool] = False
+    converts_halves: ClassVar[bool] = True
 
     def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
         """Matrix units want the depth along memory. Codes share words along it, so theirs are the columns."""
