@@ -144,7 +144,9 @@ def main() -> None:
 
     flags = [] if is_interpreted() else ["--card"]
     flags += ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []
-    if not asked.no_tests and subprocess.call([sys.executable, "-m", "pytest", *TESTS.split(), *flags]):
+    tests = [sys.executable, "-m", "pytest", *TESTS.split(), *flags]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}  # The tests set it where they want it.
+    if not asked.no_tests and subprocess.call(tests, env=environment):
         failures.append("the kernels' tests failed")
 
     spawn, rows = multiprocessing.get_context("spawn"), []

@@ -108,7 +108,7 @@ def test_op_lists_the_names_that_read_writes(graphkiln):
     [
         ("run model.onnx --bf16 --fp16", "--bf16 and --fp16 exclude each other"),
         ("run model.onnx --cpu --ref", "--cpu and --ref exclude each other"),
-        ("run model.onnx --gpu", "found no GPU"),
+        ("run model.onnx x.npy --gpu", "found no GPU"),
         ("compile model.onnx --gpu", "found no GPU"),
         ("compile model.onnx --arch sm_90", "is for the target 'gpu'"),
         ("compile model.onnx --tf32", "is for the target 'gpu'"),

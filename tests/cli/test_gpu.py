@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 from support import normal
+from support.language_model import write_folder
 
 import graphkiln as gk
+from graphkiln.targets.gpu import context
 from graphkiln.targets.gpu.arch import arch_named
 from graphkiln.targets.gpu.build import build
 
@@ -43,6 +45,13 @@ def test_perf_shows_what_ran_on_the_host(graphkiln, gpu, monkeypatch):
 def test_verify(graphkiln, gpu, flag):
     status, out, _ = graphkiln(f"verify model.onnx --gpu {flag}")
     assert status == 0 and "agrees" in out
+
+
+def test_generate(graphkiln, gpu, tmp_path):
+    folder = write_folder(tmp_path)
+    expected = "".join(token.text for token in gk.Generator(folder).stream("a", max_tokens=2))
+    assert graphkiln("generate . a --raw --max-tokens 2 --gpu")[:2] == (0, expected + "\n")
+    assert context._device is not None
 
 
 def test_only_compiling_for_a_gpu_needs_triton(graphkiln):
