@@ -298,10 +298,7 @@ def _from_terms(terms: Terms) -> Size:
 
 @lru_cache(maxsize=1 << 14)
 def _add(left: Expr, right: Size) -> Size:
-    terms = dict(left.terms)
-    for monomial, coefficient in terms_of(right).items():
-        terms[monomial] = terms.get(monomial, 0) + coefficient
-    return _from_terms(terms)
+    return total((left, right))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -322,10 +319,12 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    result: Size = 0
+    """In one pass, since each partial sum would have its terms sorted."""
+    terms: Terms = {}
     for size in sizes:
-        result = result + size
-    return result
+        for monomial, coefficient in terms_of(size).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return _from_terms(terms)
 
 
 def minimum(left: Size, right: Size) -> Size:

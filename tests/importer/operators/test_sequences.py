@@ -81,6 +81,15 @@ def test_pieces_of_one_tensor_are_read_without_a_host_step(target):
             model.run({"x": normal(7, 2), "at": at})
 
 
+def test_many_lengths_that_come_from_data(target):
+    graph = """(float[N] x, int32[20] parts, int64 at) => (y)
+        { s = SplitToSequence(x, parts) y = SequenceAt(s, at) }"""
+    model, parts = gk.compile(parse(graph), target=target), np.arange(20, dtype=np.int32) % 3
+    assert model.run({"x": np.arange(19.0), "parts": parts, "at": 17})["y"].tolist() == [16, 17]
+    with pytest.raises(gk.InputError, match="cannot be split"):
+        model.run({"x": np.arange(20.0), "parts": parts, "at": 0})
+
+
 APPENDING = """(int64 m, float[N] x) => (joined) {{
     empty = SequenceEmpty()
     y, s = Loop(m, "", x, empty) <body = g (int64 i, bool c, a, seq(float[]) t) => (d, b, seq(float[]) u) {{

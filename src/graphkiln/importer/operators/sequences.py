@@ -4,6 +4,7 @@ Each operator first looks at where its sequence came from. One that was built fr
 from one tensor, is never made at run time: its items are used directly, and no host step is left.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,9 +17,9 @@ from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.ir.size import Size, Symbol, clamp, maximum, product, total
+from graphkiln.ir.size import Size, Symbol, clamp, maximum, product, symbols_of, total
 from graphkiln.ir.types import FLOAT32, INT64, BoxType, DType, Outline, TensorType, show
-from graphkiln.ops import Builder, Trip, constant_of, scalar_of
+from graphkiln.ops import Builder, Cumulative, Trip, constant_of, scalar_of
 from graphkiln.ops.rules import expect
 from graphkiln.ops.sequences import (
     Chunks,
@@ -105,6 +106,10 @@ def sequence_construct(b: Builder, *inputs: Value) -> Value:
     return _collect(b, inputs, inputs[0].dtype)
 
 
+MOST_SUMMED = 16
+"""A kernel adds up any more lengths than this that come from data, lest each part depend on them all."""
+
+
 @operator("SplitToSequence")
 def split_to_sequence(
     b: Builder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: bool = True
@@ -120,7 +125,11 @@ def split_to_sequence(
         return chunks_of(b, x, axis, maximum(lengths[0], 1))
     complaint = f"the axis {axis} of {x.type} cannot be split into parts of lengths {show(lengths)}"
     b.require(equal(total(lengths), x.shape[axis]), complaint)
-    parts = [b.narrow(x, axis, total(lengths[:n]), length) for n, length in enumerate(lengths)]
+    if len(symbols_of(*lengths)) <= MOST_SUMMED:
+        ends = tuple(itertools.accumulate(lengths))
+    else:
+        ends = lengths_from(b, b.emit(Cumulative("add", 0), b.cast(split, INT64)))
+    parts = [b.narrow(x, axis, end - length, length) for end, length in zip(ends, lengths)]
     return _collect(b, parts, x.dtype)
 
 

@@ -36,8 +36,9 @@ def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
 def lengths_from(b: Builder, given: Value | Ints) -> Shape:
     """The same for lengths, which must not be negative."""
     sizes = b.sizes(given, 0, LONGEST_AXIS) if isinstance(given, Value) else given
+    complaint = f"the sizes {show(sizes)} must not be negative"
     for size in sizes:
-        b.require(at_most(0, size), f"the sizes {show(sizes)} must not be negative")
+        b.require(at_most(0, size), complaint)
     return tuple(maximum(size, 0) for size in b.facts.resolve(tuple(sizes)))
 
 
