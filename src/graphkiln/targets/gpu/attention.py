@@ -10,7 +10,7 @@ store sums / mass
 from graphkiln.ir.size import ceil_div
 from graphkiln.ir.types import FLOAT32
 from graphkiln.passes.precision import HALVES
-from graphkiln.planner.body import position
+from graphkiln.planner.body import literal, position
 from graphkiln.planner.kernels import TiledAttention, volume
 from graphkiln.targets.gpu.arch import Arch, Tile
 from graphkiln.targets.gpu.arithmetic import type_name
@@ -19,11 +19,16 @@ from graphkiln.targets.gpu.product import SHORTEST_SIDE, dot, fitted, operand
 from graphkiln.targets.gpu.scope import Scope
 
 NOTHING = "-float('inf')"
+MOST_WORK, MOST_EXACT_WORK = 4096, 512
+"""A thread's multiplications in one product. A tile with more would spill, after a long compilation."""
 
 
 def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[Code]:
-    tiles = dict.fromkeys(fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles)
-    return [_emit(kernel, tile, arch, precision) for tile in tiles]
+    tiles = [fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles]
+    head = 1 + max(kernel.depth.high, kernel.feature.high)
+    most = (MOST_EXACT_WORK if precision == "fp32" else MOST_WORK) * arch.warp_size
+    modest = [tile for tile in tiles if tile.rows * tile.columns * head <= most * tile.warps] or tiles[-1:]
+    return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(modest)]
 
 
 def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Code:
@@ -35,6 +40,7 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Cod
     rows = root.spread(kernel.batch, 1, 0, tiles[0]).spread([kernel.row], tile.rows, 0, tiles[1])
     along_depth = rows.spread([kernel.depth], depth, 1, 0, summed=True)
     queries = operand(along_depth, kernel.queries, dtype, tile.rows, depth)
+    scale, cap = (rows.value(literal(x, FLOAT32)) for x in (op.scale / (op.softcap or 1), op.softcap))
     low, high = _keys_in_sight(kernel, rows, tile)
 
     rows.line(f"peak = tl.broadcast_to({rows.value(kernel.sink)}, [{tile.rows}, 1])")
@@ -48,9 +54,9 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Cod
             across, down = (s.only_where(f"{s.size(kernel.key)} < {high}") for s in (across, down))
         along_depth = across.spread([kernel.depth], depth, 0, 0, summed=True)
         keys = operand(along_depth, kernel.keys, dtype, depth, tile.columns)
-        inner.line(f"scores = {dot(queries, keys, 'None', arch, precision)} * {op.scale / (op.softcap or 1)}")
+        inner.line(f"scores = {dot(queries, keys, 'None', arch, precision)} * {scale}")
         if op.softcap:
-            inner.line(f"scores = libdevice.tanh(scores) * {op.softcap}")
+            inner.line(f"scores = libdevice.tanh(scores) * {cap}")
         inner.line(f"scores += {across.value(kernel.bias)}")
         if kernel.is_windowed:
             key, first, stop = across.size(kernel.key), rows.value(kernel.first), rows.value(kernel.stop)

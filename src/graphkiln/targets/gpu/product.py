@@ -62,7 +62,8 @@ def _emit(kernel: Product, tile: Tile, arch: Arch, precision: str) -> Code:
     left, right, depth = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
     dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else left.dtype
     result = sum_type(left.dtype, right.dtype)
-    length = _block_depth(tile, dtype, depth)
+    is_exact = dtype == FLOAT32 and precision != "tf32"  # Each multiplication may be an instruction.
+    length = SHORTEST_SIDE if is_exact else _block_depth(tile, dtype, depth)
     root, counts = (
         Scope(kernel),
         (ceil_div(kernel.row.extent, tile.rows), ceil_div(kernel.column.extent, tile.columns)),
