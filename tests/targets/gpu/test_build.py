@@ -60,6 +60,7 @@ def test_the_other_kernels_compile(arch):
     assert {kernel.kind for kernel in kernels} == {"pointwise", "scatter", "cumulative", "sort", "reduce"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MATRIX_INSTRUCTIONS)
 def test_a_tile_that_spills_or_overfills_shared_memory_is_passed_over(name):
     arch, kernel = ARCHS[name], launches(gpu_plan(linear(), "fp16", name))[-1].kernel

@@ -1,10 +1,14 @@
 """Whole models: interpreted, and compiled for both vendors. `make gpu-models` runs the long ones."""
 
 import pytest
+from support import assert_close
 from support.gpu import MATRIX_INSTRUCTIONS, OnGpu, assert_on_matrix_units, compiled, gpu_plan
+from support.graphs import RUNS
+from support.moves import random_graph
 from test_models import assert_agrees, pictures, sentences, small_encoder, small_resnet
 from test_shared_cases import ABSENT, FOLDERS, run_case
 
+import graphkiln as gk
 from benchmarks import zoo
 from graphkiln.planner.plan import HostStep
 from graphkiln.targets.gpu.arch import ARCHS
@@ -18,6 +22,18 @@ def test_a_small_encoder(gpu):
 
 def test_a_small_resnet(gpu):
     OnGpu(small_resnet(), "fp16").run(pictures(1, 13, 10))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_graph(gpu, seed):
+    graph = random_graph(seed)
+    outputs = graph.outputs()
+    model = gk.compile(graph.model(outputs), target="gpu")
+    for number in range(RUNS):
+        results = model.run(graph.feeds(number))
+        for tensor in outputs:
+            assert_close(results[tensor.name], tensor.arrays[number], 0, tensor.precision * tensor.peak)
 
 
 @pytest.mark.long

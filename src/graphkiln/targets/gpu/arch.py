@@ -94,7 +94,6 @@ ARCHS = {
         replace(_AMD, name="gfx90a", processors=104, has_tf32=False),
         _AMD,
         replace(_AMD, name="gfx950", shared_bytes=160 << 10, processors=256, has_tf32=False),
-        replace(_AMD, name="gfx1100", warp_size=32, processors=96, has_tf32=False),
     )
 }
 

@@ -10,7 +10,8 @@ from graphkiln.targets.gpu.code import Code
 from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, emit_pointwise, start_fold, width_for
 from graphkiln.targets.gpu.scope import Scope, block_for
 
-RANKED_AT_ONCE = 32
+RIVALS = 32
+"""With how many others a sort compares an element at once."""
 
 
 def emit_update(kernel: Update) -> Code:
@@ -46,20 +47,18 @@ def emit_running_fold(kernel: RunningFold) -> Code:
 def emit_sort(kernel: Sort) -> Code:
     """Each step goes where the count of those that precede it says. That is quadratic, but all parallel."""
     root, (step,), dtype = Scope(kernel), kernel.steps, arithmetic.working_type(kernel.keys.dtype)
-    height = block_for(step.extent, RANKED_AT_ONCE)
-    width = block_for(step.extent, 4 * RANKED_AT_ONCE)
-    tiles = root.tiles(volume(*kernel.rows), ceil_div(step.extent, height))
-    row = root.spread(kernel.rows, 1, 0, tiles[0])
-    ours = row.spread([step], height, 0, tiles[1])
+    other, width = index_symbol("other", step.extent), block_for(step.extent, RIVALS)
+    height = block_for(volume(*kernel.loops), ELEMENTS // width)
+    (tile,) = root.tiles(ceil_div(volume(*kernel.loops), height))
+    ours = root.spread(kernel.loops, height, 0, tile)
     key, at = ours.value_as(kernel.keys, dtype), ours.size(step)
-    _, count = start_fold(row, "add", INT64, height, width)
-    for others in row.blocks([step], width, 1):
-        x, y = (others.value_as(kernel.keys, dtype), key)[:: -1 if kernel.descending else 1]
-        is_ahead = (
-            f"tl.where({others.size(step)} < {at}, ~device.precedes({y}, {x}), device.precedes({x}, {y}))"
-        )
-        others.line(f"{count} += {others.within([step], f'{is_ahead}.to(tl.int64)', '0')}")
+    _, count = start_fold(ours, "add", INT64, height, width)
+    for others in ours.blocks([other], width, 1):
+        rival = others.value_as(rebuild(kernel.keys, {step: other}), dtype)
+        x, y = (key, rival) if kernel.descending else (rival, key)
+        wins_ties = f"{others.size(other)} < {at}"
+        is_ahead = f"tl.where({wins_ties}, ~device.precedes({y}, {x}), device.precedes({x}, {y}))"
+        others.line(f"{count} += {others.within([other], f'{is_ahead}.to(tl.int64)', '0')}")
     rank = ours.let(f"tl.reduce({count}, 1, device.add, keep_dims=True)", "rank")
-    place = index_symbol("rank", step.extent)
-    ours.at({place: rank}).write(rebuild(kernel.store, {step: place}), at)
+    ours.at({other: rank}).write(rebuild(kernel.store, {step: other}), at)
     return root.code()
