@@ -7,13 +7,16 @@ NATIVE ?= 1
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-install differential mutants guarded bench clients gpu-models gpu-check lint format clean
+.PHONY: demo test test-cluster test-install differential mutants guarded bench clients gpu-models gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+test-cluster: .venv/has-dev
+	$(BIN)/pytest -m cluster tests/batch
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install

@@ -14,6 +14,7 @@ ISOLATED = [
 """Runs a command with only loopback. Whatever it starts ends with it."""
 
 
+@pytest.mark.cluster
 def test_on_a_real_cluster(tmp_path):
     probe = subprocess.run(["env", *ISOLATED, "true"], capture_output=True, text=True)
     if probe.returncode:

@@ -78,7 +78,7 @@ def test_inputs_that_are_not_filled_are_made_up(graphkiln, files):
         ("model.onnx --dim-param @M 2", "no input has a size named 'M'"),
         ("model.onnx --dim-param @N 2 3", "--dim-param takes a name and one whole number"),
         ("model.onnx --input-dim @x 2 4", "the input 'x' has size 4 on axis 1"),
-        ("model.onnx --batch 1000000000000000000", "too large to make up"),
+        ("model.onnx --batch 1000000000000000000", "too large for any memory"),
         ("model.onnx both.npz -o out.npy", "must end in .npz"),
         ("model.onnx both.npz -o absent/out.npz", "absent/out.npz"),
     ],

@@ -146,9 +146,10 @@ class Fold(Node):
 
     @property
     def factors(self) -> tuple[Node, ...]:
-        """If this is a sum of products, what is multiplied."""
+        """If this is a sum of products, what is multiplied. Terms that are only scaled are each rounded."""
         is_dot = self.combine == "add" and isinstance(self.value, Apply) and self.value.function == "mul"
-        return self.value.children if is_dot else ()
+        varies = (not factor.symbols.isdisjoint(self.loops) for factor in self.value.children)
+        return self.value.children if is_dot and all(varies) else ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,3 +90,8 @@ def test_rounding_straight_to_an_integer(isa):
     ties, beyond = np.arange(-20, 20) / 2, [2**31, -(2**31) - 300, np.inf, np.nan]
     y = model.run({"x": np.float32([*ties, *beyond])})["y"]
     assert y[19:26].tolist() == [0, 0, 0, 1, 2, 2, 2] and set(y[-4:]) == {-(2**31)}
+
+
+def test_scaled_terms_are_rounded_before_they_are_summed(isa):
+    graph = "(float[m, 2] x) => (y) { s = Mul(x, scale) y = ReduceSum(s, axes) }"
+    Checked(parse(graph, scale=np.float32(0.05), axes=[1]), rtol=0, atol=0).at(m=100)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from graphkiln.ir.size import Symbol, bounds, ceil_div
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.body import Fold, walk
+from graphkiln.planner.body import Fold, Node, walk
 from graphkiln.planner.kernels import Nest, volume
 from graphkiln.planner.loops import leading_load
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply
@@ -79,7 +79,9 @@ def emit_fold(scope: Scope, fold: Fold) -> Reg:
     return total.value.to(type_)
 
 
-def combined(scope: Scope, fold: Fold, so_far: Reg) -> Reg:
+def combined(scope: Scope, fold: Fold, so_far: Reg, element: Node | None = None) -> Reg:
+    """`element` stands in for the fold's own."""
+    element = element or fold.value
     if fold.factors:
-        return apply("fma", *map(scope.value, fold.factors), so_far)
-    return apply(fold.combine, so_far, scope.value(fold.value))
+        return apply("fma", *map(scope.value, element.children), so_far)
+    return apply(fold.combine, so_far, scope.value(element))

@@ -102,6 +102,5 @@ def _fold_run(scope: Scope, fold: Fold, pixel: Symbol, start: Reg, length: int) 
     for row in scope.nest(rows):
         for number, position in order:
             element = rebuild(fold.value, {pixel: first + number, tap: taps[position]})
-            step = Fold(fold.dtype, fold.combine, fold.loops, element)
-            sums[number].value = combined(row, step, sums[number].value)
+            sums[number].value = combined(row, fold, sums[number].value, element)
     return [total.value for total in sums]
