@@ -172,17 +172,20 @@ def test_workers_fall_asleep_and_stay_so(model):
 # ---------------------------------------------------------------- Ctrl-C
 
 
-@pytest.mark.parametrize("graph", [COUNTING, ONE_LONG_KERNEL], ids=["endless loop", "one long kernel"])
-def test_another_thread_runs_during_a_call_and_can_interrupt_it(graph):
-    """Either call would take over an hour."""
+@pytest.mark.parametrize(
+    ("graph", "trips"), [(COUNTING, 10**8), (ONE_LONG_KERNEL, 10**5)], ids=["endless loop", "one long kernel"]
+)
+def test_another_thread_runs_during_a_call_and_can_interrupt_it(graph, trips):
+    """Either call would take many minutes. The kernel has many rows, since a row cannot be cut short."""
     model = gk.compile(parse(graph, zero=np.float32(0), one=np.float32(1), axis=[1]), threads=2)
     small = {"x": normal(9), "trips": 3}
     expected = model.run(small)["y"]
 
     def child():
+        large = {"x": normal(10**7), "trips": trips}
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
-            model.run({"x": normal(10**6), "trips": 10**8})
+            model.run(large)
         assert_close(model.run(small)["y"], expected, rtol=0, atol=0)
 
     assert succeeds_in_child(child)
