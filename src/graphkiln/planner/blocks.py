@@ -21,11 +21,9 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
     codes, zero_points, scales = (array for arg in constants if (array := ops.constant_of(arg)) is not None)
     columns, count = scales.shape
     has_zero_points = bool((zero_points != 2 ** (op.bits - 1)).any())
-    # Weights that were trained in bfloat16 usually have such scales, and a tenth less is then read.
-    halves = scales.astype(BFLOAT16, order="C")
-    can_pair = op.in_bytes and not has_zero_points and count % 2 == 0 and (halves == scales).all()
-    can_pair = can_pair and storage.machine.needs_panels
-    blocks = Blocks(op.bits, op.size, op.in_bytes, has_zero_points, in_step=2 if can_pair else 1)
+    may_pair = storage.machine.needs_panels and op.in_bytes and not has_zero_points
+    pairs = _paired(scales) if may_pair else None
+    blocks = Blocks(op.bits, op.size, op.in_bytes, has_zero_points, in_step=1 if pairs is None else 2)
     row, column, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
     writer = storage.writer(epilogue.product.instruction)
     if op.in_bytes:
@@ -39,8 +37,8 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
 
     panel = storage.machine.panel_width(columns, FLOAT32, is_coded=True)
     factors = [scales, -zero_points * scales][: 1 + has_zero_points]
-    if can_pair:
-        codes, factors = codes.reshape(columns, count // 2, -1), [halves.view(FLOAT32)]
+    if pairs is not None:
+        codes, factors = codes.reshape(columns, count // 2, -1), [pairs]
     step, words = index_symbol("k", count // blocks.in_step), _words(codes, factors, op.bits)
     left = rebuild(left, {block: step * blocks.in_step})
     packed = Buffer("packed", FLOAT32, ceil_div(columns, panel) * panel * len(words), words, panel)
@@ -51,6 +49,12 @@ def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:
     storage.steps.append(
         writer.launch(Product(store, "matmul", (), row, column, (step,), left, right, panel, blocks))
     )
+
+
+def _paired(scales: Array) -> Array | None:
+    """Two scales to a word, if bfloat16 holds them. It usually does for weights that were trained in it."""
+    halves = scales.astype(BFLOAT16, order="C")
+    return halves.view(FLOAT32) if scales.shape[1] % 2 == 0 and (halves == scales).all() else None
 
 
 def _words(codes: Array, factors: list[Array], bits: int) -> Array:

@@ -9,6 +9,7 @@ from graphkiln.ir.condition import Condition
 from graphkiln.ir.module import Instruction, Origin
 from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
+from graphkiln.ops.indexing import index_complaint
 from graphkiln.planner.body import Load, Store, walk
 from graphkiln.planner.kernels import Kernel, Product, volume
 
@@ -80,6 +81,10 @@ class Launch(Step):
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.slots
+
+    def complaint(self, check: int, index: int, length: int) -> str:
+        """For the three words of a fault, as a kernel reports them. It counts its checks from 1."""
+        return self.checks[check - 1].blame(index_complaint(index, length))
 
     @property
     def traffic(self) -> Size:

@@ -24,6 +24,18 @@ def with_boolean_mask():
     return parse(graph, opset=23)
 
 
+def with_cache(window, element="float"):
+    graph = f"""(
+        float[1, s, 32] q, float[1, s, 16] k, float[1, s, 16] v,
+        float[1, 2, c, 8] keys, float[1, 2, c, 8] values, int32[1] last, int32 total, float[4] sinks
+    ) => (y) {{
+        y, new_keys, new_values = com.microsoft.GroupQueryAttention<
+            num_heads = 4, kv_num_heads = 2, local_window_size = {window}
+        >(q, k, v, keys, values, last, total, "", "", "", "", sinks)
+    }}"""
+    return parse(graph.replace("float", element))
+
+
 def test_any_number_of_queries_and_keys(isa):
     Checked(spelt_out(19, 35)).sweep(b=[2], q=QUERIES, k=KEYS)
 
@@ -54,15 +66,7 @@ def test_a_query_that_sees_no_key_gives_zeros(isa):
 
 
 def test_a_window_and_sinks_over_a_cache_whose_unused_end_is_nan(isa):
-    graph = """(
-        float[1, s, 32] q, float[1, s, 16] k, float[1, s, 16] v,
-        float[1, 2, c, 8] keys, float[1, 2, c, 8] values, int32[1] last, int32 total, float[4] sinks
-    ) => (y) {
-        y, new_keys, new_values = com.microsoft.GroupQueryAttention<
-            num_heads = 4, kv_num_heads = 2, local_window_size = 100
-        >(q, k, v, keys, values, last, total, "", "", "", "", sinks)
-    }"""
-    model = Checked(parse(graph))
+    model = Checked(with_cache(window=100))
     for past, tokens in [(0, 1), (0, 37), (0, 230), (5, 1), (99, 1), (100, 1), (210, 1), (120, 70)]:
         total, cache = past + tokens, normal(1, 2, 240, 8)
         cache[:, :, past:] = np.nan

@@ -31,14 +31,16 @@ def test_packed_weights_with_an_epilogue(isa, columns):
     Checked(parse(graph, w=normal(37, columns), c=normal(columns))).sweep(m=[*ROWS, 333])
 
 
+TRANSPOSED = """(float[k, b, m] x, float[n, k, b] w) => (y) {
+    left = Transpose<perm = [1, 2, 0]>(x)
+    right = Transpose<perm = [2, 1, 0]>(w)
+    p = MatMul(left, right)
+    y = Transpose<perm = [2, 0, 1]>(p)
+}"""
+
+
 def test_batches_of_transposed_operands_and_a_transposed_result(isa):
-    graph = """(float[k, b, m] x, float[n, k, b] w) => (y) {
-        left = Transpose<perm = [1, 2, 0]>(x)
-        right = Transpose<perm = [2, 1, 0]>(w)
-        p = MatMul(left, right)
-        y = Transpose<perm = [2, 0, 1]>(p)
-    }"""
-    Checked(parse(graph)).sweep(b=[0, 1, 3], m=[1, 11], k=[0, 1, 5], n=[1, 21])
+    Checked(parse(TRANSPOSED)).sweep(b=[0, 1, 3], m=[1, 11], k=[0, 1, 5], n=[1, 21])
 
 
 def test_what_lies_beside_a_row_stays_out_of_it(isa):

@@ -1,20 +1,11 @@
 import numpy as np
 import pytest
-from support import normal, parse
+from support import normal
 from support.gpu import OnGpu, gpu_plan
 from support.plans import kinds, launches
-from targets.cpu.test_attention import spelt_out, with_boolean_mask
+from targets.cpu.test_attention import spelt_out, with_boolean_mask, with_cache
 
 pytestmark = pytest.mark.usefixtures("gpu")
-
-WITH_CACHE = """(
-    float[1, s, 32] q, float[1, s, 16] k, float[1, s, 16] v,
-    float[1, 2, c, 8] keys, float[1, 2, c, 8] values, int32[1] last, int32 total, float[4] sinks
-) => (y) {
-    y, new_keys, new_values = com.microsoft.GroupQueryAttention<
-        num_heads = 4, kv_num_heads = 2, local_window_size = 70
-    >(q, k, v, keys, values, last, total, "", "", "", "", sinks)
-}"""
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
@@ -46,7 +37,7 @@ def test_causal_heads_that_share_their_keys_and_a_query_that_sees_none():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_window_and_sinks_over_a_cache_whose_unused_end_is_nan(precision):
-    model = OnGpu(parse(WITH_CACHE), precision)
+    model = OnGpu(with_cache(70), precision)
     for past, tokens in [(0, 1), (0, 37), (140, 1), (100, 35)]:
         total, cache = past + tokens, normal(1, 2, 150, 8)
         cache[:, :, past:] = np.nan
@@ -57,7 +48,7 @@ def test_a_window_and_sinks_over_a_cache_whose_unused_end_is_nan(precision):
 
 @pytest.mark.parametrize(("element", "cached"), [("float", np.float32), ("float16", np.float16)])
 def test_a_cache_is_read_in_the_type_that_it_has(element, cached):
-    plan = gpu_plan(parse(WITH_CACHE.replace("float", element)), "fp16")
+    plan = gpu_plan(with_cache(70, element), "fp16")
     (attention,) = (launch for launch in launches(plan) if launch.kernel.kind == "attention")
     scattered = [launch.slots[launch.kernel.store.slot] for launch in launches(plan) if launch.checks]
     assert attention.kernel.keys.dtype == cached and attention.slots[attention.kernel.keys.slot] in scattered

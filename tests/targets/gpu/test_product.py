@@ -6,7 +6,7 @@ from support import assert_close, normal, parse
 from support.gpu import OnGpu, gpu_plan
 from support.plans import kinds, launches
 from support.quantized import nbits_model, random_codes, relative_error, residual_network
-from targets.cpu.test_product import CONVOLUTIONS
+from targets.cpu.test_product import CONVOLUTIONS, TRANSPOSED
 
 import graphkiln as gk
 from graphkiln.targets.gpu import compiler
@@ -39,14 +39,8 @@ def test_every_other_tile(number, monkeypatch, empty_cache):
 
 
 def test_transposed_operands_are_read_where_they_lie():
-    graph = """(float[k, b, m] x, float[n, k, b] w) => (y) {
-        left = Transpose<perm = [1, 2, 0]>(x)
-        right = Transpose<perm = [2, 1, 0]>(w)
-        p = MatMul(left, right)
-        y = Transpose<perm = [2, 0, 1]>(p)
-    }"""
-    assert kinds(gpu_plan(parse(graph))) == ["matmul"]
-    OnGpu(parse(graph)).sweep(b=[0, 3], m=[11], k=[1, 5], n=[21])
+    assert kinds(gpu_plan(parse(TRANSPOSED))) == ["matmul"]
+    OnGpu(parse(TRANSPOSED)).sweep(b=[0, 3], m=[11], k=[1, 5], n=[21])
 
 
 def test_what_lies_beside_a_row_stays_out_of_it():

@@ -11,7 +11,6 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Symbol, evaluate
 from graphkiln.ir.types import Array, DType
 from graphkiln.ops.control import range_complaint
-from graphkiln.ops.indexing import index_complaint
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.room import SMALL_CHANGE, require_room
@@ -164,9 +163,8 @@ class Run:
                 started = time.perf_counter_ns()
                 self._host_step(step)
                 self.registers[self._tape.timers[step]] += time.perf_counter_ns() - started
-            case Launch(checks=checks):
-                check, index, length = (self.registers[n] for n in FAULT_REGISTERS)
-                raise InputError(checks[check - 1].blame(index_complaint(index, length)))
+            case Launch():
+                raise InputError(step.complaint(*(self.registers[n] for n in FAULT_REGISTERS)))
             case ReadSizes(symbols=symbols, instruction=instruction):
                 symbol = next(s for s in symbols if not s.low <= self.value_of(s) <= s.high)
                 raise InputError(instruction.blame(range_complaint(self.value_of(symbol), symbol)))

@@ -14,7 +14,6 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.ops.control import range_complaint
-from graphkiln.ops.indexing import index_complaint
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.native import NATIVE_TYPES
 from graphkiln.planner.plan import (
@@ -164,7 +163,7 @@ class Run:
         if faults.any():
             row = int(np.flatnonzero(faults[:, 0])[0])
             check, index, length, _ = faults[row].tolist()
-            raise InputError(self._checking[row].checks[check - 1].blame(index_complaint(index, length)))
+            raise InputError(self._checking[row].complaint(check, index, length))
 
     # ------------------------------------------------------------ memory
 
