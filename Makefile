@@ -7,7 +7,7 @@ NATIVE ?= 1
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-cluster test-install differential mutants guarded bench clients gpu-models gpu-check lint format clean
+.PHONY: demo test test-cluster test-install differential mutants guarded bench clients sweep gpu-models gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -27,6 +27,12 @@ bench: .venv-bench/ready
 
 clients: .venv-clients/ready
 	.venv-clients/bin/python -m benchmarks.clients
+
+sweep: .venv-sweep/ready
+	.venv-sweep/bin/python -m benchmarks.sweep export
+	.venv-sweep/bin/python -m benchmarks.sweep rewrite
+	.venv-sweep/bin/python -m benchmarks.sweep check
+	.venv-sweep/bin/python -m benchmarks.sweep report --page docs/sweep.md
 
 differential: .venv/has-dev
 	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py

@@ -1,0 +1,69 @@
+"""Runs one stage of the sweep: `python -m benchmarks.sweep STAGE [PATTERN...]`."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+# The libraries read these as they are imported. The sweep needs no network, and keeps to one core.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
+os.environ.update(GRAPHKILN_VERIFY="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+from benchmarks.sweep.cases import EXPORTERS, Case, cases_in
+from benchmarks.sweep.stages import chosen, run_stage
+
+# Each stage imports its own libraries, so that a check needs no PyTorch.
+
+
+def export(options: argparse.Namespace) -> None:
+    from benchmarks.sweep import exporting, timm_families, transformers_families
+
+    libraries = {"timm": timm_families, "transformers": transformers_families}
+    cases = [
+        Case(options.folder, name, family, exporter)
+        for exporter in EXPORTERS
+        for name, library in libraries.items()
+        for family in library.families()
+    ]
+    exporting.warm_up()
+    run_stage(
+        "export",
+        chosen("export", cases, options.patterns, options.again),
+        lambda case: exporting.export(case, libraries[case.library].attempts(case)),
+    )
+
+
+def rewrite(options: argparse.Namespace) -> None:
+    from benchmarks.sweep import rewriting
+
+    cases = rewriting.sample(options.folder)
+    run_stage("export", chosen("export", cases, options.patterns, options.again), rewriting.rewrite)
+
+
+def check(options: argparse.Namespace) -> None:
+    from benchmarks.sweep import checking
+
+    cases = [case for case in cases_in(options.folder) if case.exported]
+    checking.warm_up()
+    run_stage("check", chosen("check", cases, options.patterns, options.again), checking.check)
+
+
+def report(options: argparse.Namespace) -> None:
+    from benchmarks.sweep import reporting
+
+    reporting.report(options.folder, options.page)
+
+
+STAGES: dict[str, Callable[[argparse.Namespace], None]] = {
+    stage.__name__: stage for stage in (export, rewrite, check, report)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=STAGES)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of names such as timm/resnet/dynamo")
+    parser.add_argument("--folder", type=Path, default=Path("build/sweep"))
+    parser.add_argument("--again", choices=["all", "failures"], help="repeat these, though they are done")
+    parser.add_argument("--page", type=Path, help="a page whose results `report` replaces")
+    arguments = parser.parse_args()
+    STAGES[arguments.stage](arguments)
