@@ -9,19 +9,24 @@ import onnx.printer
 import pytest
 from support import assert_close
 from support.graphs import RUNS
-from support.moves import random_graph
+from support.moves import ANCHORS, graph_of_views, random_graph
 
 import graphkiln as gk
 from graphkiln.targets.cpu.isa import available_isas
 
-SEEDS = range(*map(int, os.environ.get("GRAPHKILN_SEEDS", "0:30").split(":")))
+USUAL_SEEDS = {random_graph: "0:30", graph_of_views: f"0:{6 * len(ANCHORS)}"}
+GRAPHS = [
+    pytest.param(make, seed, id=f"{make.__name__}-{seed}")
+    for make, usual in USUAL_SEEDS.items()
+    for seed in range(*map(int, os.environ.get("GRAPHKILN_SEEDS", usual).split(":")))
+]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_graph(seed, monkeypatch):
+@pytest.mark.parametrize(("make", "seed"), GRAPHS)
+def test_random_graph(make, seed, monkeypatch):
     isas = list(available_isas())
     monkeypatch.setenv("GRAPHKILN_ISA", isas[seed % len(isas)])
-    graph = random_graph(seed)
+    graph = make(seed)
     outputs = graph.outputs()
     source = graph.model(outputs)
     print(*map(onnx.printer.to_text, graph.nodes), sep="\n")

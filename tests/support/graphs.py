@@ -20,6 +20,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import graphkiln as gk
 from support import onnxruntime_session, run
+from support.views import viewed
 
 RUNS = 3
 OPSET = 21
@@ -74,8 +75,9 @@ class Tensor:
 
 
 class Graph:
-    def __init__(self, seed):
-        self.rng = random.Random(seed)
+    def __init__(self, seed, views=0.1):
+        """`views` is the share of the anchors' operands that get a chain of views."""
+        self.rng, self.views = random.Random(seed), views
         self._numbers = np.random.default_rng(seed)
         self._names = (f"t{number}" for number in itertools.count())
         self.inputs, self.constants, self.nodes, self.results = [], [], [], []
@@ -88,6 +90,9 @@ class Graph:
         if self.rng.random() < varies:
             return self.rng.choice(self._symbols)
         return fixed(self.rng.choice([1, 2, 2, 3, 4, 4, 5, 6, 8, 9, 12, 16, 17, 32, 48, 70, 300]))
+
+    def varying(self, lengths):
+        return tuple(self.rng.sample(lengths, RUNS))
 
     def leaf(self, arrays, is_fed):
         tensor = Tensor(next(self._names), arrays)
@@ -141,6 +146,14 @@ class Graph:
         self.results += results
         return results[0]
 
+    def operand(self, x):
+        """What an anchor reads in place of `x`."""
+        return viewed(self, x) if self.rng.random() < self.views else x
+
+    def anchor(self, op_type, *inputs, **keywords):
+        """Add a node that has a kernel of its own, and so assumes something of how its operands lie."""
+        return self.add(op_type, *map(self.operand, inputs), **keywords)
+
     def outputs(self):
         """Every result that nothing reads, and some that something does."""
         read = {name for node in self.nodes for name in node.input}
@@ -159,7 +172,8 @@ def _model(nodes, inputs, outputs, constants=()):
     graph = helper.make_graph(
         nodes, "random", inputs, map(helper.make_empty_tensor_value_info, outputs), constants
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def _evaluate(node, operands):

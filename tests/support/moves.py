@@ -6,34 +6,69 @@ import numpy as np
 from onnx import helper
 
 from support.graphs import BFLOAT16, Graph, Rejected, fixed, is_fixed
+from support.views import END
 
 FLOATS = [np.float32] * 8 + [np.float16, np.float64, BFLOAT16]
 TYPES = [*FLOATS, np.int32, np.int64, np.int8, np.uint8, np.bool_]
-END = 2**63 - 1
 _MOVES = []
+ANCHORS = []
 
 
 def random_graph(seed):
     g = Graph(seed)
     while not g.inputs:
-        with suppress(Rejected):
-            shape = [g.size() for _ in range(g.rng.choice([1, 2, 2, 3, 3, 4, 4]))]
-            g.fresh(shape, g.rng.choice(TYPES), is_fed=True)
-    wanted = g.rng.randint(3, 16)
-    while len(g.nodes) < wanted:
-        lists = g.inputs, g.constants, g.nodes, g.results
-        lengths = [len(items) for items in lists]
-        try:
-            g.rng.choice(_MOVES)(g, g.rng)
-        except Rejected:
-            for items, length in zip(lists, lengths):
-                del items[length:]
+        _attempt(g, _start)
+    moves = g.rng.randint(2, 10)
+    while moves:
+        moves -= _attempt(g, g.rng.choice(_MOVES))
     return g
 
 
-def move(weight):
+def graph_of_views(seed):
+    """One kind of anchor, the seed's turn, with a chain of views in front of nearly every operand."""
+    g = Graph(seed, views=0.85)
+    while not _attempt(g, _start_round, ANCHORS[seed % len(ANCHORS)]):
+        pass
+    return g
+
+
+def _start(g, rng):
+    g.fresh([g.size() for _ in range(rng.choice([1, 2, 2, 3, 3, 4, 4]))], rng.choice(TYPES), is_fed=True)
+
+
+def _start_round(g, rng):
+    """An open batch, and sizes with many factors, of which one may be open and large."""
+    if rng.random() < 0.35:
+        shape = [fixed(rng.choice([2, 3, 4])) for _ in range(rng.choice([2, 3]))]
+        shape[rng.choice([-1, -1, 1])] = g.varying([12, 1200, 1992, 4992])
+    else:
+        shape = [fixed(rng.choice([4, 6, 8, 8, 12, 16])) for _ in range(rng.choice([2, 3, 4, 4]))]
+        if rng.random() < 0.25:
+            shape[rng.randrange(len(shape))] = g.varying([4, 8, 12, 24])
+    if rng.random() < 0.8:
+        shape[0] = g.varying([1, 2, 3, 5])
+    g.fresh(shape, rng.choice(TYPES), is_fed=True)
+
+
+def _attempt(g, *moves):
+    """Make all of the moves or none."""
+    lists = g.inputs, g.constants, g.nodes, g.results
+    lengths = [len(items) for items in lists]
+    try:
+        for each in moves:
+            each(g, g.rng)
+    except Rejected:
+        for items, length in zip(lists, lengths):
+            del items[length:]
+        return False
+    return True
+
+
+def move(weight, is_anchor=False):
     def register(function):
         _MOVES.extend([function] * weight)
+        if is_anchor:
+            ANCHORS.append(function)
         return function
 
     return register
@@ -133,25 +168,25 @@ def wide_enough(x):
     return x.is_float or x.dtype.itemsize >= 4
 
 
-@move(6)
+@move(6, is_anchor=True)
 def matmul(g, rng):
     x = g.pick(lambda x: x.rank > 0 and wide_enough(x))
     batch = [rng.choice([n, fixed(1)]) for n in x.shape[:-2]] if rng.random() < 0.3 else []
     if x.rank > 1 and rng.random() < 0.2:
-        g.add("MatMul", like(g, x, [*batch, g.size(), x.shape[-2]]), x)
+        g.anchor("MatMul", like(g, x, [*batch, g.size(), x.shape[-2]]), x)
         return
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
-        y = g.add("MatMul", x, like(g, x, [*batch, x.shape[-1], g.size(0.15)]))
+        y = g.anchor("MatMul", x, like(g, x, [*batch, x.shape[-1], g.size(0.15)]))
         if rng.random() < 0.5:
             g.add("Add", *rng.sample([y, g.fresh(y.shape[-1:], x.dtype)], 2))
 
 
-@move(1)
+@move(1, is_anchor=True)
 def gemm(g, rng):
     x, columns = g.pick(lambda x: x.rank == 2 and x.is_float), g.size(0.2)
     left, right = rng.randint(0, 1), rng.randint(0, 1)
     weights = like(g, x, [x.shape[1 - left], columns][:: 1 - 2 * right])
-    g.add(
+    g.anchor(
         "Gemm",
         x,
         weights,
@@ -163,16 +198,19 @@ def gemm(g, rng):
     )
 
 
-@move(2)
+@move(2, is_anchor=True)
 def attention(g, rng):
     queries = g.pick(lambda x: x.rank >= 2 and x.is_float and x.peak < 30)
     length, batch = g.size(0.7), [rng.choice([n, n, fixed(1)]) for n in queries.shape[:-2]]
-    keys = like(g, queries, [*batch, length, queries.shape[-1]])
+    keys = g.operand(like(g, queries, [*batch, length, queries.shape[-1]]))
     keys = g.add("Transpose", keys, perm=[*range(keys.rank - 2), keys.rank - 1, keys.rank - 2])
-    scores = g.add("Mul", g.add("MatMul", queries, keys), g.argument(0.25, queries.dtype), rounds=True)
+    scores = g.add(
+        "Mul", g.add("MatMul", g.operand(queries), keys), g.argument(0.25, queries.dtype), rounds=True
+    )
     if rng.random() < 0.5:
-        scores = g.add("Add", scores, partner(g, scores))
-    g.add("MatMul", g.add("Softmax", scores, rounds=True), like(g, queries, [*batch, length, g.size(0.1)]))
+        scores = g.add("Add", scores, g.operand(partner(g, scores)))
+    values = g.operand(like(g, queries, [*batch, length, g.size(0.1)]))
+    g.add("MatMul", g.add("Softmax", scores, rounds=True), values)
 
 
 def image(g):
@@ -187,7 +225,11 @@ def window(g, x):
     return {"kernel_shape": taps, "pads": pads, "strides": g.rng.choices([1, 1, 2], k=len(taps))}
 
 
-@move(6)
+def fits(x, attributes):
+    return all(min(size) >= taps for size, taps in zip(x.shape[2:], attributes["kernel_shape"]))
+
+
+@move(6, is_anchor=True)
 def convolution(g, rng):
     x = image(g)
     channels, attributes = x.shape[1][0], window(g, x)
@@ -199,37 +241,66 @@ def convolution(g, rng):
     bias = [g.fresh([fixed(maps * group)], x.dtype)] * rng.randint(0, 1)
     attributes["dilations"] = rng.choices([1, 1, 1, 2], k=x.rank - 2)
     rounds = x.dtype.itemsize < 4 or attributes["kernel_shape"] == [3, 3]  # Winograd's method has fractions.
-    y = g.add(name, x, weights, *bias, group=group, rounds=rounds, **attributes)
+    y = g.anchor(name, x, weights, *bias, group=group, rounds=rounds, **attributes)
     if rng.random() < 0.3:
         statistics = [g.fresh(y.shape[1:2], x.dtype, low=low) for low in (-3, -3, -3, 1)]
         g.add("BatchNormalization", y, *statistics, rounds=True)
 
 
-@move(2)
+@move(1, is_anchor=True)
+def byte_product(g, rng):
+    """The sums are too small for ONNX Runtime's to saturate on any processor."""
+    x = g.pick(lambda x: x.rank > 1 and x.dtype == np.uint8 and x.peak < 30)
+    if x.rank > 2 and is_fixed(x.shape[1]) and rng.random() < 0.5:
+        attributes = window(g, x)
+        if not fits(x, attributes):
+            raise Rejected
+        shape = [fixed(rng.choice([3, 20])), x.shape[1], *map(fixed, attributes["kernel_shape"])]
+        g.anchor("ConvInteger", x, g.fresh(shape, np.uint8), **attributes)
+    else:
+        g.anchor("MatMulInteger", x, g.fresh([x.shape[-1], g.size(0.1)], np.int8))
+
+
+@move(1, is_anchor=True)
+def block_product(g, rng):
+    """With 4-bit weights, and with the activations rounded to bytes or not."""
+    x = g.pick(lambda x: x.rank > 1 and x.dtype == np.float32 and is_fixed(x.shape[-1]) and x.shape[-1][0])
+    depth, columns, level = x.shape[-1][0], rng.choice([3, 20]), rng.choice([0, 4])
+    blocks = [fixed(columns), fixed(-(-depth // 16))]
+    codes, scales = (
+        g.fresh([*blocks, fixed(8)], np.uint8, high=255),
+        g.fresh(blocks, np.float32, low=-1, high=1),
+    )
+    sizes = {"K": depth, "N": columns, "bits": 4, "block_size": 16, "accuracy_level": level}
+    y = g.add("MatMulNBits", g.operand(x), codes, scales, domain="com.microsoft", rounds=True, **sizes)
+    y.precision = max(y.precision, 5e-2 if level else 0)
+
+
+@move(2, is_anchor=True)
 def residual_block(g, rng):
     """With enough channels for Winograd's method."""
     x, channels = image(g), fixed(rng.choice([40, 64]))
     unit, taps = [fixed(1)] * (x.rank - 2), [fixed(3)] * (x.rank - 2)
-    wide = g.add("Conv", x, g.fresh([channels, x.shape[1], *unit], x.dtype, low=-1, high=1), rounds=True)
+    wide = g.anchor("Conv", x, g.fresh([channels, x.shape[1], *unit], x.dtype, low=-1, high=1), rounds=True)
     weights = g.fresh([channels, channels, *taps], x.dtype, low=-1, high=1)
-    y = g.add("Conv", wide, weights, pads=rng.choices([1, 1, 1, 0], k=2 * len(taps)), rounds=True)
+    y = g.anchor("Conv", wide, weights, pads=rng.choices([1, 1, 1, 0], k=2 * len(taps)), rounds=True)
     if y.shape == wide.shape:
-        g.add("Add", y, wide)
+        g.add("Add", y, g.operand(wide))
 
 
-@move(2)
+@move(2, is_anchor=True)
 def pool(g, rng):
     x, name = image(g), rng.choice(["MaxPool", "AveragePool"])
     attributes = window(g, x)
-    if any(min(size) < taps for size, taps in zip(x.shape[2:], attributes["kernel_shape"])):
+    if not fits(x, attributes):
         raise Rejected
-    g.add(name, x, rounds=name == "AveragePool", **attributes)
+    g.anchor(name, x, rounds=name == "AveragePool", **attributes)
 
 
 # ---------------------------------------------------------------- along axes
 
 
-@move(6)
+@move(6, is_anchor=True)
 def reduction(g, rng):
     x = g.pick(lambda x: x.rank > 0 and wide_enough(x))
     name = rng.choice(["Sum", "Sum", "Max", "Min", "SumSquare"] + ["Mean", "L2"] * x.is_float)
@@ -237,32 +308,41 @@ def reduction(g, rng):
     if name != "Sum" and any(0 in x.shape[axis] for axis in axes):
         raise Rejected
     keeps, axes = rng.random() < 0.6, g.argument(axes, fed=0.05)
-    y = g.add(f"Reduce{name}", x, axes, keepdims=keeps, rounds=name in ("Mean", "L2"))
+    y = g.add(f"Reduce{name}", g.operand(x), axes, keepdims=keeps, rounds=name in ("Mean", "L2"))
     if keeps and rng.random() < 0.5:
         g.add(rng.choice(["Sub", "Mul"]), x, y)
 
 
-@move(2)
+@move(2, is_anchor=True)
 def normalisation(g, rng):
     x, axis = with_axis(g, lambda x: x.is_float)
     if rng.random() < 0.5:
-        g.add(rng.choice(["Softmax", "LogSoftmax"]), x, axis=axis, rounds=True)
+        g.anchor(rng.choice(["Softmax", "LogSoftmax"]), x, axis=axis, rounds=True)
     else:
-        g.add("LayerNormalization", x, g.fresh(x.shape[axis:], x.dtype), axis=axis, epsilon=0.5, rounds=True)
+        g.anchor(
+            "LayerNormalization", x, g.fresh(x.shape[axis:], x.dtype), axis=axis, epsilon=0.5, rounds=True
+        )
 
 
-@move(2)
+@move(2, is_anchor=True)
 def ordering(g, rng):
     x, axis = with_axis(g, lambda x: exact(x) and wide_enough(x) and 0 not in sum(x.shape, ()))
     flag, other = rng.randint(0, 1), rng.randint(0, 1)
     match rng.randrange(3):
         case 0:
-            g.add("ArgMax", x, axis=axis, keepdims=flag, select_last_index=other)
+            g.anchor("ArgMax", x, axis=axis, keepdims=flag, select_last_index=other)
         case 1:
-            g.add("CumSum", x, g.argument(axis), exclusive=flag, reverse=other, rounds=x.dtype.itemsize < 4)
+            g.add(
+                "CumSum",
+                g.operand(x),
+                g.argument(axis),
+                exclusive=flag,
+                reverse=other,
+                rounds=x.dtype.itemsize < 4,
+            )
         case 2:
             k = g.argument([rng.randint(1, min(x.shape[axis]))], fed=0.2)
-            g.add("TopK", x, k, axis=axis, largest=flag, outputs=2)
+            g.add("TopK", g.operand(x), k, axis=axis, largest=flag, outputs=2)
 
 
 # ---------------------------------------------------------------- views
@@ -324,14 +404,14 @@ def repeat(g, rng):
         g.add("Expand", x, g.argument(shape[rng.randint(0, 1) :], fed=0.1))
 
 
-@move(4)
+@move(4, is_anchor=True)
 def concat(g, rng):
     x, axis = with_axis(g)
     others = [
         like(g, x, changed(x.shape, axis, rng.choice([x.shape[axis], g.size()])))
         for _ in range(rng.randint(1, 2))
     ]
-    g.add("Concat", *rng.sample([x, *others], len(others) + 1), axis=axis)
+    g.anchor("Concat", *rng.sample([x, *others], len(others) + 1), axis=axis)
 
 
 @move(4)
@@ -354,27 +434,29 @@ def positions(g, size, shape):
     return g.fresh(shape, np.int64, g.rng.random() < 0.4, -min(size), min(size) - 1)
 
 
-@move(4)
+@move(4, is_anchor=True)
 def gather(g, rng):
     x, axis = with_axis(g)
     if rng.random() < 0.7:
-        g.add(
+        g.anchor(
             "Gather", x, positions(g, x.shape[axis], [g.size() for _ in range(rng.randint(0, 2))]), axis=axis
         )
     else:
-        g.add("GatherElements", x, positions(g, x.shape[axis], changed(x.shape, axis, g.size())), axis=axis)
+        g.anchor(
+            "GatherElements", x, positions(g, x.shape[axis], changed(x.shape, axis, g.size())), axis=axis
+        )
 
 
-@move(2)
+@move(2, is_anchor=True)
 def scatter(g, rng):
     x, axis = with_axis(g, lambda x: number(x) and x.dtype.itemsize != 2)
     reduction = rng.choice(["add", "max"])
     if rng.random() < 0.5:
         indices = positions(g, x.shape[axis], changed(x.shape, axis, g.size()))
-        g.add("ScatterElements", x, indices, like(g, x, indices.shape), axis=axis, reduction=reduction)
+        g.anchor("ScatterElements", x, indices, like(g, x, indices.shape), axis=axis, reduction=reduction)
     else:
         indices = positions(g, x.shape[0], [g.size(), fixed(1)])
-        g.add("ScatterND", x, indices, like(g, x, [indices.shape[0], *x.shape[1:]]), reduction=reduction)
+        g.anchor("ScatterND", x, indices, like(g, x, [indices.shape[0], *x.shape[1:]]), reduction=reduction)
 
 
 @move(2)
@@ -400,10 +482,11 @@ def body(name, op_type, inputs, parameters=(), others=(), **attributes):
     )
 
 
-@move(1)
+@move(1, is_anchor=True)
 def branch(g, rng):
     x, axis = with_axis(g, number)
-    y, name = like(g, x, x.shape), f"inner{len(g.nodes)}"
+    x, y = g.operand(x), g.operand(like(g, x, x.shape))
+    name = f"inner{len(g.nodes)}"
     longer = body(name, "Concat", [x.name, y.name], axis=axis)
     bodies = body(name, "Add", [x.name, y.name]), rng.choice([longer, body(name, "Abs", [x.name])])
     g.add(
@@ -415,10 +498,11 @@ def branch(g, rng):
     )
 
 
-@move(1)
+@move(1, is_anchor=True)
 def loop(g, rng):
     x, axis = with_axis(g, number)
-    y, name = like(g, x, x.shape), f"inner{len(g.nodes)}"
+    x, y = g.operand(x), g.operand(like(g, x, x.shape))
+    name = f"inner{len(g.nodes)}"
     types = {"trip": np.int64, "going": np.bool_, "carried": x.dtype}
     parameters = [
         helper.make_tensor_value_info(
