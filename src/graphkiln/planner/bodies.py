@@ -11,7 +11,6 @@ from graphkiln.ir.types import BOOL, INT64
 from graphkiln.ops.indexing import Axes
 from graphkiln.ops.views import Index, flatten
 from graphkiln.planner.body import (
-    Accumulator,
     Apply,
     Checked,
     Fold,
@@ -41,14 +40,13 @@ def within(index: Index, shape: Shape) -> Mask:
 
 
 class BodyWriter:
-    def __init__(self, place_of: Callable[[Value], Place | None], *owners: Instruction) -> None:
+    def __init__(self, place_of: Callable[[Value, Index], Place | None], *owners: Instruction) -> None:
+        """`place_of` says where a value is to be loaded from at an index. With None, it is computed."""
         self._place_of = place_of
         self._nodes: dict[tuple[Value, Index, Mask], Node] = {}
         self._origins: dict[Origin, None] = {}
         self._checks: dict[Instruction, int] = {}
         self.slots: list[Buffer] = []
-        self.product: Value | None = None
-        """The value that the kernel's accumulator holds."""
         for instruction in owners:
             self._credit(instruction)
 
@@ -64,15 +62,17 @@ class BodyWriter:
     def store(self, place: Place, index: Index, value: Node, mask: Mask = (), picks: Picks = ()) -> Store:
         return Store(place.buffer.dtype, self.slot(place.buffer), place.offset(index), value, mask, picks)
 
+    def define(self, value: Value, index: Index, mask: Mask, node: Node) -> None:
+        """Say what `read` is to give for this element."""
+        self._nodes[value, index, mask] = node
+
     def read(self, value: Value, index: Index, mask: Mask = ()) -> Node:
         """The element of `value` at `index`. Outside the mask the index may be invalid: junk results."""
         key = value, index, mask
         if key not in self._nodes:
-            if value is self.product:
-                self._nodes[key] = Accumulator(value.dtype)
-            elif (number := ops.scalar_of(value)) is not None:
+            if (number := ops.scalar_of(value)) is not None:
                 self._nodes[key] = literal(number, value.dtype)
-            elif self._place_of(value) is not None:
+            elif self._place_of(value, index) is not None:
                 self._nodes[key] = self.load(value, index, mask)
             else:
                 self._nodes[key] = self._compute(value, index, mask)
@@ -84,7 +84,7 @@ class BodyWriter:
         return Load(value.dtype, self.slot(buffer), offset, mask, picks)
 
     def locate(self, value: Value, index: Index) -> tuple[Buffer, Size]:
-        while (place := self._place_of(value)) is None:
+        while (place := self._place_of(value, index)) is None:
             view = value.op
             assert isinstance(view, ops.View), f"{value} should have been stored"
             value, index = value.args[0], view.source_index(index, value.args[0].shape)

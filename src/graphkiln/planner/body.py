@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from graphkiln.ir.size import Atom, Expr, Size, Symbol, substitute, symbols_of
+from graphkiln.ir.size import Atom, Expr, Size, Symbol, stride_of, substitute, symbols_of
 from graphkiln.ir.types import BOOL, INT64, DType
 from graphkiln.ops.reductions import Combiner
 
@@ -104,6 +104,12 @@ class Load(Node):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return tuple(symbol for symbol, _ in self.picks)
+
+    def stride(self, loop: Symbol) -> Size:
+        """How far one step of a loop moves. The kind of kernel must promise that every step moves as far."""
+        stride = stride_of(self.offset, loop)
+        assert stride is not None, f"{self.offset} is not linear in {loop}"
+        return stride
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,14 +26,12 @@ class Epilogue:
     def product(self) -> Value:
         return self.values[0]
 
-    def stored_index(self, index: Index) -> Index:
-        """Where the product's element at `index` ends up."""
-        for value in self.values:
-            if isinstance(value.op, Transpose):
-                index = tuple(index[axis] for axis in value.op.perm)
-            elif isinstance(value.op, Reshape):
-                index = Reshape(value.args[0].shape).source_index(index, value.shape)
-        return index
+
+def index_after(view: Value, index: Index) -> Index:
+    """Where the element of a reshape's or a transpose's operand at `index` ends up."""
+    if isinstance(view.op, Transpose):
+        return tuple(index[axis] for axis in view.op.perm)
+    return Reshape(view.args[0].shape).source_index(index, view.shape)
 
 
 def find_epilogues(module: Module) -> dict[Value, Epilogue]:

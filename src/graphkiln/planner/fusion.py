@@ -17,6 +17,7 @@ from graphkiln.ops.views import Index
 from graphkiln.planner.epilogues import Epilogue
 from graphkiln.planner.kernels import volume
 from graphkiln.planner.native import INLINABLE, is_native
+from graphkiln.planner.overflow import is_composable
 
 DEEPEST_BODY = 120
 LARGEST_BODY = 400
@@ -157,7 +158,7 @@ class _Fusion:
 
     def _can_inline(self, value: Value, reads: list[_Read]) -> bool:
         op = value.op
-        if any(read.depth > DEEPEST_BODY for read in reads):
+        if any(read.depth > DEEPEST_BODY or not is_composable(value, read.index) for read in reads):
             return False
         if isinstance(op, ops.View | ops.Pad) or value in self._cheap or value in self._unpacked or not reads:
             return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from graphkiln import ops
 from graphkiln.ir.module import Instruction, Value
 from graphkiln.ir.size import (
     Atom,
+    Shape,
     Size,
     Symbol,
     bounds,
@@ -26,8 +27,8 @@ from graphkiln.ops.products import sum_type
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import Index, flatten, unflatten
 from graphkiln.planner.bodies import BodyWriter, narrowed, within
-from graphkiln.planner.body import Load, Mask, Store, rebuild
-from graphkiln.planner.epilogues import Epilogue
+from graphkiln.planner.body import Accumulator, Load, Mask, Store, rebuild
+from graphkiln.planner.epilogues import Epilogue, index_after
 from graphkiln.planner.fusion import loop_index, loops_in
 from graphkiln.planner.kernels import Product, volume
 from graphkiln.planner.layout import channels_last, strides_for
@@ -76,7 +77,7 @@ def _in_words(left: Load, depth: Symbol, right: Value, axis: int) -> tuple[Load,
     per_word, weights = 4 // left.dtype.itemsize, ops.constant_of(right)
     if per_word <= 1:
         return left, depth, right
-    assert weights is not None
+    assert weights is not None and depth.extent % per_word == 0 and left.stride(depth) == 1
     words = index_symbol(depth.name, depth.extent // per_word)
     packed = np.moveaxis(weights, axis, -1).copy().view(sum_type(left.dtype, right.dtype))
     return rebuild(left, {depth: words * per_word}), words, _constant(np.moveaxis(packed, -1, axis))
@@ -93,15 +94,17 @@ def linear_load(
     index: Index,
     loops: Sequence[Symbol],
     dense: bool = False,
+    mask: Mask = (),
+    layout: Callable[[Shape], Shape] = strides_for,
 ) -> Load:
     """A load whose offset is linear in these loops, and with `dense` runs along memory with the last.
 
-    The value is copied first if its views do not allow that.
+    If the value's views do not allow that, it is first copied into the `layout`.
     """
     strides = [stride_of(writer.locate(value, index)[1], loop) for loop in loops]
     if None in strides or (dense and strides[-1] != 1 and loops[-1].extent != 1):
-        value = storage.stand_in(value, strides_for(value.shape))
-    return writer.load(value, index)
+        value = storage.stand_in(value, layout(value.shape))
+    return writer.load(value, index, mask)
 
 
 def with_channels_last(storage: Storage, x: Value) -> Value:
@@ -132,13 +135,13 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
     if bounds(channels)[1] < FEW_CHANNELS and mask:
         padded = _padded(x, conv, tuple(window))
         x, before, mask = storage.stand_in(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
-    x = with_channels_last(storage, x)
-    element = writer.load(x, (image, group * channels + channel, *source(pixel, before)), mask)
+    x, at = with_channels_last(storage, x), (image, group * channels + channel, *source(pixel, before))
+    element = linear_load(storage, writer, x, at, [channel], dense=True, mask=mask, layout=channels_last)
     if storage.machine.needs_panels:
         element, channel, weights = _in_words(element, channel, weights, axis=1)
     depth = [*loops_in(*taps), channel]
-    if channel.extent == 1 and not mask:  # A tap makes a longer innermost loop.
-        depth.insert(0, depth.pop())
+    if channel.extent == 1 and not mask and depth[1:] and stride_of(element.offset, depth[-2]) is not None:
+        depth.insert(0, depth.pop())  # A tap makes a longer innermost loop.
 
     at = (group * maps + column, channel, *taps)
     rhs, panel = _pack(storage, writer, weights, at, loops_in(group), depth, column)
@@ -155,8 +158,11 @@ def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
 def epilogue_store(
     storage: Storage, writer: BodyWriter, epilogue: Epilogue, index: Index, mask: Mask = ()
 ) -> Store:
-    stored, index = epilogue.values[-1], epilogue.stored_index(index)
-    writer.product = epilogue.product
+    stored = epilogue.values[-1]
+    writer.define(epilogue.product, index, mask, Accumulator(epilogue.product.dtype))
+    for view in (value for value in epilogue.values if isinstance(value.op, ops.View)):
+        element, index = writer.read(view.args[0], index, mask), index_after(view, index)
+        writer.define(view, index, mask, element)
     element = writer.read(stored, index, mask)
     storage.places[stored] = storage.allocate(stored, epilogue.strides)
     store = writer.store(storage.places[stored], index, element, mask)

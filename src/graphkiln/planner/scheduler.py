@@ -25,6 +25,7 @@ from graphkiln.planner.plan import (
 )
 from graphkiln.planner.products import plan_product
 from graphkiln.planner.storage import Machine, Storage, known_at_start
+from graphkiln.planner.verifier import verify_plan
 from graphkiln.planner.winograd import plan_winograd
 
 
@@ -43,6 +44,7 @@ def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | N
     destinations = [None if value in in_place else _output_buffer(value) for value in module.outputs]
     outputs = schedule(storage, module, places, destinations, in_place)
     plan = Plan(inputs, outputs, storage.steps)
+    verify_plan(plan, machine.needs_panels)
     plan_memory(plan)
     return plan
 

@@ -10,10 +10,12 @@ from graphkiln.ir.module import Instruction, Value, parameter
 from graphkiln.ir.size import Shape, Size, symbols_of
 from graphkiln.ir.types import DType, TensorType
 from graphkiln.ops.rules import compact
+from graphkiln.ops.views import Index
 from graphkiln.planner.bodies import BodyWriter
 from graphkiln.planner.fusion import loop_index, loops_in
 from graphkiln.planner.layout import order_of, strides_for
 from graphkiln.planner.loops import make_nest, preferred_order
+from graphkiln.planner.overflow import is_composable
 from graphkiln.planner.plan import Buffer, HostStep, Place, Reserve, Step, Tensor
 
 
@@ -43,6 +45,12 @@ def temporary(dtype: DType, count: Size) -> Buffer:
     return Buffer("arena" if known_at_start(count) else "growable", dtype, count)
 
 
+def _fills_buffer(place: Place, value: Value) -> bool:
+    """The first part of a concatenation is in row-major order too, but shares its buffer."""
+    is_alone = place.buffer.kind == "host" or place.buffer.count == value.type.count
+    return is_alone and place == Place(place.buffer, strides_for(value.shape))
+
+
 class Storage:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -68,7 +76,14 @@ class Storage:
         return self.places.get(value)
 
     def writer(self, *owners: Instruction) -> BodyWriter:
-        return BodyWriter(self.place_of, *owners)
+        return BodyWriter(self._place_to_read, *owners)
+
+    def _place_to_read(self, value: Value, index: Index) -> Place | None:
+        """Fusion does not foresee the indices at which anchors read, so a view may have to be stored now."""
+        place = self.place_of(value)
+        if place is None and not is_composable(value, index):
+            return self.places[self.stand_in(value, strides_for(value.shape))]
+        return place
 
     def reserve(self, buffer: Buffer, count: Size) -> Buffer:
         """Call this just before the first step that writes to a buffer."""
@@ -132,6 +147,6 @@ class Storage:
             ), value.type
         source = value.args[0] if isinstance(value.op, ops.Reshape) and value not in self.places else value
         place = self.place_of(source)
-        if place is None or place != Place(place.buffer, strides_for(source.shape)):
+        if place is None or not _fills_buffer(place, source):
             place = self.copy(value, strides_for(value.shape))
         return place.buffer, value.type

@@ -1,13 +1,11 @@
 """What any target that compiles a plan needs to know about its steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from graphkiln.ir.module import Origin
 from graphkiln.ir.printer import describe
-from graphkiln.ir.size import Binary, Size, Symbol, bounds, evaluate, product, symbols_of, terms_of
-from graphkiln.planner.body import walk
-from graphkiln.planner.kernels import Kernel
+from graphkiln.ir.size import Symbol, evaluate
 from graphkiln.planner.plan import HostStep, Launch, Plan, ReadSizes
 
 
@@ -18,28 +16,6 @@ def detach(plan: Plan) -> None:
             step.checks = tuple(instruction.detached() for instruction in step.checks)
         elif isinstance(step, HostStep | ReadSizes):
             step.instruction = step.instruction.detached()
-
-
-def may_overflow(kernel: Kernel) -> list[Size]:
-    """A kernel's own arithmetic wraps. So these sizes are worked out, and checked, before a launch."""
-
-    def parts(size: Size) -> Iterator[Size]:
-        """Those that are the same for every element."""
-        if _is_fixed(size):
-            yield size
-            return
-        for monomial, coefficient in terms_of(size).items():
-            yield coefficient * product(filter(_is_fixed, monomial))
-            for atom in monomial:
-                if isinstance(atom, Binary) and not _is_fixed(atom):
-                    yield from (*parts(atom.left), *parts(atom.right))
-
-    found = (part for node in walk(*kernel.roots) for size in node.sizes for part in parts(size))
-    return [size for size in dict.fromkeys(found) if max(map(abs, bounds(size))) >= 2**63]
-
-
-def _is_fixed(size: Size) -> bool:
-    return all(symbol.kind != "index" for symbol in symbols_of(size))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import pytest
 from support import assert_close
 from support.gpu import MATRIX_INSTRUCTIONS, OnGpu, assert_on_matrix_units, compiled, gpu_plan
 from support.graphs import RUNS
-from support.moves import random_graph
+from support.moves import graph_of_views, random_graph
 from test_models import assert_agrees, pictures, sentences, small_encoder, small_resnet
 from test_shared_cases import ABSENT, FOLDERS, run_case
 
@@ -26,8 +26,9 @@ def test_a_small_resnet(gpu):
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(30))
-def test_a_random_graph(gpu, seed):
-    graph = random_graph(seed)
+@pytest.mark.parametrize("make", [random_graph, graph_of_views])
+def test_a_random_graph(gpu, make, seed):
+    graph = make(seed)
     outputs = graph.outputs()
     model = gk.compile(graph.model(outputs), target="gpu")
     for number in range(RUNS):

@@ -15,6 +15,7 @@ from graphkiln.ir.size import (
     maximum,
 )
 from graphkiln.planner.kernels import Kernel
+from graphkiln.planner.overflow import launch_bounds
 from graphkiln.planner.plan import (
     Assign,
     Buffer,
@@ -31,7 +32,6 @@ from graphkiln.planner.plan import (
 from graphkiln.targets.cpu.frame import Code
 from graphkiln.targets.cpu.tape import Block, Fixed, Reason, Tape, Verb
 from graphkiln.targets.memory import CACHE_LINE, DATA_FIELD
-from graphkiln.targets.steps import may_overflow
 
 
 def assemble(plan: Plan, codes: Mapping[Kernel, Code]) -> Tape:
@@ -74,7 +74,7 @@ class _Assembler:
         self.addresses |= {buffer: self.blocks[number].address for buffer, number in plan.blocks.items()}
 
         self._plan, self._codes = plan, codes
-        self._checked = {kernel: may_overflow(kernel) for kernel in codes}
+        self._checked = {kernel: launch_bounds(kernel) for kernel in codes}
         self._next_weights = _next_weights(plan)
         self._constants: dict[int, int] = {}
         self._calculated: dict[Expr, int] = {}

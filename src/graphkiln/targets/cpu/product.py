@@ -21,7 +21,6 @@ from graphkiln.ir.size import (
     index_symbol,
     maximum,
     product,
-    stride_of,
 )
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.views import unflatten
@@ -105,7 +104,7 @@ class _Product:
         sharers = scope.size(self.block_tiles) if self.is_one_slab else count
         earlier = first_tile % sharers if self.is_one_slab else 0
         pace = (self.step_bytes + sharers - 1) // sharers
-        stride = scope.size(stride_of(kernel.left.offset, self.channel) or 0) * kernel.left.dtype.itemsize
+        stride = scope.size(kernel.left.stride(self.channel)) * kernel.left.dtype.itemsize
         for tap, taps, channel, length in self._slabs(scope):
             done, steps = tap * channels + channel, taps * length
             slab, at_slab = weights + done * self.step_bytes, scope.at({self.channel: channel})

@@ -12,11 +12,11 @@ from graphkiln.ir.size import Size, evaluate
 from graphkiln.ir.types import Array
 from graphkiln.planner.body import Load, Store, walk
 from graphkiln.planner.kernels import Kernel, Update
+from graphkiln.planner.overflow import launch_bounds
 from graphkiln.planner.plan import Buffer, Launch, Step
 from graphkiln.targets.gpu.context import Device, Graph
 from graphkiln.targets.gpu.drivers import Call
 from graphkiln.targets.gpu.image import GpuImage, Program
-from graphkiln.targets.steps import may_overflow
 
 MOST_GRAPHS = 32
 """Of one stretch. It drops the one that it has not needed for longest."""
@@ -73,7 +73,7 @@ class Launcher:
     ) -> None:
         self._device, self._image = device, image
         self._sizes, self._addresses, self._faults = sizes, addresses, faults
-        self._checked = {kernel: [*kernel.symbols, *may_overflow(kernel)] for kernel in image.programs}
+        self._checked = {kernel: [*kernel.symbols, *launch_bounds(kernel)] for kernel in image.programs}
         self._choices: dict[object, int] = {}
         self._functions: dict[Program, Any] = {}
         for program in dict.fromkeys(itertools.chain(*image.programs.values())):

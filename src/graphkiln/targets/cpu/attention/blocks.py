@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from graphkiln.ir.size import Symbol, stride_of
+from graphkiln.ir.size import Symbol
 from graphkiln.ops.rules import integers
 from graphkiln.planner.body import Load
 from graphkiln.planner.kernels import TiledAttention
@@ -48,7 +48,7 @@ class _Matrix(NamedTuple):
 
     @classmethod
     def at(cls, scope: Scope, load: Load, down: Symbol, along: Symbol, rows: Reg, columns: int) -> _Matrix:
-        strides = (scope.size(stride_of(load.offset, loop) or 0) for loop in (down, along))
+        strides = (scope.size(load.stride(loop)) for loop in (down, along))
         return cls(scope.at({along: 0}).pointer(load)[0], rows, scope.size(columns), *strides)
 
     def transposed(self) -> _Matrix:

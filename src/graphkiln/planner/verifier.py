@@ -1,0 +1,104 @@
+"""Checks that each kernel's operands lie as its kind assumes. A failure is a bug in the planner.
+
+It runs on every plan, since code that was generated from a false assumption gives wrong answers in silence.
+"""
+
+from graphkiln.ir.size import Size, Symbol, stride_of, symbols_of
+from graphkiln.planner.body import Load, Node, Store, walk
+from graphkiln.planner.kernels import Kernel, Product, Sort, TiledAttention
+from graphkiln.planner.plan import Launch, Plan
+
+
+class BadPlan(AssertionError):
+    pass
+
+
+def verify_plan(plan: Plan, in_words: bool) -> None:
+    """With `in_words`, products read narrow operands as 32-bit words."""
+    launches = {step.kernel: step for step in plan.steps if isinstance(step, Launch)}
+    for kernel, launch in launches.items():
+        try:
+            _check_kernel(kernel, in_words)
+        except BadPlan as error:
+            nodes = ", ".join(origin.op_type for origin in launch.origins)
+            raise BadPlan(f"in the {kernel.kind} kernel for {nodes}, {error}") from None
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            _check_buffers(step)
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise BadPlan(problem)
+
+
+def _check_buffers(launch: Launch) -> None:
+    for root in launch.kernel.roots:
+        if isinstance(root, Store):
+            kind = launch.slots[root.slot].kind
+            _require(kind not in ("constant", "packed", "host"), f"a kernel writes to a {kind} buffer")
+
+
+def _check_kernel(kernel: Kernel, in_words: bool) -> None:
+    _check_loops(kernel.roots, "the body", *kernel.loops)
+    stores = [node for node in walk(*kernel.roots) if isinstance(node, Store)]
+    _require({store.slot for store in stores} == {kernel.store.slot}, "more than one buffer is written")
+    match kernel:
+        case Product():
+            _check_product(kernel, in_words)
+        case TiledAttention():
+            _check_attention(kernel)
+        case Sort():
+            _check_loops([kernel.room], "the scratch memory", *kernel.rows)
+
+
+def _check_loops(roots: tuple[Node, ...] | list[Node], name: str, *allowed: Symbol) -> None:
+    others = {symbol for root in roots for symbol in root.symbols if symbol.kind == "index"} - set(allowed)
+    _require(not others, f"{name} must not depend on {sorted(map(str, others))}")
+
+
+def _stride(load: Load, name: str, loop: Symbol) -> Size:
+    """A kernel works out one address, and then steps from it."""
+    stride = stride_of(load.offset, loop)
+    is_even = stride is not None and all(symbol.kind != "index" for symbol in symbols_of(stride))
+    _require(is_even and not load.picks, f"the offset of {name}, {load.offset}, is not linear in {loop}")
+    _require(loop not in symbols_of(*load.mask), f"the mask of {name} depends on {loop}")
+    assert stride is not None
+    return stride
+
+
+def _check_dense(load: Load, name: str, loop: Symbol, step: int = 1) -> None:
+    stride = _stride(load, name, loop)
+    _require(stride == step or loop.extent == 1, f"{name} has the stride {stride} along {loop}, not {step}")
+
+
+def _check_product(kernel: Product, in_words: bool) -> None:
+    left, right, last = kernel.left, kernel.right, kernel.depth[-1]
+    _check_loops([left], "the left side", *kernel.batch, kernel.row, *kernel.depth)
+    _check_loops([kernel.store], "the epilogue", *kernel.batch, kernel.row, kernel.column)
+    _stride(left, "the left side", last)
+    if left.mask:  # A row in the padding reads a page of zeros instead, and must not leave it.
+        _check_dense(left, "the left side", last, max(4 // left.dtype.itemsize, 1) if in_words else 1)
+    if kernel.panel:
+        _check_loops([right], "the packed right side", *kernel.batch)
+        _require(not right.mask and not right.picks, "the packed right side has a mask or a gather")
+    else:
+        _require(not in_words, "the right side is not packed")
+        _check_loops([right], "the right side", *kernel.batch, kernel.column, *kernel.depth)
+
+
+def _check_attention(kernel: TiledAttention) -> None:
+    batch, row = kernel.batch, kernel.row
+    _check_dense(kernel.queries, "the queries", kernel.depth)
+    _check_loops([kernel.queries], "the queries", *batch, row, kernel.depth)
+    for name, load, along in (
+        ("the keys", kernel.keys, kernel.depth),
+        ("the values", kernel.values, kernel.feature),
+    ):
+        _check_loops([load], name, *batch, kernel.key, along)
+        for loop in kernel.key, along:
+            _stride(load, name, loop)
+    _require(not (kernel.queries.mask or kernel.keys.mask or kernel.values.mask), "an operand has a mask")
+    _check_loops([kernel.bias], "the bias", *batch, row, kernel.key)
+    _check_loops([kernel.first, kernel.stop, kernel.sink], "the window or the sink", *batch, row)
+    _check_loops([kernel.store], "the store", *batch, row, kernel.feature)

@@ -1,0 +1,81 @@
+"""Chains of views whose composed index would not fit in 64 bits."""
+
+import numpy as np
+import pytest
+from support import assert_close, normal, parse
+from support.plans import kinds, launches, planned
+
+import graphkiln as gk
+from graphkiln.ir.size import Symbol, evaluate, index_symbol
+from graphkiln.ir.types import FLOAT32
+from graphkiln.planner.body import Load, Store
+from graphkiln.planner.kernels import Nest
+from graphkiln.planner.overflow import INDEX_LIMIT, LARGEST_TENSOR, launch_bounds
+
+READERS = {
+    "Identity(v)": lambda v: v,
+    "MatMul(weights, v)": lambda v: np.float32([[1, 2]]) @ v,
+    "Gather<axis = 1>(v, some)": lambda v: v[:, [5, -1, 0]],
+    "CumSum(v, zero)": lambda v: v.cumsum(0),
+}
+
+
+def shuffles(count, reader="Identity(v)", length="T"):
+    steps = "".join(
+        f"r{n} = Reshape(v{n}, thirds) t{n} = Transpose<perm = [0, 2, 1]>(r{n}) "
+        f"v{n + 1} = Reshape(t{n}, flat) "
+        for n in range(count)
+    )
+    graph = f"(float[2, {length}] v0) => (y) {{ {steps} v = Identity(v{count}) y = {reader} }}"
+    constants = {"thirds": [0, 3, -1], "flat": [0, -1], "some": [5, -1, 0], "zero": 0}
+    return parse(graph, weights=np.float32([[1, 2]]), **constants)
+
+
+def shuffled(x, count):
+    for _ in range(count):
+        x = x.reshape(2, 3, -1).transpose(0, 2, 1).reshape(2, -1)
+    return x
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("count", [3, 6, 25])
+def test_a_chain_of_shuffles(count, reader):
+    model = gk.compile(shuffles(count, reader))
+    for length in 6, 1998, 300_003:
+        x = normal(2, length)
+        assert_close(model.run({"v0": x})["y"], READERS[reader](shuffled(x, count)))
+    assert model.stats.compilations == 1
+
+
+def test_a_chain_of_shuffles_of_a_fixed_length():
+    x = normal(2, 300_003)
+    assert_close(gk.compile(shuffles(9, length=300_003)).run({"v0": x})["y"], shuffled(x, 9))
+
+
+def test_a_chain_of_shuffles_on_a_gpu(gpu):
+    x = normal(2, 4998)
+    assert_close(gk.compile(shuffles(6), target="gpu").run({"v0": x})["y"], shuffled(x, 6))
+
+
+def test_one_shuffle_is_not_stored():
+    assert kinds(planned(shuffles(1, "Relu(v)"))) == ["pointwise"]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_no_launch_is_refused_for_a_tensor_that_fits_in_memory(reader):
+    for launch in launches(planned(shuffles(7, reader))):
+        for bound in launch_bounds(launch.kernel):
+            assert evaluate(bound, lambda _: LARGEST_TENSOR // 2) < INDEX_LIMIT
+
+
+def test_a_dividend_is_bounded_before_the_launch_and_a_plain_offset_is_not():
+    n = Symbol("n")
+    i = index_symbol("i", n)
+
+    def worst(offset):
+        copy = Store(FLOAT32, 1, i, Load(FLOAT32, 0, offset, (), ()), (), ())
+        found = launch_bounds(Nest(copy, (i,), (), True))
+        return max((evaluate(bound, lambda _: 2**22) for bound in found), default=0)
+
+    assert worst((i * n * n) // 7 - i) >= INDEX_LIMIT
+    assert worst(i * n * n) == 0

@@ -1,0 +1,35 @@
+"""A plan whose kernel would misread an operand is stopped before any code is generated."""
+
+from dataclasses import replace
+
+import pytest
+from support import normal, parse
+from support.plans import launches, planned
+
+from graphkiln.planner.body import rebuild
+from graphkiln.planner.verifier import BadPlan, verify_plan
+
+CONV = "(float[n, 16, 8, 8] x) => (y) { y = Conv<pads = [1, 0, 1, 0]>(x, w) }"
+ATTENTION = "(float[n, 2, 9, 8] x) => (y) { y = Attention(x, x, x) }"
+FAULTS = [
+    (CONV, "left", lambda k: k.depth[-1], lambda loop, k: loop // 3, "left side.*not linear in k"),
+    (CONV, "left", lambda k: k.depth[-1], lambda loop, k: 2 * loop, "left side has the stride 2"),
+    (CONV, "left", lambda k: k.row, lambda loop, k: k.column, r"left side must not depend on \['n'\]"),
+    (CONV, "store", lambda k: k.row, lambda loop, k: k.depth[-1], "epilogue must not depend"),
+    (ATTENTION, "queries", lambda k: k.depth, lambda loop, k: 2 * loop, "queries has the stride 2"),
+    (ATTENTION, "keys", lambda k: k.key, lambda loop, k: loop // 2, "keys.*not linear in j"),
+    (ATTENTION, "values", lambda k: k.feature, lambda loop, k: loop % 3, "values.*not linear in n"),
+    (ATTENTION, "values", lambda k: k.key, lambda loop, k: loop + k.row, "values must not depend"),
+]
+
+
+@pytest.mark.parametrize(("graph", "operand", "loop_of", "spoil", "problem"), FAULTS)
+def test_a_broken_assumption(graph, operand, loop_of, spoil, problem):
+    plan = planned(parse(graph, opset=23, w=normal(20, 16, 3, 1)))
+    launch = next(each for each in launches(plan) if hasattr(each.kernel, operand) and each.kernel.flops != 0)
+    kernel, loop = launch.kernel, loop_of(launch.kernel)
+    launch.kernel = replace(
+        kernel, **{operand: rebuild(getattr(kernel, operand), {loop: spoil(loop, kernel)})}
+    )
+    with pytest.raises(BadPlan, match=problem):
+        verify_plan(plan, in_words=True)
