@@ -4,10 +4,11 @@ PYTHON ?= python3
 SEEDS ?= 0:3000
 MUTANTS ?= 0:100000
 NATIVE ?= 1
+COMMITS ?= HEAD
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-cluster test-install differential mutants guarded bench clients gpu-models gpu-check lint format clean
+.PHONY: demo test test-cluster test-install differential replay mutants guarded bench clients gpu-models gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -30,6 +31,9 @@ clients: .venv-clients/ready
 
 differential: .venv/has-dev
 	GRAPHKILN_SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto --dist worksteal tests/test_differential.py
+
+replay: .venv/has-dev
+	PYTHONPATH=.:tests $(BIN)/python -m replay $(COMMITS)
 
 mutants: .venv/has-dev
 	mkdir -p build

@@ -1,0 +1,91 @@
+"""Reads `[path, precisions]` pairs as JSON, and prints a line with a hash for each thing that is generated.
+
+This is the one file of the replay that knows the compiler's insides. Each commit is listed by its own copy.
+"""
+
+import hashlib
+import json
+import re
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import graphkiln as gk
+from graphkiln.importer import import_model
+from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.passes import lower
+from graphkiln.planner.plan import Launch
+from graphkiln.planner.scheduler import make_plan
+from graphkiln.runtime.program import open_source
+from graphkiln.targets.cpu import player, pool
+from graphkiln.targets.cpu.assembler import assemble
+from graphkiln.targets.cpu.isa import ISAS
+from graphkiln.targets.cpu.jit import assembly
+from graphkiln.targets.cpu.kernels import emit
+from graphkiln.targets.gpu import kernels as gpu_kernels
+from graphkiln.targets.gpu.arch import ARCHS
+from graphkiln.targets.weights import Weights
+
+TARGETS = {"avx512+dots": ISAS[0]} | {isa.name: replace(isa, extras=()) for isa in ISAS}
+GENERATED_NAME = r"\b[a-z_]+_[0-9a-f]{32}\b"
+
+
+def digest(*parts):
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part.encode() if isinstance(part, str) else part)
+    return hashed.hexdigest()[:16]
+
+
+@cache
+def function_hash(function, target):
+    """It covers the callees. The names of functions are left out, so that they may change."""
+    text = assembly(function, target) if "--machine-code" in sys.argv else str(function)
+    callees = (function_hash(callee, target) for callee in function.callees)
+    return digest(re.sub(GENERATED_NAME, "", text), *callees)
+
+
+def kernels_of(plan):
+    return dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
+
+
+def weights_hash(plan):
+    return digest(*Weights(buffer for step in plan.steps for buffer in step.buffers).pieces())
+
+
+def hashes(path, precision):
+    def lowered(target):
+        return lower(import_model(open_source(path), gk.parse_onnx(path).inputs).module, precision, target)
+
+    module = lowered("cpu")
+    for name, target in TARGETS.items():
+        plan = make_plan(module, target)
+        codes = {kernel: emit(kernel, target) for kernel in kernels_of(plan)}
+        for number, (kernel, code) in enumerate(codes.items()):
+            yield name, f"{kernel.kind}{number}", function_hash(code.function, target)
+        bytecode = assemble(plan, codes)
+        yield name, "bytecode", digest(str([*map(int, bytecode.words)]), str(bytecode.initial))
+        yield name, "weights", weights_hash(plan)
+    plan = make_plan(lowered("gpu"), ARCHS["sm_90"])
+    for number, kernel in enumerate(kernels_of(plan)):
+        sources = (code.source for code in gpu_kernels.emit(kernel, ARCHS["sm_90"], precision))
+        yield "sm_90", f"{kernel.kind}{number}", digest(*(text[text.index("def ") :] for text in sources))
+    yield "sm_90", "weights", weights_hash(plan)
+
+
+def main():
+    for name, function in ("vm", player.play()), ("worker", pool.worker()):
+        print("runtime", name, function_hash(function, ISAS[-1]))
+    for path, precisions in json.load(sys.stdin):
+        name = Path(path).parent.name if Path(path).stem == "model" else Path(path).stem
+        for precision in precisions:
+            try:
+                for line in hashes(path, precision):
+                    print(name, precision, *line)
+            except FeedsNeeded:
+                print(name, precision, "needs feeds")
+
+
+if __name__ == "__main__":
+    main()
