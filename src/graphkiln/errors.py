@@ -23,6 +23,15 @@ class InputError(Error):
 
 
 @contextmanager
+def needs_memory(purpose: str) -> Iterator[None]:
+    """Wraps a whole task, since any step of it may be the one that runs out."""
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError(f"{purpose} needs more memory than there is. {error}".rstrip()) from None
+
+
+@contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Wraps the imports of an optional dependency, so that its absence says how to install it."""
     try:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from graphkiln.errors import InputError, ModelError, UnsupportedError
+from graphkiln.errors import InputError, ModelError, UnsupportedError, needs_memory
 from graphkiln.files import Blob, ExternalData, ModelFiles
 from graphkiln.ir.types import Array, DType, shape_problem, show
 from graphkiln.room import require_room
@@ -34,6 +34,7 @@ class Source:
     data: ExternalData
 
     @classmethod
+    @needs_memory("reading the model")
     def parse(cls, files: ModelFiles) -> Source:
         files.check_unchanged()
         try:
@@ -47,6 +48,7 @@ class Source:
             raise ModelError(f"{files.description} holds no ONNX graph")
         return cls(proto, files.data)
 
+    @needs_memory("copying the model")
     def serialized(self) -> ModelFiles:
         """The model with whatever has been done to the proto."""
         return ModelFiles(Blob(self.proto.SerializeToString()), self.data)

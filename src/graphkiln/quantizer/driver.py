@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 import onnx
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError, UnsupportedError, needs_memory
 from graphkiln.importer import Source
 from graphkiln.importer.support import node_name
 from graphkiln.quantizer import uncalibrated
@@ -38,8 +38,9 @@ def quantize(
     if isinstance(calibration, str | Mapping) or not isinstance(calibration, Iterable):
         raise InputError("int8 needs calibration data: a list, or another iterable, of dicts of feeds")
     samples = ((f"calibration sample {number}", feeds) for number, feeds in enumerate(calibration, 1))
-    opened = parse_source(source._files) if isinstance(source, Program) else open_source(source)
-    return Quantizer(opened, scheme, samples, exclude).model()
+    with needs_memory("quantising the model"):
+        opened = parse_source(source._files) if isinstance(source, Program) else open_source(source)
+        return Quantizer(opened, scheme, samples, exclude).model()
 
 
 class Quantizer:

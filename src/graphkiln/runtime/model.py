@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, needs_memory
 from graphkiln.files import ModelFiles
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING, UINT64, Array, dtype_name, show
@@ -59,7 +59,7 @@ class Model:
         self._compilations = 0
         self._variants: list[Variant] = []  # The one that was needed last comes first.
         self._routes: dict[object, _Route] = {}
-        with self._lock:
+        with self._lock, needs_memory("compiling the model"):
             self._supply = Supply(files, options)
             self._signature = compiled.signature if compiled else self._supply.signature()
             self._output_names = [spec.name for spec in self._signature.outputs]
@@ -112,7 +112,7 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `load`, with the model's source and the variants that it has compiled."""
         compiled = saved.Compiled(self._signature, [variant.blueprint for variant in self._variants])
-        with new_lock():
+        with new_lock(), needs_memory("saving the model"):
             saved.write(path, self._files, self._options, compiled)
 
     def _prepare(self, feeds: Mapping[str, Any]) -> tuple[Variant, list[Array], dict[str, int]]:
@@ -235,7 +235,7 @@ def compile(
     times each kernel's tiles when it first runs.
     """
     options = Options(target, threads, precision, {} if dims is None else dims, seed, arch, tune)
-    with new_lock():
+    with new_lock(), needs_memory("reading the model"):
         files = _files_of(source)
     return Model(files, options)
 
@@ -254,6 +254,6 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
 
     If that code is for another processor or from another release, this warns, and compiles the model again.
     """
-    with new_lock():
+    with new_lock(), needs_memory("loading the model"):
         files, options, compiled = saved.read(path, threads)
     return Model(files, options, compiled)

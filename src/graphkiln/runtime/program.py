@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import onnx
 
+from graphkiln.errors import needs_memory
 from graphkiln.files import ModelFiles
 from graphkiln.importer import Imported, Source, check_supported, import_model, read_signature
 from graphkiln.ir.facts import FeedsNeeded
@@ -21,6 +22,7 @@ OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 class Program:
     """What `parse_onnx` returns. Print it, ask for its inputs and outputs, or compile it."""
 
+    @needs_memory("reading the model")
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         source = parse_source(files)
@@ -38,6 +40,7 @@ class Program:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._outputs
 
+    @needs_memory("printing the model")
     def __str__(self) -> str:
         if imported := self._import(Source.parse(self._files)):
             return print_module(imported.module)
@@ -53,7 +56,7 @@ class Program:
 
 def parse_onnx(source: OnnxSource) -> Program:
     """Read a model from a path, from bytes or from a `ModelProto`."""
-    with new_lock():
+    with new_lock(), needs_memory("reading the model"):
         return Program(ModelFiles.open(source))
 
 
