@@ -53,6 +53,26 @@ def test_sizes_are_fixed_when_a_model_is_parsed(options, expected):
     assert lens(migraphx.parse_onnx_buffer(model, **options)) == expected
 
 
+def test_arguments_by_position_are_in_the_order_of_each_function(tmp_path):
+    fixed, ranged, usual = {"x": [5, 64]}, {"x": [Range(6, 6), Range(64, 64)]}, Range(1, 1)
+    path = tmp_path / "model.onnx"
+    onnx.save(onnx.load_from_string(LAYER), path, save_as_external_data=True, size_threshold=0)
+    programs = [
+        migraphx.parse_onnx(path, 0, usual, {"batch": Range(4, 4)}),
+        migraphx.parse_onnx(path, 0, usual, {}, fixed),
+        migraphx.parse_onnx_buffer(LAYER, 0, usual, fixed),
+        migraphx.parse_onnx_buffer(path.read_bytes(), 0, usual, {}, ranged, False, False, str(tmp_path)),
+    ]
+    assert [lens(program)["x"][0] for program in programs] == [4, 5, 5, 6]
+
+
+def test_shapes_and_named_sizes_are_not_taken_for_each_other():
+    with pytest.raises(gk.InputError, match="as map_input_dims"):
+        migraphx.parse_onnx(LAYER, 0, Range(1, 1), {"x": [5, 64]})
+    with pytest.raises(gk.InputError, match="in dim_params"):
+        migraphx.parse_onnx_buffer(LAYER, 0, Range(1, 1), {"batch": Range(4, 4)})
+
+
 def test_a_scalar_has_one_axis():
     program = migraphx.parse_onnx_buffer(parse("(float x) => (y) { y = Neg(x) }").SerializeToString())
     program.compile(CPU)

@@ -3,14 +3,14 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphkiln.compat.migraphx.programs import Notes, program
 from graphkiln.compat.migraphx.shapes import dynamic_dimension
-from graphkiln.errors import InputError, ModelError
+from graphkiln.errors import InputError, ModelError, needs_memory
 from graphkiln.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
 from graphkiln.runtime import model
 from graphkiln.runtime.program import parse_source
@@ -30,6 +30,7 @@ def parse_onnx(
     external_data_path: str | os.PathLike[str] = "",
 ) -> program:
     """A size that the model leaves open, and that no argument sets, becomes 1."""
+    _check_sizes(dim_params, {**map_dyn_input_dims, **map_input_dims})
     files = ModelFiles.open(filename)
     if external_data_path:
         files = replace(files, data=ExternalData(Path(external_data_path, "model").absolute()))
@@ -62,7 +63,44 @@ def parse_onnx(
     return parsed
 
 
-parse_onnx_buffer = parse_onnx
+def parse_onnx_buffer(
+    filename: bytes,
+    default_dim_value: int = 0,
+    default_dyn_dim_value: dynamic_dimension | None = None,
+    map_input_dims: Mapping[str, Sequence[int]] = {},
+    map_dyn_input_dims: Mapping[str, Sequence[dynamic_dimension]] = {},
+    skip_unknown_operators: bool = False,
+    print_program_on_error: bool = False,
+    external_data_path: str | os.PathLike[str] = "",
+    *,
+    dim_params: Mapping[str, dynamic_dimension | int] = {},
+    max_loop_iterations: int = 10,
+    limit_max_iterations: int = 65535,
+) -> program:
+    """`filename` is the model's bytes. MIGraphX's function lacks the last three, so its order differs."""
+    return parse_onnx(
+        filename,
+        default_dim_value=default_dim_value,
+        default_dyn_dim_value=default_dyn_dim_value,
+        dim_params=dim_params,
+        map_input_dims=map_input_dims,
+        map_dyn_input_dims=map_dyn_input_dims,
+        skip_unknown_operators=skip_unknown_operators,
+        print_program_on_error=print_program_on_error,
+        max_loop_iterations=max_loop_iterations,
+        limit_max_iterations=limit_max_iterations,
+        external_data_path=external_data_path,
+    )
+
+
+def _check_sizes(dim_params: Mapping[str, object], shapes: Mapping[str, object]) -> None:
+    """A name that the model lacks is ignored, so a dict that is passed in the other's place would be too."""
+    for name, size in dim_params.items():
+        if isinstance(size, Sequence):
+            raise InputError(f"dim_params gives {name!r} the shape {size!r}. Pass that as map_input_dims")
+    for name, shape in shapes.items():
+        if not isinstance(shape, Iterable):
+            raise InputError(f"the input {name!r} needs a list of sizes. Pass {shape!r} in dim_params")
 
 
 def _as_range(name: str, size: Any) -> dynamic_dimension:
@@ -90,6 +128,7 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
     return program._of(loaded._files, notes, loaded._options.precision, loaded if notes.is_compiled else None)
 
 
+@needs_memory("saving the model")
 def save_buffer(p: program) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         save(p, path := Path(folder, "program"))
