@@ -41,6 +41,13 @@ def test_one_file(graphkiln, monkeypatch, model):
     assert [path.name for path in Path("out").iterdir()] == ["part-00000.parquet"]
 
 
+def test_the_drafts_of_a_killed_run_are_removed(graphkiln):
+    write("out/_drafts-0123456789abcdef/0", TABLE)
+    Path("out/_drafts-of-mine").mkdir()
+    assert graphkiln("batch model.onnx in.parquet out").status == 0
+    assert sorted(path.name for path in Path("out").iterdir()) == ["_drafts-of-mine", "part-00000.parquet"]
+
+
 def test_a_folder_as_other_tools_leave_it(graphkiln, tmp_path):
     narrow = TABLE.cast(pa.schema({"id": pa.int32(), "x": pa.list_(pa.float32())}))
     write("in/day=a b/part.parquet", narrow[:10].append_column("note", pa.nulls(10)))

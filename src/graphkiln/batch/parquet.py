@@ -5,6 +5,7 @@ they get their real names, so a piece that is tried twice counts once, and a run
 """
 
 import itertools
+import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -109,6 +110,7 @@ class Destination:
         if kind == pyarrow.fs.FileType.File or any(entry.base_name[0] not in "._" for entry in entries):
             raise InputError(f"'{location}' exists, and is not an empty folder. Remove it, or name another")
         self._drafts = f"{self._path}/_drafts-{secrets.token_hex(8)}"
+        self._abandoned = [e.path for e in entries if re.fullmatch(r"_drafts-[0-9a-f]{16}", e.base_name)]
 
     def __enter__(self) -> "Destination":
         with _explaining("write to", self._location):
@@ -129,11 +131,14 @@ class Destination:
         return path
 
     def commit(self, drafts: Sequence[str]) -> None:
-        """Their names will sort in this order."""
+        """Their names will sort in this order. The drafts of runs that were killed are then removed."""
         digits = max(len(str(len(drafts))), 5)
         with _explaining("write to", self._location):
             for number, path in enumerate(drafts):
                 self._system.move(path, f"{self._path}/part-{number:0{digits}}.parquet")
+        for folder in self._abandoned:
+            with suppress(OSError):
+                self._system.delete_dir(folder)
 
 
 def _results(piece: Piece, predictor: Predictor, advance: Callable[[int], None]) -> Iterator[Any]:
