@@ -1,6 +1,7 @@
 import errno
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,13 +59,44 @@ def test_an_entry_under_another_name_is_missing(empty_cache):
     assert cache.read(other) is None
 
 
-def test_an_entry_that_others_could_have_written_is_missing(empty_cache, monkeypatch):
+def test_an_entry_that_others_could_have_written_is_missing(empty_cache):
     cache.write(NAME, b"code")
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-        assert cache.read(NAME) is None
     (empty_cache / NAME).chmod(0o666)
-    assert cache.read(NAME) is None
+    with pytest.warns(UserWarning, match="other users may write.*chmod"):
+        assert cache.read(NAME) is None
+
+
+@pytest.mark.parametrize(
+    ("denied", "use"),
+    [
+        (None, lambda: cache.read(NAME)),
+        ("pathlib.Path.open", lambda: cache.read(NAME)),
+        ("os.open", lambda: cache.write(NAME, b"new")),
+        ("os.scandir", cache.entries),
+    ],
+    ids=["readable", "unreadable", "unwritable", "unlistable"],
+)
+def test_the_cache_of_another_user_is_ignored_with_one_warning(monkeypatch, denied, use):
+    cache.write(NAME, b"code")
+    with monkeypatch.context() as patch, pytest.warns(UserWarning) as warned:
+        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        if denied:
+            patch.setattr(denied, mock.Mock(side_effect=PermissionError))
+        results = use(), use()
+    assert not any(results) and len(warned) == 1
+    assert f"another user (uid {os.getuid()})" in str(warned[0].message)
+    assert "Set GRAPHKILN_CACHE" in str(warned[0].message)
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("GRAPHKILN_CACHE", "~/x")
+    cache.write(NAME, b"code")
+    assert os.listdir() == ["home"] and os.listdir("home/x") == [NAME]
+    monkeypatch.delenv("GRAPHKILN_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", "~/y")
+    assert cache.folder().is_relative_to(tmp_path / "home")
 
 
 def test_a_full_disk_leaves_nothing_behind(empty_cache):

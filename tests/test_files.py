@@ -1,11 +1,16 @@
+import gc
 import gzip
 import hashlib
 import io
 import os
 import pickle
+import signal
+import subprocess
+import sys
 import threading
 import time
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import onnx
@@ -133,3 +138,53 @@ def test_spaces_and_other_alphabets_in_every_path(tmp_path, monkeypatch):
     for _ in "cold", "warm":
         assert_close(gk.compile(str(path)).run({"x": x})["y"], x @ weights, atol=1e-3)
     assert "weights" in {entry.kind for entry in cache.entries()}
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_live_model_holds_no_descriptor_and_a_dropped_one_no_mapping(tmp_path, is_external):
+    path, weights, x = tmp_path / "model.onnx", normal(600, 600), normal(1, 600)
+    onnx.save(parse(LAYER, w=weights), path, save_as_external_data=is_external)
+    gc.collect()
+    before = os.listdir("/proc/self/fd")
+    models = [gk.compile(path), gk.compile(path), gk.compile(gk.parse_onnx(path))]
+    models[0].save(tmp_path / "model.kiln")
+    models.append(gk.load(tmp_path / "model.kiln"))
+    gc.collect()
+    for result in [model.run({"x": x})["y"] for model in models]:
+        assert_close(result, x @ weights, atol=1e-3)
+    assert os.listdir("/proc/self/fd") == before
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    del models
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+KILLED_WRITER = """
+import os, pathlib, signal, sys
+from graphkiln.files import replacing
+with replacing(pathlib.Path(sys.argv[1])):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_write_removes_the_drafts_of_killed_writers_only(path):
+    assert subprocess.run([sys.executable, "-c", KILLED_WRITER, path]).returncode == -signal.SIGKILL
+    assert len(list(path.parent.iterdir())) == 2 and path.read_bytes() == b"a" * LARGE
+    path.with_name(".graphkiln-notes").touch()
+    with files.replacing(path.with_name("slow")) as slow:
+        with files.replacing(path.with_name("quick")):
+            pass
+        slow.write(b"done")
+    assert sorted(os.listdir(path.parent)) == [".graphkiln-notes", "model.onnx", "quick", "slow"]
+    assert path.with_name("slow").read_bytes() == b"done"
+
+
+def test_a_draft_that_is_removed_before_it_is_locked_is_made_again(path, monkeypatch):
+    def remove_first(file, _):
+        monkeypatch.undo()
+        os.unlink(file.name)
+
+    monkeypatch.setattr("fcntl.flock", remove_first)
+    with files.replacing(path) as file:
+        file.write(b"new")
+    assert path.read_bytes() == b"new" and os.listdir(path.parent) == [path.name]

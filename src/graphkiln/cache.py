@@ -7,12 +7,12 @@ cannot be written is an entry that is missing.
 
 import hashlib
 import math
-import mmap
 import os
 import re
 import secrets
 import stat
 import time
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +23,7 @@ from typing import BinaryIO, NamedTuple
 import platformdirs
 
 from graphkiln.errors import InputError
+from graphkiln.mapping import FileMapping
 
 DEFAULT_MEGABYTES = 8000
 MOST_ENTRIES = 20_000
@@ -32,10 +33,15 @@ HUGE_PAGE = 2 << 20
 
 _OUR_NAMES = re.compile(r"graphkiln-(?P<kind>[a-z]+)-[0-9a-f]{64}(?P<unfinished>\.[0-9a-f]{16})?")
 _untrimmed_bytes = math.inf
+_warned: dict[Path, object] = {}
+"""The folders about which there has been a warning."""
 
 
 def folder() -> Path:
-    return Path(os.environ.get("GRAPHKILN_CACHE") or platformdirs.user_cache_dir("graphkiln"))
+    """A variable that no shell has set, as in a Dockerfile, may still start with a tilde."""
+    return Path(
+        os.path.expanduser(os.environ.get("GRAPHKILN_CACHE") or platformdirs.user_cache_dir("graphkiln"))
+    )
 
 
 def capacity() -> int:
@@ -88,7 +94,7 @@ class Block:
         return name_for("weights", self)
 
 
-def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Block, mmap.mmap] | None:
+def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Block, memoryview] | None:
     """Store bytes that are made a piece at a time, and map them."""
     block = Block(owner, size, 0)
     with suppress(OSError), _draft(block.name, size) as file:
@@ -96,18 +102,18 @@ def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Bl
             file.write(page)
             block = replace(block, checksum=zlib.crc32(page, block.checksum))
         _publish(file, block.name)
-        return block, map_file(file)
+        return block, FileMapping(file).contents
     return None
 
 
-def read_block(block: Block) -> mmap.mmap | None:
-    with suppress(OSError, ValueError), _opened(block.name) as file:
-        mapping, checksum = map_file(file), 0
-        for start in range(0, len(mapping), HUGE_PAGE):
-            checksum = zlib.crc32(memoryview(mapping)[start : start + HUGE_PAGE], checksum)
-            mapping.madvise(mmap.MADV_DONTNEED, start, HUGE_PAGE)  # Only what a run reads need be resident.
-        if (len(mapping), checksum) == (block.size, block.checksum):
-            return mapping
+def read_block(block: Block) -> memoryview | None:
+    with suppress(OSError), _opened(block.name) as file:
+        mapping, checksum = FileMapping(file), 0
+        for start in range(0, len(mapping.contents), HUGE_PAGE):
+            checksum = zlib.crc32(mapping.contents[start : start + HUGE_PAGE], checksum)
+            mapping.release(start, start + HUGE_PAGE)  # Only what a run reads need be resident.
+        if (len(mapping.contents), checksum) == (block.size, block.checksum):
+            return mapping.contents
     return None
 
 
@@ -123,22 +129,18 @@ def in_chunks(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:
     yield chunk[:filled]
 
 
-def map_file(file: BinaryIO) -> mmap.mmap:
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with suppress(OSError, AttributeError):  # Not every system has huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
-
-
 # ---------------------------------------------------------------- files
 
 
 @contextmanager
 def _opened(name: str) -> Iterator[BinaryIO]:
     """Entries hold native code, so one that another user could have written is refused."""
-    with (folder() / name).open("rb") as file:
+    with _reporting_owner(folder() / name), (folder() / name).open("rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if status.st_uid != os.geteuid():
+            raise PermissionError(name)
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            _warn_once("other users may write to its entries", "run `chmod -R go-w` on it")
             raise PermissionError(name)
         with suppress(OSError):
             os.utime(file.fileno())  # It is now the last to be dropped.
@@ -158,7 +160,10 @@ def _draft(name: str, size: int) -> Iterator[BinaryIO]:
         _trim(capacity() - size)
     path = folder() / f"{name}.{secrets.token_hex(8)}"
     try:
-        with open(path, "x+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with (
+            _reporting_owner(folder() / name),
+            open(path, "x+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
+        ):
             yield file
     finally:
         path.unlink(missing_ok=True)
@@ -167,6 +172,29 @@ def _draft(name: str, size: int) -> Iterator[BinaryIO]:
 def _publish(draft: BinaryIO, name: str) -> None:
     draft.flush()
     os.replace(draft.name, folder() / name)
+
+
+@contextmanager
+def _reporting_owner(path: Path) -> Iterator[None]:
+    """Warn if access is denied, and the nearest part of the path that can be seen is another user's."""
+    try:
+        yield
+    except PermissionError:
+        nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
+        if (owner := nearest.stat().st_uid) != os.geteuid():
+            _warn_once(
+                f"'{nearest}' belongs to another user (uid {owner})", "change its owner with `chown -R`"
+            )
+        raise
+
+
+def _warn_once(cause: str, remedy: str) -> None:
+    if _warned.setdefault(folder(), ours := object()) is ours:  # Of several threads, only one finds its own.
+        warnings.warn(
+            f"the cache '{folder()}' is ignored, because {cause}. Models will take longer to start. "
+            f"Set GRAPHKILN_CACHE to a folder of your own, or {remedy}",
+            stacklevel=1,
+        )
 
 
 # ---------------------------------------------------------------- upkeep
@@ -182,7 +210,7 @@ class Entry(NamedTuple):
 def entries() -> list[Entry]:
     """The most recently used comes first. Whatever else the folder holds is none of our business."""
     found = []
-    with suppress(OSError):
+    with suppress(OSError), _reporting_owner(folder()):
         for item in os.scandir(folder()):
             if (match := _OUR_NAMES.fullmatch(item.name)) and item.is_file(follow_symlinks=False):
                 with suppress(FileNotFoundError):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
-import mmap
 import os
 import re
 import secrets
@@ -17,8 +17,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from graphkiln import cache
+from graphkiln import cache, links
 from graphkiln.errors import InputError, ModelError
+from graphkiln.mapping import FileMapping
 
 LARGE = 1 << 20
 """A file of this many bytes is mapped, and a smaller one is read."""
@@ -28,6 +29,7 @@ SWEEP_SECONDS = 0.02
 
 SAVED_MAGIC = b"\x89KILN\r\n\0"
 
+_DRAFT_PREFIX = ".graphkiln-"
 _LFS_POINTER = rb"version https://git-lfs"
 _IMPOSTORS = {
     _LFS_POINTER: "a Git LFS pointer. Fetch the real file with `git lfs pull`",
@@ -91,15 +93,15 @@ class MappedFile(Blob):
     path: Path
     stamp: Stamp
     is_settled: bool
-    mapping: mmap.mmap
+    mapping: FileMapping
     start: int
     contents: memoryview
 
     @classmethod
     def of(cls, path: Path, file: BinaryIO) -> MappedFile:
-        stamp, mapping = Stamp.of(os.fstat(file.fileno())), cache.map_file(file)
+        stamp, mapping = Stamp.of(os.fstat(file.fileno())), FileMapping(file)
         is_settled = time.time_ns() - stamp.changed > SETTLED_NANOSECONDS
-        return cls(path, stamp, is_settled, mapping, 0, memoryview(mapping))
+        return cls(path, stamp, is_settled, mapping, 0, mapping.contents)
 
     @cached_property
     def digest(self) -> bytes:
@@ -128,9 +130,7 @@ class MappedFile(Blob):
                 raise ModelError(f"'{self.path}' has changed since it was opened. Open it again")
 
     def release(self) -> None:
-        if self.contents:
-            lead = self.start % mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, self.start - lead, lead + len(self.contents))
+        self.mapping.release(self.start, self.start + len(self.contents))
 
     def _hash(self) -> bytes:
         digest = hashlib.sha256()
@@ -152,22 +152,46 @@ def open_file(path: Path, description: str) -> Blob:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file, which takes the place of any at this path only once all of it is on the disk."""
-    draft = path.parent / f".graphkiln-{secrets.token_hex(8)}"
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write '{path}': it is not a plain file")
-        with draft.open("xb") as file:
+        _remove_abandoned_drafts(path.parent)
+        with _draft(path.parent) as file:
             with suppress(OSError):
-                shutil.copymode(path, draft)
+                shutil.copymode(path, file.name)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+            os.replace(file.name, path)
     except OSError as error:
         raise InputError(f"cannot write '{path}': {error.strerror}") from None
-    finally:
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[BinaryIO]:
+    """A hidden file that is locked for as long as its writer lives, and removed unless it is renamed."""
+    while True:
+        draft = folder / f"{_DRAFT_PREFIX}{secrets.token_hex(8)}"
+        try:
+            with draft.open("xb") as file:
+                with suppress(OSError):  # Where there are no locks, no draft is taken for abandoned.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # Another writer may have removed it before it was locked.
+                    yield file
+                    return
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed leaves its draft behind, but loses its lock."""
+    for draft in folder.glob(_DRAFT_PREFIX + "[0-9a-f]" * 16):
         with suppress(OSError):
-            draft.unlink()
+            if draft.is_file():
+                with draft.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    draft.unlink()
 
 
 class ExternalData:
@@ -193,9 +217,7 @@ class ExternalData:
         if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
             raise ModelError(f"the external data {location!r} is not inside the model's folder")
         file = self.model_path.parent / location
-        # In a Hugging Face cache both files are links into one folder of blobs.
-        homes = os.path.realpath(self.model_path.parent), Path(os.path.realpath(self.model_path)).parent
-        if not any(Path(os.path.realpath(file)).is_relative_to(home) for home in homes):
+        if not links.belongs_to(file, self.model_path):
             raise ModelError(f"the external data {location!r} is a link that leads out of the model's folder")
         return file
 
