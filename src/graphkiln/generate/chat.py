@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ import jinja2.sandbox
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.generate.folder import read_json, read_text
+from graphkiln.generate.messages import plain_messages
 
 
 class ChatTemplate:
@@ -30,13 +31,11 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as error:
             raise ModelError(f"the chat template in '{self._path}' is not valid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Iterable[object]) -> str:
         """The conversation, up to where the assistant's answer starts."""
-        for message in messages:
-            if "role" not in message or not {"content", "tool_calls"} & set(message):
-                raise InputError(f"a message needs a 'role' and a 'content', but has {list(message)}")
+        plain = plain_messages(messages)
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None)
+            return self._template.render(messages=plain, add_generation_prompt=True, tools=None)
         except jinja2.exceptions.SecurityError as error:
             raise ModelError(f"the chat template in '{self._path}' is not safe: {error}") from None
         except Exception as error:  # A template can fail in any way in which Python can.
