@@ -1,7 +1,21 @@
+from unittest import mock
+
 import numpy as np
 import onnx
+import pytest
 from support import assert_close, normal
-from support.language_model import CONTEXT, MULTI_HEAD, VOCABULARY, next_logits, write_folder
+from support.language_model import (
+    CONTEXT,
+    GROUP_QUERY,
+    JOINED_TABLES,
+    MULTI_HEAD,
+    SQUARE_MASK,
+    SWITCH,
+    VOCABULARY,
+    next_logits,
+    switched_tables,
+    write_folder,
+)
 
 import graphkiln as gk
 from graphkiln.generate.decoder import CHUNK, LEAST_CAPACITY, Decoder
@@ -11,13 +25,13 @@ from graphkiln.runtime.options import Options
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, CONTEXT).tolist()
 
 
-def follows(folder, target, ends, oracle=None):
+def follows(folder, target, ends, oracle=None, variants=1):
     decoder = Decoder(Config.read(folder), Options(target))
     cache = decoder.empty_cache()
     for end in ends:
         logits = decoder.extend(cache, TOKENS[cache.length : end])
         assert_close(logits, next_logits(oracle or folder, TOKENS[:end]), atol=2e-4)
-    assert decoder.model.stats.compilations == 1
+    assert decoder.model.stats.compilations <= variants
     assert target == "ref" or decoder.model.stats.host_steps == 0
 
 
@@ -37,6 +51,54 @@ def test_a_model_that_would_evict_from_its_cache(target, tmp_path_factory):
 
 def test_a_model_whose_cache_has_no_spare_room(target, tmp_path):
     follows(write_folder(tmp_path, MULTI_HEAD), target, [5, 6, 9])
+
+
+def test_a_mask_that_fits_only_an_empty_cache_or_one_token(target, tmp_path):
+    follows(write_folder(tmp_path, SQUARE_MASK), target, [CHUNK + 9, CHUNK + 10, CHUNK + 13], variants=2)
+
+
+@pytest.mark.parametrize("attention", [GROUP_QUERY, SQUARE_MASK], ids=["in place", "copied"])
+@pytest.mark.parametrize(
+    "ends",
+    [range(SWITCH - 1, SWITCH + 3), [SWITCH], [SWITCH + 1], [CONTEXT - 1, CONTEXT], [5, CONTEXT]],
+    ids=str,
+)
+def test_a_switch_of_rotary_tables(tmp_path, attention, ends):
+    follows(write_folder(tmp_path, attention, tables=switched_tables()), "cpu", ends, variants=4)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "highest = ReduceMax(position_ids)  is_long = GreaterOrEqual(highest, switch)",
+        "is_short = LessOrEqual(sum, switch)  is_long = Not(is_short)",
+        """new = Shape<start = 1>(input_ids)  old = Shape<start = 2, end = 3>("past_key_values.0.key")
+           both = Add(new, old)  is_long = Less(switch, both)""",
+    ],
+    ids=["positions", "mask", "shapes"],
+)
+def test_other_ways_to_write_a_switch(tmp_path, condition):
+    folder = write_folder(tmp_path, MULTI_HEAD, tables=switched_tables(condition))
+    follows(folder, "ref", range(SWITCH, SWITCH + 3), variants=2)
+
+
+@pytest.mark.parametrize("option", ["multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"])
+def test_a_switch_that_only_the_config_states(tmp_path_factory, option):
+    settings = {"head_size": 16, "session_options": {"provider_options": [{"any": {option: str(SWITCH)}}]}}
+    joined = write_folder(tmp_path_factory.mktemp("model"), tables=JOINED_TABLES, decoder=settings)
+    explicit = write_folder(tmp_path_factory.mktemp("model"), tables=switched_tables())
+    follows(joined, "cpu", [SWITCH, SWITCH + 1, CONTEXT], explicit, variants=2)
+
+
+def test_only_the_token_that_crosses_a_switch_has_the_sequence_read_again(tmp_path):
+    decoder = Decoder(Config.read(write_folder(tmp_path, tables=switched_tables())), Options("ref"))
+    cache = decoder.empty_cache()
+    with mock.patch.object(decoder, "_run", wraps=decoder._run) as run:
+        for end in range(SWITCH - 1, SWITCH + 3):
+            decoder.extend(cache, TOKENS[cache.length : end])
+        decoder.extend(decoder.empty_cache(), TOKENS)
+    counts = [len(call.args[1]) for call in run.call_args_list]
+    assert counts == [CHUNK, SWITCH - 1 - CHUNK, 1, SWITCH + 1, 1, 2 * CHUNK, CONTEXT - 2 * CHUNK]
 
 
 def test_the_file_runs_with_explicit_pasts(target, tmp_path):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ def test_every_kind_of_prompt(folder, generator):
         ([5], [5]),
         (np.array([9, 8, 7], np.int32), [9, 8, 7]),
         ([{"role": "user", "content": "Hi"}], chat),
+        (np.array([{"role": "user", "content": "Hi", "tool_calls": None}]), chat),
     ]:
         assert ids(generator.stream(prompt, 8, stop=())) == greedy(folder, tokens, 8)
 
@@ -84,6 +86,7 @@ def test_streams_do_not_disturb_each_other(generator):
         ({"prompt": np.ones((1, 2), int)}, "flat list"),
         ({"prompt": "\ud800"}, "not valid Unicode"),
         ({"prompt": [{"text": "Hi"}]}, "'role'"),
+        ({"prompt": [{"role": "user", "content": "Hi"}, "Hello"]}, r"messages\[1\] must be a dict"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_k": 0}, "top_k"),
@@ -95,6 +98,14 @@ def test_streams_do_not_disturb_each_other(generator):
 def test_bad_arguments_fail_at_the_call(generator, arguments, complaint):
     with pytest.raises(gk.InputError, match=complaint):
         generator.stream(**{"prompt": "a"} | arguments)
+
+
+def test_running_out_of_memory(generator):
+    with (
+        mock.patch("graphkiln.generate.decoder.Cache.reserve", side_effect=MemoryError),
+        pytest.raises(gk.InputError, match="more memory than there is"),
+    ):
+        next(generator.stream("a"))
 
 
 def test_a_folder_without_a_config_gets_the_builders_command(tmp_path):

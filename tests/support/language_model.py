@@ -31,19 +31,47 @@ MULTI_HEAD = """
     a@ = Concat<axis = 2>(narrow@, narrow@)
 """
 
+# The builder's mask for MultiHeadAttention is square, so it fits only an empty cache or a single token.
+SQUARE_MASK = """
+    ids@ = Shape(input_ids)  count@ = Gather(ids@, one)  zero@ = Sub(one, one)
+    columns@ = Range(zero@, count@, one)  rows@ = Unsqueeze(columns@, ones)
+    hidden@ = Greater(columns@, rows@)  flags@ = Cast<to = 1>(hidden@)  square@ = Mul(flags@, lowest)
+    tokens@ = Shape<start = 1>(input_ids)  full@ = Concat<axis = 0>(ones, ones, tokens@, total@)
+    total@ = Shape<start = 1>(attention_mask)  bias@ = Expand(square@, full@)
+""" + MULTI_HEAD.replace(", unidirectional = 1", "").replace('"", "", "", ', '"", "", bias@, ')
 
-def _model(attention):
+JOINED_TABLES = "cos = Concat<axis = 0>(first_cos, long_cos)  sin = Concat<axis = 0>(first_sin, long_sin)"
+SWITCH = 300
+
+
+def switched_tables(condition="is_long = Greater(length, switch)"):
+    return f"""{condition}
+        cos, sin = If(is_long) <
+            then_branch = long () => (c, s) {{ c = Identity(long_cos)  s = Identity(long_sin) }},
+            else_branch = short () => (c, s) {{ c = Identity(first_cos)  s = Identity(first_sin) }}>
+    """
+
+
+def _model(attention, tables):
     inputs = ["int64[batch,tokens] input_ids", "int64[batch,total] attention_mask"]
     inputs += ["int64[batch,tokens] position_ids"] * ("position_ids" in attention)
     outputs = ["float[batch,tokens,259] logits"]
     weights = {"embedding": normal(VOCABULARY, 64), "head": normal(64, VOCABULARY) / 4, "gamma": normal(64)}
-    weights |= dict(zip(("cos", "sin"), rotary_tables(CONTEXT, 8)))
-    body = """
+    for name, table in zip(("cos", "sin"), rotary_tables(3 * CONTEXT, 8)):
+        weights |= (
+            {name: table[:CONTEXT]}
+            if tables is None
+            else {f"first_{name}": table[:SWITCH], f"long_{name}": table[::3]}
+        )
+    body = (
+        (tables or "")
+        + """
         sum = ReduceSum<keepdims = 0>(attention_mask, ones)  last = Sub(sum, ones)
         seqlens = Cast<to = 6>(last)
         shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
         x0 = Gather(embedding, input_ids)  h0 = SimplifiedLayerNormalization(x0, gamma)
     """
+    )
     for n in range(LAYERS):
         for part in "key", "value":
             inputs.append(f'float[batch,2,past,kv_cache_dim] "past_key_values.{n}.{part}"')
@@ -53,7 +81,7 @@ def _model(attention):
             h{n + 1}, "", "", x{n + 1} = com.microsoft.SkipSimplifiedLayerNormalization(x@, a@, gamma)
         """.replace("@", str(n))
     graph = f"({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {body} logits = MatMul(h{LAYERS}, head) }}"
-    return parse(graph, one=1, ones=[1], widths=[32] * 3, **weights)
+    return parse(graph, one=1, ones=[1], widths=[32] * 3, switch=SWITCH, lowest=np.float32(-1e30), **weights)
 
 
 def write_tokenizer(folder, pieces, special, merges=(), **steps):
@@ -82,8 +110,8 @@ def _write_byte_tokenizer(folder):
     write_tokenizer(folder, pieces, ["<begin>", "<turn>", "<end>"], **steps)
 
 
-def write_folder(folder, attention=GROUP_QUERY, options="", **settings):
-    onnx.save(_model(attention.replace("OPTIONS", options)), folder / "model.onnx")
+def write_folder(folder, attention=GROUP_QUERY, options="", tables=None, **settings):
+    onnx.save(_model(attention.replace("OPTIONS", options), tables), folder / "model.onnx")
     _write_byte_tokenizer(folder)
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<begin>"}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)

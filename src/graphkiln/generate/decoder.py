@@ -2,13 +2,15 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.errors import needs_memory
 from graphkiln.generate import edits
 from graphkiln.generate.folder import Config
+from graphkiln.generate.switches import Switches
 from graphkiln.ir.types import INT32, INT64, Array
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
@@ -31,9 +33,15 @@ class Cache:
     tensors: dict[str, Array]
     place: Callable[[Array], Any]
     """Puts an array where the model runs."""
-    length: int = 0
+    tokens: list[int] = field(default_factory=list)
+    switches: list[object] = field(default_factory=list)
+    """How the model's switches stood when the keys and values were computed."""
     last: _Call | None = None
     """The last call, if it left the tensors in place. Checking them all again would slow a small model."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
     def reserve(self, length: int, limit: int) -> None:
         """Make room. The capacity doubles, so that all the copies of a sequence cost less than two."""
@@ -54,6 +62,9 @@ class Decoder:
         self._config = config
         self._pasts = edits.find_cache(graph, config)
         edits.fix_shapes(graph, config)
+        if config.rotary_switch is not None:
+            edits.choose_rotary_table(graph, config.attention_mask, config.rotary_switch)
+        self._switches = Switches(source, config)
         edits.keep_last_logits(graph, config.logits, list(self._pasts))
         self._in_place = edits.share_buffers(graph, list(self._pasts.values()))
         edits.drop_unused_mask(graph, config.attention_mask)
@@ -74,11 +85,30 @@ class Decoder:
 
     def extend(self, cache: Cache, tokens: Sequence[int]) -> Array:
         """Add one or more tokens to the cache, and return the logits of the token after them."""
-        if self._in_place:
-            cache.reserve(cache.length + len(tokens), self._config.context_length)
-        for start in range(0, len(tokens), CHUNK):
-            logits = self._run(cache, tokens[start : start + CHUNK])
-        return logits
+        with needs_memory("generating text"):
+            length = cache.length + len(tokens)
+            switches = self._switches.at(length)
+            if switches != cache.switches or (len(tokens) > 1 and not self._in_place):
+                tokens = [*cache.tokens, *tokens]
+                cache.tensors, cache.tokens, cache.last = self.empty_cache().tensors, [], None
+                cache.switches = switches
+            if self._in_place:
+                cache.reserve(length, self._config.context_length)
+            start = cache.length
+            for end in [*self._cuts(cache, length), length]:
+                logits = self._run(cache, tokens[cache.length - start : end - start])
+            return logits
+
+    def _cuts(self, cache: Cache, length: int) -> list[int]:
+        """The lengths at which to pause on the way to this one. At each, the switches stand as at the end.
+
+        Only GroupQueryAttention is sure to take several tokens after others. Without it the builder writes a
+        causal mask that fits either an empty cache or a single token.
+        """
+        if not self._in_place:
+            return []
+        cuts = range(cache.length + CHUNK, length, CHUNK)
+        return [cut for cut in cuts if self._switches.at(cut) == cache.switches]
 
     def _run(self, cache: Cache, tokens: Sequence[int]) -> Array:
         config, length = self._config, cache.length + len(tokens)
@@ -99,5 +129,5 @@ class Decoder:
             has_stayed = all(map(operator.is_, presents, cache.tensors.values()))
             cache.tensors = dict(zip(cache.tensors, presents))
             cache.last = _Call(fresh, repeat) if has_stayed else None
-        cache.length = length
+        cache.tokens.extend(tokens)
         return np.ravel(logits)

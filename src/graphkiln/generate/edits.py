@@ -1,6 +1,6 @@
 """Changes to a language model's graph that suit it to generating one sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx
 from onnx import helper
@@ -13,7 +13,7 @@ LAST_POSITION = "graphkiln/last_position"
 """An input that `share_buffers` adds: int32[1], the position of the last new token."""
 
 _LAST_LOGITS = "graphkiln/last_logits"
-_PAST_KEY, _PAST_VALUE, _SEQLENS_K, _TOTAL_LENGTH = 3, 4, 5, 6
+_PAST_KEY, _PAST_VALUE, _SEQLENS_K, _TOTAL_LENGTH, _COS, _SIN = range(3, 9)
 """Inputs of GroupQueryAttention."""
 
 
@@ -57,6 +57,43 @@ def fix_shapes(graph: onnx.GraphProto, config: Config) -> None:
         info.type.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, shape))
 
 
+def choose_rotary_table(graph: onnx.GraphProto, mask: str, switch: int) -> None:
+    """Do in the graph what WebGPU's and TensorRT-RTX's kernels do with two tables that are joined into one.
+
+    The first has `switch` rows, and the second serves any sequence that is longer.
+    """
+    layers = [
+        node for node in graph.node if node.op_type == "GroupQueryAttention" and any(node.input[_COS:_SIN])
+    ]
+    tables = sorted({name for node in layers for name in node.input[_COS : _SIN + 1]})
+    if not tables:
+        return
+
+    def branch(start: str, stop: str) -> onnx.GraphProto:
+        nodes = [helper.make_node("Slice", [table, start, stop], [f"{start}/{table}"]) for table in tables]
+        outputs = [helper.make_empty_tensor_value_info(node.output[0]) for node in nodes]
+        return helper.make_graph(nodes, start, [], outputs)
+
+    for name, row in ("start", 0), ("switch", switch), ("end", 2**63 - 1):
+        graph.initializer.append(helper.make_tensor(f"graphkiln/{name}", onnx.TensorProto.INT64, [1], [row]))
+    chosen = {table: f"graphkiln/chosen/{table}" for table in tables}
+    for node in layers:
+        node.input[_COS : _SIN + 1] = [chosen[table] for table in node.input[_COS : _SIN + 1]]
+    graph.node.extend(
+        [
+            helper.make_node("Size", [mask], ["graphkiln/length"]),
+            helper.make_node("Greater", ["graphkiln/length", "graphkiln/switch"], ["graphkiln/is_long"]),
+            helper.make_node(
+                "If",
+                ["graphkiln/is_long"],
+                list(chosen.values()),
+                then_branch=branch("graphkiln/switch", "graphkiln/end"),
+                else_branch=branch("graphkiln/start", "graphkiln/switch"),
+            ),
+        ]
+    )
+
+
 def keep_last_logits(graph: onnx.GraphProto, logits: str, presents: Sequence[str]) -> None:
     """A pass moves this choice of a row before the last product, so the other rows are never computed."""
     graph.initializer.append(helper.make_tensor("graphkiln/last", onnx.TensorProto.INT64, [], [-1]))
@@ -92,12 +129,19 @@ def share_buffers(graph: onnx.GraphProto, pasts: Sequence[str]) -> bool:
 
 def drop_unused_mask(graph: onnx.GraphProto, mask: str) -> None:
     """Most models read their mask only for its length. Without it, no shape changes from token to token."""
-    needed, kept = {info.name for info in graph.output}, []
+    nodes = nodes_behind(graph, [info.name for info in graph.output])
+    is_used = any(mask in names_read(node) for node in nodes)
+    inputs = [info for info in graph.input if is_used or info.name != mask]
+    del graph.node[:], graph.input[:]
+    graph.node.extend(nodes)
+    graph.input.extend(inputs)
+
+
+def nodes_behind(graph: onnx.GraphProto, names: Iterable[str]) -> list[onnx.NodeProto]:
+    """The nodes that these values depend on, in an order in which they can run."""
+    needed, nodes = set(names), []
     for node in reversed(in_order(graph.node)):
         if not needed.isdisjoint(node.output):
             needed |= names_read(node)
-            kept.append(node)
-    inputs = [info for info in graph.input if info.name in needed or info.name != mask]
-    del graph.node[:], graph.input[:]
-    graph.node.extend(reversed(kept))
-    graph.input.extend(inputs)
+            nodes.append(node)
+    return nodes[::-1]

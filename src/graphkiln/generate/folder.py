@@ -1,6 +1,8 @@
 """Reads the files of a model's folder, and what `genai_config.json` says about the model."""
 
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ T = TypeVar("T")
 
 CONFIG = "genai_config.json"
 BUILDER = "python -m onnxruntime_genai.models.builder -m OWNER/MODEL -e cpu -p fp32 -o FOLDER"
+_ROTARY_SWITCHES = "multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"
+"""The option's names for WebGPU and for TensorRT-RTX."""
 
 
 @contextmanager
@@ -50,6 +54,8 @@ class Config:
     logits: str
     caches: tuple[tuple[str, str], ...]
     """The names of the past and the present, of keys and of values. `%d` stands for the layer."""
+    rotary_switch: int | None
+    """The length past which the second rotary table applies, if the graph leaves that choice to a kernel."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -83,6 +89,7 @@ class Config:
             settings.get("decoder.inputs.position_ids", str, "position_ids"),
             settings.get("decoder.outputs.logits", str, "logits"),
             caches,
+            _rotary_switch(settings),
         )
 
     def present_of(self, name: str) -> str | None:
@@ -117,3 +124,14 @@ class _Settings:
         if (found := self.get(name, int)) < 1:
             raise ModelError(f"'{self.path}': 'model.{name}' must be positive, not {found}")
         return found
+
+
+def _rotary_switch(settings: _Settings) -> int | None:
+    entries = settings.get("decoder.session_options.provider_options", list, [])
+    providers = [options for entry in entries if isinstance(entry, dict) for options in entry.values()]
+    for options, name in itertools.product(providers, _ROTARY_SWITCHES):
+        if isinstance(options, dict) and name in options:
+            if not re.fullmatch(r"[0-9]{1,18}", str(options[name])):
+                raise ModelError(f"'{settings.path}': {name!r} must be a whole number, not {options[name]!r}")
+            return int(options[name]) or None
+    return None

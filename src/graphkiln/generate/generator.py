@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphkiln.errors import InputError, needs_extra
+from graphkiln.errors import InputError, needs_extra, needs_memory
 from graphkiln.generate.decoder import Decoder
 from graphkiln.generate.folder import Config
 from graphkiln.generate.sampling import Sampler
@@ -37,7 +37,8 @@ class Generator:
         self._tokenizer = Tokenizer(Path(folder))
         # Read on first use, so that a template which cannot be read does not stop plain prompts.
         self._chat_template = cache(lambda: read_template(Path(folder)))
-        self._decoder = Decoder(self._config, Options(target, threads))
+        with needs_memory("compiling the model"):
+            self._decoder = Decoder(self._config, Options(target, threads))
 
     def stream(
         self,
@@ -82,7 +83,7 @@ class Generator:
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, add_special_tokens=True)
-        if isinstance(prompt, Sequence) and prompt and all(isinstance(item, Mapping) for item in prompt):
+        if _is_chat(prompt):
             if (template := self._chat_template()) is None:
                 raise InputError(
                     "the model has no chat template, so a prompt must be plain text or token ids"
@@ -99,3 +100,9 @@ class Generator:
             if not isinstance(token, int | np.integer) or not 0 <= token < size:
                 raise InputError(f"{name} must hold token ids from 0 to {size - 1}, but holds {token!r}")
         return [int(token) for token in tokens]
+
+
+def _is_chat(prompt: Any) -> bool:
+    """pandas gives a list of messages as an array of objects."""
+    is_list = isinstance(prompt, Sequence) or (isinstance(prompt, np.ndarray) and prompt.ndim == 1)
+    return is_list and any(isinstance(item, Mapping) or hasattr(item, "role") for item in prompt)
