@@ -62,15 +62,18 @@ def test_arguments_by_position_are_in_the_order_of_each_function(tmp_path):
         migraphx.parse_onnx(path, 0, usual, {}, fixed),
         migraphx.parse_onnx_buffer(LAYER, 0, usual, fixed),
         migraphx.parse_onnx_buffer(path.read_bytes(), 0, usual, {}, ranged, False, False, str(tmp_path)),
+        migraphx.parse_onnx_buffer(LAYER, 0, usual, {}, ranged),
+        migraphx.parse_onnx_buffer(LAYER, 0, usual, {"batch": Range(4, 4)}),
+        migraphx.parse_onnx_buffer(LAYER, 0, usual, {}, fixed, {}, False),
     ]
-    assert [lens(program)["x"][0] for program in programs] == [4, 5, 5, 6]
+    assert [lens(program)["x"][0] for program in programs] == [4, 5, 5, 6, 6, 4, 5]
 
 
 def test_shapes_and_named_sizes_are_not_taken_for_each_other():
     with pytest.raises(gk.InputError, match="as map_input_dims"):
         migraphx.parse_onnx(LAYER, 0, Range(1, 1), {"x": [5, 64]})
     with pytest.raises(gk.InputError, match="in dim_params"):
-        migraphx.parse_onnx_buffer(LAYER, 0, Range(1, 1), {"batch": Range(4, 4)})
+        migraphx.parse_onnx_buffer(LAYER, map_input_dims={"batch": Range(4, 4)})
 
 
 def test_a_scalar_has_one_axis():

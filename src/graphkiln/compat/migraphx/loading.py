@@ -1,5 +1,6 @@
 """Where programs come from: ONNX models, and saved files."""
 
+import functools
 import os
 import tempfile
 import warnings
@@ -63,34 +64,31 @@ def parse_onnx(
     return parsed
 
 
-def parse_onnx_buffer(
-    filename: bytes,
-    default_dim_value: int = 0,
-    default_dyn_dim_value: dynamic_dimension | None = None,
-    map_input_dims: Mapping[str, Sequence[int]] = {},
-    map_dyn_input_dims: Mapping[str, Sequence[dynamic_dimension]] = {},
-    skip_unknown_operators: bool = False,
-    print_program_on_error: bool = False,
-    external_data_path: str | os.PathLike[str] = "",
-    *,
-    dim_params: Mapping[str, dynamic_dimension | int] = {},
-    max_loop_iterations: int = 10,
-    limit_max_iterations: int = 65535,
-) -> program:
-    """`filename` is the model's bytes. MIGraphX's function lacks the last three, so its order differs."""
-    return parse_onnx(
-        filename,
-        default_dim_value=default_dim_value,
-        default_dyn_dim_value=default_dyn_dim_value,
-        dim_params=dim_params,
-        map_input_dims=map_input_dims,
-        map_dyn_input_dims=map_dyn_input_dims,
-        skip_unknown_operators=skip_unknown_operators,
-        print_program_on_error=print_program_on_error,
-        max_loop_iterations=max_loop_iterations,
-        limit_max_iterations=limit_max_iterations,
-        external_data_path=external_data_path,
-    )
+_BUFFER_ARGUMENTS = (
+    "map_input_dims",
+    "map_dyn_input_dims",
+    "skip_unknown_operators",
+    "print_program_on_error",
+    "external_data_path",
+)
+"""Those of MIGraphX's `parse_onnx_buffer`, from the fourth on. It has no `dim_params` before them."""
+
+
+@functools.wraps(parse_onnx, assigned=())
+def parse_onnx_buffer(*args: Any, **keywords: Any) -> program:
+    """Takes the model's bytes, and then its arguments in MIGraphX's order or in that of `parse_onnx`."""
+    later = args[3:]
+    if len(later) <= len(_BUFFER_ARGUMENTS) and _is_in_buffer_order(*later):
+        return parse_onnx(*args[:3], **dict(zip(_BUFFER_ARGUMENTS, later)), **keywords)
+    return parse_onnx(*args, **keywords)
+
+
+def _is_in_buffer_order(fourth: Any = {}, fifth: Any = {}, sixth: Any = {}, *others: Any) -> bool:
+    """The two orders have another type in each of these places. Where all are empty, both mean the same."""
+    has_shapes = any(isinstance(shape, Iterable) for shape in fourth.values())
+    sizes = (size for shape in fifth.values() if isinstance(shape, Iterable) for size in shape)
+    has_ranges = not fourth and any(isinstance(size, dynamic_dimension) for size in sizes)
+    return has_shapes or has_ranges or not isinstance(sixth, Mapping)
 
 
 def _check_sizes(dim_params: Mapping[str, object], shapes: Mapping[str, object]) -> None:
