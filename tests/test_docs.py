@@ -10,7 +10,7 @@ import graphkiln as gk
 from graphkiln.importer import import_model
 from graphkiln.ir.printer import print_module
 from graphkiln.passes import lower, optimize
-from graphkiln.planner.printer import print_plan
+from graphkiln.planner.ir.printer import print_plan
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import parse_source
 from graphkiln.targets.cpu.isa import ISAS

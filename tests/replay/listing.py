@@ -15,7 +15,7 @@ import graphkiln as gk
 from graphkiln.importer import import_model
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.passes import lower
-from graphkiln.planner.plan import Launch
+from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import open_source
 from graphkiln.targets.cpu import player, pool

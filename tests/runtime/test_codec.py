@@ -13,7 +13,7 @@ from graphkiln.ir.condition import at_most
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol, minimum
 from graphkiln.ir.types import FLOAT32, box
-from graphkiln.planner.plan import Buffer
+from graphkiln.planner.ir.plan import Buffer
 from graphkiln.runtime.codec import Unwritable, decode, encode
 
 N = Symbol("n", "data", 1, 9)

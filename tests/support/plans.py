@@ -1,7 +1,7 @@
 """Plans, made without compiling their kernels."""
 
 from graphkiln.passes import lower
-from graphkiln.planner.plan import Launch
+from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.cpu.isa import ISAS
 from support.rewrites import imported

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from graphkiln.planner.kernels import Product
+from graphkiln.planner.ir.kernels import Product
 from support import normal, parse, run
 from support.plans import launches, planned
 

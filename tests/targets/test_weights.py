@@ -5,7 +5,7 @@ import pytest
 from support import normal
 
 from graphkiln.ir.types import FLOAT32
-from graphkiln.planner.plan import Buffer
+from graphkiln.planner.ir.plan import Buffer
 from graphkiln.targets import weights
 from graphkiln.targets.weights import Weights, join
 

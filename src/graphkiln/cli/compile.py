@@ -12,7 +12,7 @@ from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
 from graphkiln.errors import InputError
-from graphkiln.planner.printer import print_plan
+from graphkiln.planner.ir.printer import print_plan
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.gpu.executable import GpuExecutable
 

@@ -8,7 +8,7 @@ where the highest of those beneath it ends, which is right for all sizes and tig
 from bisect import bisect_left
 
 from graphkiln.ir.size import typical
-from graphkiln.planner.plan import Buffer, Jump, Plan
+from graphkiln.planner.ir.plan import Buffer, Jump, Plan
 
 MOST_GAPS = 256
 """Only the highest are tried, so that a very wide graph does not take quadratic time."""

@@ -6,15 +6,9 @@ from graphkiln import ops
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Shape
 from graphkiln.ops.quantized import BlockMatMul
-from graphkiln.planner import anchors
-from graphkiln.planner.blocks import plan_blocks
-from graphkiln.planner.control import plan_branches, plan_loop
-from graphkiln.planner.epilogues import find_epilogues
-from graphkiln.planner.fusion import stored_values
-from graphkiln.planner.layout import channels_last, strides_for
-from graphkiln.planner.memory import plan_memory
-from graphkiln.planner.native import NATIVE_TYPES, is_native
-from graphkiln.planner.plan import (
+from graphkiln.planner.fusion.epilogues import find_epilogues
+from graphkiln.planner.fusion.inlining import stored_values
+from graphkiln.planner.ir.plan import (
     Buffer,
     HostStep,
     Place,
@@ -23,10 +17,16 @@ from graphkiln.planner.plan import (
     Require,
     Tensor,
 )
-from graphkiln.planner.products import plan_product
-from graphkiln.planner.storage import Machine, Storage, known_at_start
-from graphkiln.planner.verifier import verify_plan
-from graphkiln.planner.winograd import plan_winograd
+from graphkiln.planner.ir.verifier import verify_plan
+from graphkiln.planner.layout import channels_last, strides_for
+from graphkiln.planner.lower import anchors
+from graphkiln.planner.lower.builder import Machine, Storage, known_at_start
+from graphkiln.planner.lower.control import plan_branches, plan_loop
+from graphkiln.planner.lower.gemm import plan_product
+from graphkiln.planner.lower.quantized_gemm import plan_blocks
+from graphkiln.planner.lower.winograd import plan_winograd
+from graphkiln.planner.memory import plan_memory
+from graphkiln.planner.native import NATIVE_TYPES, is_native
 
 
 def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | None = None) -> Plan:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graphkiln.ir.module import Origin
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Symbol, evaluate
-from graphkiln.planner.plan import HostStep, Launch, Plan, ReadSizes
+from graphkiln.planner.ir.plan import HostStep, Launch, Plan, ReadSizes
 
 
 def detach(plan: Plan) -> None:

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.ops.rules import integers
-from graphkiln.planner.plan import Buffer
+from graphkiln.planner.ir.plan import Buffer
 from graphkiln.room import require_room
 from graphkiln.targets.memory import CACHE_LINE, address_of, aligned_bytes, allocate
 from graphkiln.targets.parallel import stop_if_abandoned

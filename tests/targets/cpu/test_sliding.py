@@ -6,7 +6,7 @@ from support import normal, parse
 from support.native import Checked
 from support.plans import launches, planned
 
-from graphkiln.planner.kernels import Nest
+from graphkiln.planner.ir.kernels import Nest
 from graphkiln.targets.cpu.sliding import slides
 
 WINDOWS = {

@@ -9,8 +9,8 @@ from graphkiln.cli.report.markup import tag
 from graphkiln.cli.report.profile import Group, Profile
 from graphkiln.ir.module import Origin
 from graphkiln.ir.types import FLOAT32, UINT8, DType, dtype_name
-from graphkiln.planner.kernels import Product
-from graphkiln.planner.plan import HostStep, Launch
+from graphkiln.planner.ir.kernels import Product
+from graphkiln.planner.ir.plan import HostStep, Launch
 from graphkiln.targets.cpu.ceilings import cache_bandwidth, memory_bandwidth, peak_flops
 
 SLOWEST_SHOWN = 12

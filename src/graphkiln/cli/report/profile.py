@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir.module import Origin
-from graphkiln.planner.plan import Plan
+from graphkiln.planner.ir.plan import Plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.timeline import Timeline, watch

@@ -14,9 +14,9 @@ from graphkiln.ir.size import (
     ceil_div,
     maximum,
 )
-from graphkiln.planner.kernels import Kernel
-from graphkiln.planner.overflow import launch_bounds
-from graphkiln.planner.plan import (
+from graphkiln.planner.ir.kernels import Kernel
+from graphkiln.planner.ir.overflow import launch_bounds
+from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
     HostStep,

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import TypeVar
 
 from graphkiln.ir.module import Module
-from graphkiln.planner.plan import Launch
+from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.cpu import player, pool
 from graphkiln.targets.cpu.assembler import assemble

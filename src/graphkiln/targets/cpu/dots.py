@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import FLOAT32, UINT8, DType
-from graphkiln.planner.kernels import Blocks
+from graphkiln.planner.ir.kernels import Blocks
 from graphkiln.targets.cpu.elements import decode, stored_type
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.registers import F32, I32, U16, U32, Int, Pointer, Reg, Type

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from graphkiln.ir.types import INT64, Array
-from graphkiln.planner.plan import HostStep, Launch
+from graphkiln.planner.ir.plan import HostStep, Launch
 from graphkiln.targets.cpu.guarded import GuardedRun
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.jit import Library

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from graphkiln.ir.size import Symbol, bounds, ceil_div
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.body import Fold, Node, walk
-from graphkiln.planner.kernels import Nest, volume
-from graphkiln.planner.loops import leading_load
+from graphkiln.planner.ir.expressions import Fold, Node, walk
+from graphkiln.planner.ir.indices import leading_load
+from graphkiln.planner.ir.kernels import Nest, volume
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply
 from graphkiln.targets.cpu.elements import register_type
 from graphkiln.targets.cpu.frame import Frame

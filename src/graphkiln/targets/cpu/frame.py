@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from graphkiln.ir.size import Size, Symbol
-from graphkiln.planner.body import Load, Store, walk
-from graphkiln.planner.kernels import Kernel
+from graphkiln.planner.ir.expressions import Load, Store, walk
+from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import IS_X86, Isa
 from graphkiln.targets.cpu.registers import I64, PTR, U8, U32, Int, Pointer, Reg, Type

@@ -15,7 +15,7 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
-from graphkiln.planner.plan import Buffer, HostStep
+from graphkiln.planner.ir.plan import Buffer, HostStep
 from graphkiln.room import no_room, require_room
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.run import Run

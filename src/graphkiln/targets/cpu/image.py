@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from graphkiln.planner.plan import Buffer, Plan
+from graphkiln.planner.ir.plan import Buffer, Plan
 from graphkiln.targets.cpu.jit import MachineCode
 from graphkiln.targets.cpu.tape import Tape
 

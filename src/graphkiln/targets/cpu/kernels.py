@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.planner.kernels import Kernel, Nest, Product, RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.ir.kernels import Kernel, Nest, Product, RunningFold, Sort, TiledAttention, Update
 from graphkiln.targets.cpu.attention import emit_attention
 from graphkiln.targets.cpu.frame import Code
 from graphkiln.targets.cpu.isa import Isa

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from graphkiln.ir.size import Size, Symbol, ceil_div, product, stride_of
 from graphkiln.ops.rules import integers
-from graphkiln.planner.body import rebuild
-from graphkiln.planner.kernels import Nest
-from graphkiln.planner.loops import SHORT_LOOP
+from graphkiln.planner.ir.expressions import rebuild
+from graphkiln.planner.ir.kernels import Nest
+from graphkiln.planner.lower.loops import SHORT_LOOP
 from graphkiln.targets.cpu.folds import emit_fold, fold_lanes, weighing, wide_vectors
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import Isa

@@ -24,8 +24,8 @@ from graphkiln.ir.size import (
 )
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.views import unflatten
-from graphkiln.planner.body import Accumulator
-from graphkiln.planner.kernels import Product, volume
+from graphkiln.planner.ir.expressions import Accumulator
+from graphkiln.planner.ir.kernels import Product, volume
 from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa

@@ -12,7 +12,7 @@ from graphkiln.ir.size import Shape, Symbol, evaluate
 from graphkiln.ir.types import Array, DType
 from graphkiln.ops.control import range_complaint
 from graphkiln.ops.interpreter import execute
-from graphkiln.planner.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
+from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.room import SMALL_CHANGE, require_room
 from graphkiln.targets.cpu.image import Image
 from graphkiln.targets.cpu.tape import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed

@@ -27,8 +27,8 @@ from graphkiln.ir.size import (
     symbols_of,
 )
 from graphkiln.ir.types import FLOAT32, INT32
-from graphkiln.planner import body
-from graphkiln.planner.body import Mask, Node
+from graphkiln.planner.ir import expressions
+from graphkiln.planner.ir.expressions import Mask, Node
 from graphkiln.targets.cpu import elements
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply, floor_quotient
 from graphkiln.targets.cpu.frame import Frame
@@ -156,7 +156,7 @@ class Scope:
 
     # ------------------------------------------------------------ memory
 
-    def pointer(self, access: body.Load | body.Store) -> tuple[Pointer, int]:
+    def pointer(self, access: expressions.Load | expressions.Store) -> tuple[Pointer, int]:
         """Where an access starts and its step from lane to lane, or else an address for each lane."""
         scope = (
             self.at({symbol: self.value(index) for symbol, index in access.picks}) if access.picks else self
@@ -167,10 +167,10 @@ class Scope:
                 return buffer + first, step
         return buffer + scope.size(access.offset), 0
 
-    def read(self, access: body.Load | body.Store, mask: Mask = ()) -> Reg:
+    def read(self, access: expressions.Load | expressions.Store, mask: Mask = ()) -> Reg:
         return elements.decode(self._load(access, mask), access.dtype, self.isa)
 
-    def _load(self, access: body.Load | body.Store, mask: Mask) -> Reg:
+    def _load(self, access: expressions.Load | expressions.Store, mask: Mask) -> Reg:
         (pointer, step), inside = self.pointer(access), self.holds(mask)
         if pointer.address.lanes == 1 and step == 0:
             stored = pointer.load(1, None if inside is None else inside.any())
@@ -181,17 +181,17 @@ class Scope:
             self.read_ahead(access)
         return pointer.load_every(step, self.lanes, wanted)
 
-    def read_ahead(self, access: body.Load | body.Store) -> None:
+    def read_ahead(self, access: expressions.Load | expressions.Store) -> None:
         """Prefetch what an access that runs along memory will come to soon."""
         pointer, step = self.pointer(access)
         for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
             (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
 
-    def write(self, store: body.Store, value: Reg | None = None) -> None:
+    def write(self, store: expressions.Store, value: Reg | None = None) -> None:
         """Where an index is out of range, nothing is written."""
         stored = self._bits(store.value) if value is None else elements.encode(value, store.dtype, self.isa)
         pointer, step = self.pointer(store)
-        valid = [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
+        valid = [self._in_range(index) for _, index in store.picks if isinstance(index, expressions.Checked)]
         if pointer.address.lanes == 1 and step == 0:
             # A vector has just one address if its loop has just one step.
             single = stored if stored.lanes == 1 else stored.shuffle([0])
@@ -199,7 +199,7 @@ class Scope:
         else:
             pointer.store_every(step, stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
 
-    def write_interleaved(self, stores: Sequence[body.Store]) -> None:
+    def write_interleaved(self, stores: Sequence[expressions.Store]) -> None:
         """Each store writes the element after that of the one before, and together they leave no gaps."""
         linear = self._linear(stores[0].offset)
         assert linear is not None
@@ -217,27 +217,27 @@ class Scope:
 
     def _compute(self, node: Node) -> Reg:
         match node:
-            case body.Literal():
+            case expressions.Literal():
                 return self.fn.constant(node.value, elements.register_type(node.dtype))
-            case body.Position(size=size):
+            case expressions.Position(size=size):
                 return self.size(size)
-            case body.Inside(mask=mask):
+            case expressions.Inside(mask=mask):
                 inside = self.holds(mask)
                 return self.fn.constant(True, BIT) if inside is None else inside
-            case body.Load(mask=mask):
+            case expressions.Load(mask=mask):
                 return self.read(node, mask)
-            case body.Checked():
+            case expressions.Checked():
                 return self._checked(node)
-            case body.Apply(function="cast", args=[body.Apply(function="round", args=[x])]) if (
+            case expressions.Apply(function="cast", args=[expressions.Apply(function="round", args=[x])]) if (
                 x.dtype,
                 node.dtype,
             ) == (FLOAT32, INT32):
                 return elements.to_int32(self.value(x), self.isa, rounding=True)
-            case body.Apply(function="cast", args=[x]):
+            case expressions.Apply(function="cast", args=[x]):
                 return elements.cast(self.value(x), node.dtype, self.isa)
-            case body.Apply(function="bitcast"):
+            case expressions.Apply(function="bitcast"):
                 return elements.decode(self._bits(node), node.dtype, self.isa)
-            case body.Apply(function=function, args=args):
+            case expressions.Apply(function=function, args=args):
                 result = apply(function, *[self.value(arg) for arg in args])
                 return result if function == "select" else elements.rounded(result, node.dtype, self.isa)
         raise AssertionError(f"{node} should have been given a value")
@@ -245,17 +245,17 @@ class Scope:
     def _bits(self, node: Node) -> Reg:
         """A node as memory holds it. A 16-bit NaN would change on its way through a float32."""
         match node:
-            case body.Load(mask=mask):
+            case expressions.Load(mask=mask):
                 return self._load(node, mask)
-            case body.Apply(function="bitcast", args=[x]):
+            case expressions.Apply(function="bitcast", args=[x]):
                 return self._bits(x).bits_as(elements.stored_type(node.dtype))
         return elements.encode(self.value(node), node.dtype, self.isa)
 
-    def _in_range(self, node: body.Checked) -> Reg:
+    def _in_range(self, node: expressions.Checked) -> Reg:
         index, length = self.value(node.index), self.size(node.length)
         return (index >= -length) & (index < length)
 
-    def _checked(self, node: body.Checked) -> Reg:
+    def _checked(self, node: expressions.Checked) -> Reg:
         index, length, valid = self.value(node.index), self.size(node.length), self._in_range(node)
         faulty = self.holds(node.mask, ~valid, self.active)
         assert faulty is not None

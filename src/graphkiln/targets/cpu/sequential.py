@@ -4,7 +4,7 @@ from functools import cache
 
 from graphkiln.ir.size import stride_of
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.kernels import RunningFold, Sequential, Sort, Update, volume
+from graphkiln.planner.ir.kernels import RunningFold, Sequential, Sort, Update, volume
 from graphkiln.targets.cpu.arithmetic import apply
 from graphkiln.targets.cpu.elements import register_type, rounded
 from graphkiln.targets.cpu.frame import Code, Frame

@@ -22,9 +22,9 @@ from graphkiln.ir.size import (
     symbols_of,
 )
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.body import Fold, rebuild, walk
-from graphkiln.planner.kernels import Nest, volume
-from graphkiln.planner.loops import leading_load, step_of
+from graphkiln.planner.ir.expressions import Fold, rebuild, walk
+from graphkiln.planner.ir.indices import leading_load, step_of
+from graphkiln.planner.ir.kernels import Nest, volume
 from graphkiln.targets.cpu.elements import register_type
 from graphkiln.targets.cpu.folds import SUM_BLOCK, combined, emit_fold, weighing
 from graphkiln.targets.cpu.frame import Code, Frame

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, TypeAlias
 
-from graphkiln.planner.plan import Buffer, HostStep, Launch, Step
+from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, Step
 
 INSTRUCTION_WORDS = 4
 

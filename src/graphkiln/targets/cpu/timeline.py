@@ -16,7 +16,7 @@ import numpy as np
 
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
-from graphkiln.planner.plan import Buffer, HostStep, Launch
+from graphkiln.planner.ir.plan import Buffer, HostStep, Launch
 from graphkiln.targets.cpu.executable import CpuExecutable
 from graphkiln.targets.cpu.function import Function
 from graphkiln.targets.cpu.isa import chosen_isa

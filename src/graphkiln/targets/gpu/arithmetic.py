@@ -4,8 +4,8 @@ import math
 
 from graphkiln.ir.types import BOOL, FLOAT32, DType, extremes, is_float
 from graphkiln.ops.elementwise import COMPARISONS, integer_step
-from graphkiln.planner.body import Literal
-from graphkiln.planner.body import literal as literal_node
+from graphkiln.planner.ir.expressions import Literal
+from graphkiln.planner.ir.expressions import literal as literal_node
 
 
 def type_name(dtype: DType) -> str:

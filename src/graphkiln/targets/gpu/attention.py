@@ -10,8 +10,8 @@ store sums / mass
 from graphkiln.ir.size import ceil_div
 from graphkiln.ir.types import FLOAT32
 from graphkiln.passes.precision import HALVES
-from graphkiln.planner.body import literal, position
-from graphkiln.planner.kernels import TiledAttention, volume
+from graphkiln.planner.ir.expressions import literal, position
+from graphkiln.planner.ir.kernels import TiledAttention, volume
 from graphkiln.targets.gpu.arch import Arch, Tile
 from graphkiln.targets.gpu.arithmetic import type_name
 from graphkiln.targets.gpu.code import Code

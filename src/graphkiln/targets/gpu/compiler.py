@@ -9,7 +9,7 @@ import numpy as np
 from graphkiln.errors import needs_extra
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import UINT8
-from graphkiln.planner.plan import Buffer, Launch
+from graphkiln.planner.ir.plan import Buffer, Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.gpu.arch import Arch
 from graphkiln.targets.gpu.code import Binary, Code

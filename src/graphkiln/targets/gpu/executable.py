@@ -5,7 +5,7 @@ from typing import Any
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.types import Array
-from graphkiln.planner.plan import HostStep, Launch, Step
+from graphkiln.planner.ir.plan import HostStep, Launch, Step
 from graphkiln.targets.gpu.context import open_device
 from graphkiln.targets.gpu.drivers import is_interpreted
 from graphkiln.targets.gpu.image import GpuImage

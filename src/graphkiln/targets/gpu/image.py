@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from graphkiln.planner.kernels import Kernel
-from graphkiln.planner.plan import Buffer, Plan
+from graphkiln.planner.ir.kernels import Kernel
+from graphkiln.planner.ir.plan import Buffer, Plan
 from graphkiln.targets.gpu.code import Code
 
 

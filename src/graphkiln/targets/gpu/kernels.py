@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.planner.kernels import Kernel, Nest, Product, RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.ir.kernels import Kernel, Nest, Product, RunningFold, Sort, TiledAttention, Update
 from graphkiln.targets.gpu.arch import Arch
 from graphkiln.targets.gpu.attention import emit_attention
 from graphkiln.targets.gpu.code import Code

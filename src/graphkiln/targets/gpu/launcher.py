@@ -10,10 +10,10 @@ from graphkiln import cache
 from graphkiln.errors import InputError
 from graphkiln.ir.size import Size, evaluate
 from graphkiln.ir.types import Array
-from graphkiln.planner.body import Load, Store, walk
-from graphkiln.planner.kernels import Kernel, Update
-from graphkiln.planner.overflow import launch_bounds
-from graphkiln.planner.plan import Buffer, Launch, Step
+from graphkiln.planner.ir.expressions import Load, Store, walk
+from graphkiln.planner.ir.kernels import Kernel, Update
+from graphkiln.planner.ir.overflow import launch_bounds
+from graphkiln.planner.ir.plan import Buffer, Launch, Step
 from graphkiln.targets.gpu.context import Device, Graph
 from graphkiln.targets.gpu.drivers import Call
 from graphkiln.targets.gpu.image import GpuImage, Program

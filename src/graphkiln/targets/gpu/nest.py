@@ -5,9 +5,9 @@ of the folds and of the inner loops.
 from graphkiln.ir.size import Size, ceil_div, typical
 from graphkiln.ir.types import DType
 from graphkiln.ops.reductions import Combiner, identity_of
-from graphkiln.planner.body import Fold
-from graphkiln.planner.kernels import Nest, volume
-from graphkiln.planner.loops import leading_load, step_of
+from graphkiln.planner.ir.expressions import Fold
+from graphkiln.planner.ir.indices import leading_load, step_of
+from graphkiln.planner.ir.kernels import Nest, volume
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
 from graphkiln.targets.gpu.scope import Scope, block_for

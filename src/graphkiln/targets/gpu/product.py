@@ -13,8 +13,8 @@ from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from graphkiln.ops.products import sum_type
 from graphkiln.ops.views import flatten
 from graphkiln.passes.precision import HALVES
-from graphkiln.planner.body import Accumulator, Apply, Load, Node, literal, position
-from graphkiln.planner.kernels import Blocks, Product, volume
+from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, Node, literal, position
+from graphkiln.planner.ir.kernels import Blocks, Product, volume
 from graphkiln.targets.gpu.arch import Arch, Tile
 from graphkiln.targets.gpu.arithmetic import type_name
 from graphkiln.targets.gpu.code import Code

@@ -15,8 +15,7 @@ from graphkiln.ir.size import Shape, Size, Symbol, evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.ops.control import range_complaint
 from graphkiln.ops.interpreter import execute
-from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.planner.plan import (
+from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
     HostStep,
@@ -29,6 +28,7 @@ from graphkiln.planner.plan import (
     Step,
     Tensor,
 )
+from graphkiln.planner.native import NATIVE_TYPES
 from graphkiln.targets.gpu.arrays import DeviceArray
 from graphkiln.targets.gpu.context import ALIGNMENT, Device, Memory
 from graphkiln.targets.gpu.image import GpuImage

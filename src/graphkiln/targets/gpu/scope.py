@@ -29,9 +29,9 @@ from graphkiln.ir.size import (
 )
 from graphkiln.ir.types import BOOL, INT64, DType
 from graphkiln.ops.views import unflatten
-from graphkiln.planner import body
-from graphkiln.planner.body import Mask, Node
-from graphkiln.planner.kernels import Kernel, volume
+from graphkiln.planner.ir import expressions
+from graphkiln.planner.ir.expressions import Mask, Node
+from graphkiln.planner.ir.kernels import Kernel, volume
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
 
@@ -61,7 +61,11 @@ def _is_wide(size: Size) -> bool:
 class Scope:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        accesses = (node for node in body.walk(*kernel.roots) if isinstance(node, body.Load | body.Store))
+        accesses = (
+            node
+            for node in expressions.walk(*kernel.roots)
+            if isinstance(node, expressions.Load | expressions.Store)
+        )
         self._slots = dict(sorted({access.slot: access.dtype for access in accesses}.items()))
         self._names: ChainMap[Any, str] = ChainMap({s: f"size{n}" for n, s in enumerate(kernel.symbols)})
         self._tails: tuple[tuple[frozenset[Symbol] | None, str], ...] = ()
@@ -191,7 +195,7 @@ class Scope:
             return f"tl.{size.operation}imum({self.size(size.left)}, {self.size(size.right)})"
         if never_negative(size.left) and never_negative(size.right):
             return f"{self.size(size.left)} // {self.size(maximum(size.right, 1))}"
-        left, right = (self.value(body.position(side)) for side in (size.left, size.right))
+        left, right = (self.value(expressions.position(side)) for side in (size.left, size.right))
         return f"device.floor_quotient({left}, {right})"
 
     def _not_negative(self, size: Size) -> str:
@@ -208,25 +212,25 @@ class Scope:
 
     # ------------------------------------------------------------ memory
 
-    def _pointer(self, access: body.Load | body.Store) -> str:
+    def _pointer(self, access: expressions.Load | expressions.Store) -> str:
         picks = {symbol: self.value(index) for symbol, index in access.picks}
         start = f"slot{access.slot}"
         if access.dtype != self._slots[access.slot]:
             start += f".to(tl.pointer_type({arithmetic.type_name(access.dtype)}))"
         return f"{start} + {(self.at(picks) if picks else self).size(access.offset)}"
 
-    def read(self, access: body.Load | body.Store, *conditions: str) -> str:
+    def read(self, access: expressions.Load | expressions.Store, *conditions: str) -> str:
         inside = self.holds(access.mask, *self._live(access.symbols), *conditions)
         pointer = self._pointer(access)
         text = f"tl.load({pointer})" if inside == "True" else f"device.load({pointer}, {inside})"
         return self.let(f"{text} != 0" if access.dtype == BOOL else text)
 
-    def write(self, store: body.Store, value: str | None = None) -> None:
+    def write(self, store: expressions.Store, value: str | None = None) -> None:
         inside = self.holds(store.mask, *(name for _, name in self._tails), *self.valid_picks(store))
         self.line(f"device.store({self._pointer(store)}, {value or self.value(store.value)}, {inside})")
 
-    def valid_picks(self, store: body.Store) -> list[str]:
-        return [self._in_range(index) for _, index in store.picks if isinstance(index, body.Checked)]
+    def valid_picks(self, store: expressions.Store) -> list[str]:
+        return [self._in_range(index) for _, index in store.picks if isinstance(index, expressions.Checked)]
 
     # ------------------------------------------------------------ nodes
 
@@ -236,30 +240,30 @@ class Scope:
         return self._names[node]
 
     def value_as(self, node: Node, dtype: DType) -> str:
-        return self.value(node if node.dtype == dtype else body.Apply(dtype, "cast", (node,)))
+        return self.value(node if node.dtype == dtype else expressions.Apply(dtype, "cast", (node,)))
 
     def _compute(self, node: Node) -> str:
         match node:
-            case body.Literal():
+            case expressions.Literal():
                 return arithmetic.literal(node)
-            case body.Position(size=size):
+            case expressions.Position(size=size):
                 return f"tl.cast({self.size(size)}, tl.int64)"
-            case body.Inside(mask=mask):
+            case expressions.Inside(mask=mask):
                 return f"tl.cast({self.holds(mask)}, tl.int1)"
-            case body.Load():
+            case expressions.Load():
                 return self.read(node)
-            case body.Checked(index=index, length=length, mask=mask, check=check):
+            case expressions.Checked(index=index, length=length, mask=mask, check=check):
                 matters = self.holds(mask, *self._live(node.symbols))
-                operands = self.value_as(index, INT64), self.value(body.position(length))
+                operands = self.value_as(index, INT64), self.value(expressions.position(length))
                 return f"device.checked({', '.join(operands)}, {matters}, fault, {check})"
-            case body.Apply(function="cast", args=[x]):
+            case expressions.Apply(function="cast", args=[x]):
                 return arithmetic.cast(self.value(x), x.dtype, node.dtype)
-            case body.Apply(function="bitcast", args=[x]):
+            case expressions.Apply(function="bitcast", args=[x]):
                 return f"{self.value(x)}.to({arithmetic.type_name(node.dtype)}, bitcast=True)"
-            case body.Apply(function=function, args=args):
+            case expressions.Apply(function=function, args=args):
                 return arithmetic.apply(function, args[-1].dtype, *map(self.value, args))
         raise AssertionError(f"{node} should have been given a value")
 
-    def _in_range(self, node: body.Checked) -> str:
-        length = self.value(body.position(node.length))
+    def _in_range(self, node: expressions.Checked) -> str:
+        length = self.value(expressions.position(node.length))
         return self.let(f"device.in_range({self.value_as(node.index, INT64)}, {length})")

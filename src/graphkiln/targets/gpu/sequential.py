@@ -2,9 +2,9 @@
 
 from graphkiln.ir.size import ceil_div, index_symbol, stride_of
 from graphkiln.ir.types import INT64
-from graphkiln.planner.body import rebuild
-from graphkiln.planner.kernels import RunningFold, Sort, Update, volume
-from graphkiln.planner.loops import make_nest
+from graphkiln.planner.ir.expressions import rebuild
+from graphkiln.planner.ir.kernels import RunningFold, Sort, Update, volume
+from graphkiln.planner.lower.loops import make_nest
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
 from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, emit_pointwise, start_fold, width_for

@@ -6,7 +6,7 @@ few that a language model has for one new token.
 
 from graphkiln.ir.condition import at_most
 from graphkiln.ir.size import ceil_div, product
-from graphkiln.planner.kernels import TiledAttention
+from graphkiln.planner.ir.kernels import TiledAttention
 from graphkiln.targets.cpu.attention import single
 from graphkiln.targets.cpu.attention.blocks import QueryBlock
 from graphkiln.targets.cpu.frame import Code, Frame

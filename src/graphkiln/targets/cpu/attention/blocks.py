@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from graphkiln.ir.size import Symbol
 from graphkiln.ops.rules import integers
-from graphkiln.planner.body import Load
-from graphkiln.planner.kernels import TiledAttention
+from graphkiln.planner.ir.expressions import Load
+from graphkiln.planner.ir.kernels import TiledAttention
 from graphkiln.targets.cpu.approximations import softmax_weight
 from graphkiln.targets.cpu.arithmetic import across_lanes
 from graphkiln.targets.cpu.attention.softmax import is_kept, level_of, score_of

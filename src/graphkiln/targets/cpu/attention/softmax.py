@@ -2,7 +2,7 @@
 
 import math
 
-from graphkiln.planner.kernels import TiledAttention
+from graphkiln.planner.ir.kernels import TiledAttention
 from graphkiln.targets.cpu.approximations import tanh
 from graphkiln.targets.cpu.registers import Reg
 from graphkiln.targets.cpu.scope import Scope

@@ -2,9 +2,9 @@
 
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Size, Symbol
-from graphkiln.planner import body
-from graphkiln.planner.kernels import Kernel, Product, TiledAttention
-from graphkiln.planner.plan import (
+from graphkiln.planner.ir import expressions
+from graphkiln.planner.ir.kernels import Kernel, Product, TiledAttention
+from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
     HostStep,
@@ -74,16 +74,16 @@ def _mask(mask: tuple[Size, ...]) -> str:
 class _BodyPrinter:
     def __init__(self, buffers: list[str]) -> None:
         self._buffers = buffers
-        self._texts: dict[body.Node, str] = {}
+        self._texts: dict[expressions.Node, str] = {}
 
     def lines(self, kernel: Kernel) -> list[str]:
         """A line for each fold and each node that is used twice, and then the store."""
-        nodes = body.walk(*kernel.roots)
+        nodes = expressions.walk(*kernel.roots)
         children = [child for node in nodes for child in node.children]
         lines: list[str] = []
         for node in nodes:
             text = self._text(node)
-            if isinstance(node, body.Fold) or (node.children and children.count(node) > 1):
+            if isinstance(node, expressions.Fold) or (node.children and children.count(node) > 1):
                 lines.append(f"t{len(lines)} = {text}")
                 text = f"t{len(lines) - 1}"
             self._texts[node] = text
@@ -94,31 +94,31 @@ class _BodyPrinter:
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.roots[1:])
             lines.append(f"acc = {describe(kernel.op)}({operands})")
-        return [*lines, *(self._texts[root] for root in kernel.roots if isinstance(root, body.Store))]
+        return [*lines, *(self._texts[root] for root in kernel.roots if isinstance(root, expressions.Store))]
 
-    def _element(self, access: body.Load | body.Store) -> str:
+    def _element(self, access: expressions.Load | expressions.Store) -> str:
         picks = ", ".join(f"{symbol} = {self._texts[index]}" for symbol, index in access.picks)
         clauses = (f" with {picks}" if picks else "") + (f" if {_mask(access.mask)}" if access.mask else "")
         return f"{self._buffers[access.slot]}[{access.offset}{clauses}]"
 
-    def _text(self, node: body.Node) -> str:
+    def _text(self, node: expressions.Node) -> str:
         texts = self._texts
         match node:
-            case body.Literal():
+            case expressions.Literal():
                 return f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value)
-            case body.Position(size=size):
+            case expressions.Position(size=size):
                 return str(size)
-            case body.Inside(mask=mask):
+            case expressions.Inside(mask=mask):
                 return _mask(mask)
-            case body.Load():
+            case expressions.Load():
                 return self._element(node)
-            case body.Checked(index=index, length=length):
+            case expressions.Checked(index=index, length=length):
                 return f"checked({texts[index]}, {length})"
-            case body.Apply(function=function, args=args):
+            case expressions.Apply(function=function, args=args):
                 name = node.dtype.name if function == "cast" else function
                 return f"{name}({', '.join(texts[arg] for arg in args)})"
-            case body.Fold(combine=combine, loops=loops, value=value):
+            case expressions.Fold(combine=combine, loops=loops, value=value):
                 return f"{combine} over {_loops(loops)} of {texts[value]}"
-            case body.Store(value=value):
+            case expressions.Store(value=value):
                 return f"{self._element(node)} = {texts[value]}"
         return "acc"

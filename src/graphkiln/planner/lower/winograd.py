@@ -16,13 +16,13 @@ from graphkiln import ops
 from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
 from graphkiln.ir.types import FLOAT32, Array
 from graphkiln.ops.views import flatten
-from graphkiln.planner.bodies import BodyWriter, within
-from graphkiln.planner.body import Accumulator, Apply, Load, Node, Store, literal, rebuild
-from graphkiln.planner.epilogues import Epilogue
-from graphkiln.planner.kernels import Nest, Product, volume
-from graphkiln.planner.plan import Buffer
-from graphkiln.planner.products import epilogue_store, with_channels_last
-from graphkiln.planner.storage import Storage, temporary
+from graphkiln.planner.fusion.epilogues import Epilogue
+from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, Node, Store, literal, rebuild
+from graphkiln.planner.ir.kernels import Nest, Product, volume
+from graphkiln.planner.ir.plan import Buffer
+from graphkiln.planner.lower.bodies import BodyWriter, within
+from graphkiln.planner.lower.builder import Storage, temporary
+from graphkiln.planner.lower.gemm import epilogue_store, with_channels_last
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """For each size of tile, the points besides infinity. The usual 1 and 2 would round worse."""

@@ -10,8 +10,8 @@ from graphkiln.ir.module import Instruction, Origin
 from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
 from graphkiln.ops.indexing import index_complaint
-from graphkiln.planner.body import Load, Store, walk
-from graphkiln.planner.kernels import Kernel, Product, volume
+from graphkiln.planner.ir.expressions import Load, Store, walk
+from graphkiln.planner.ir.kernels import Kernel, Product, volume
 
 BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
 

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 
 from graphkiln import ops
 from graphkiln.ir.module import Module, Value
-from graphkiln.ir.size import Shape, Symbol, bounds, index_symbol, symbols_of
+from graphkiln.ir.size import Symbol, bounds, symbols_of
 from graphkiln.ops.views import Index
-from graphkiln.planner.epilogues import Epilogue
-from graphkiln.planner.kernels import volume
+from graphkiln.planner.fusion.epilogues import Epilogue
+from graphkiln.planner.ir.indices import fold_index, loop_index, loops_in
+from graphkiln.planner.ir.kernels import volume
+from graphkiln.planner.ir.overflow import is_composable
 from graphkiln.planner.native import INLINABLE, is_native
-from graphkiln.planner.overflow import is_composable
 
 DEEPEST_BODY = 120
 LARGEST_BODY = 400
@@ -29,22 +30,6 @@ LONGEST_UNPACKING = 5
 """Dequantising, in up to this many operations, is cheaper to repeat than to store."""
 FEW_ROWS = 8
 SHORT_KERNEL = 1 << 15
-
-
-def loop_index(shape: Shape, prefix: str = "i") -> Index:
-    """A loop for each axis, except that an axis of length 1 needs none."""
-    return tuple(0 if size == 1 else index_symbol(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
-
-
-def loops_in(*index: object) -> tuple[Symbol, ...]:
-    return tuple(position for position in index if isinstance(position, Symbol))
-
-
-def fold_index(reduce: ops.Reduce, operand: Shape, index: Index) -> tuple[Index, tuple[Symbol, ...]]:
-    """Where a reduction reads its operand for the result at `index`, and the loops that it needs."""
-    inner = loop_index(operand, "r")
-    found = tuple(inner[axis] if axis in reduce.axes else position for axis, position in enumerate(index))
-    return found, loops_in(*(inner[axis] for axis in reduce.axes))
 
 
 @dataclass(eq=False)

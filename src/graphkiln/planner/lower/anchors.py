@@ -7,14 +7,14 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.size import Shape, Size, Symbol, index_symbol, typical
 from graphkiln.ir.types import INT64, TensorType
 from graphkiln.ops.views import replaced, unflatten
-from graphkiln.planner.body import Accumulator, Load
-from graphkiln.planner.fusion import loop_index, loops_in
-from graphkiln.planner.kernels import RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.ir.expressions import Accumulator, Load
+from graphkiln.planner.ir.indices import loop_index, loops_in
+from graphkiln.planner.ir.kernels import RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.ir.plan import Place
 from graphkiln.planner.layout import strides_for
-from graphkiln.planner.loops import preferred_order
-from graphkiln.planner.plan import Place
-from graphkiln.planner.products import linear_load
-from graphkiln.planner.storage import Storage
+from graphkiln.planner.lower.builder import Storage
+from graphkiln.planner.lower.gemm import linear_load
+from graphkiln.planner.lower.loops import preferred_order
 
 
 def shares_of(value: Value, op: ops.Concat) -> list[tuple[Value, Shape]]:

@@ -6,7 +6,7 @@ This is done on the body and not by a pass, since only here is it known which co
 from typing import NamedTuple
 
 from graphkiln.ir.types import FLOAT32, INT8, INT32, extremes, is_integer
-from graphkiln.planner.body import Apply, Literal, Node, Store, literal, rebuild, walk
+from graphkiln.planner.ir.expressions import Apply, Literal, Node, Store, literal, rebuild, walk
 
 
 def shortened(store: Store) -> Store:

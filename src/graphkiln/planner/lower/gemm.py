@@ -26,16 +26,16 @@ from graphkiln.ir.types import FLOAT16, FLOAT32, INT32, Array, TensorType
 from graphkiln.ops.products import sum_type
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import Index, flatten, unflatten
-from graphkiln.planner.bodies import BodyWriter, narrowed, within
-from graphkiln.planner.body import Accumulator, Load, Mask, Store, rebuild
-from graphkiln.planner.epilogues import Epilogue, index_after
-from graphkiln.planner.fusion import loop_index, loops_in
-from graphkiln.planner.kernels import Product, volume
+from graphkiln.planner.fusion.epilogues import Epilogue, index_after
+from graphkiln.planner.ir.expressions import Accumulator, Load, Mask, Store, rebuild
+from graphkiln.planner.ir.indices import loop_index, loops_in
+from graphkiln.planner.ir.kernels import Product, volume
+from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.layout import channels_last, strides_for
-from graphkiln.planner.loops import make_nest, merge_loops
-from graphkiln.planner.plan import Buffer
-from graphkiln.planner.rescaling import shortened
-from graphkiln.planner.storage import Storage, temporary
+from graphkiln.planner.lower.bodies import BodyWriter, narrowed, within
+from graphkiln.planner.lower.builder import Storage, temporary
+from graphkiln.planner.lower.loops import make_nest, merge_loops
+from graphkiln.planner.lower.rescaling import shortened
 
 FEW_CHANNELS = 8
 """With fewer input channels than this, an image is padded first, so that a row of the window is one run."""

@@ -9,39 +9,19 @@ from graphkiln.ir.size import (
     Symbol,
     binaries_of,
     bounds,
-    evaluate,
     index_symbol,
     stride_of,
-    symbols_of,
     typical,
 )
-from graphkiln.planner.body import Fold, Load, Node, Store, rebuild, walk
-from graphkiln.planner.kernels import Nest, volume
+from graphkiln.planner.ir.expressions import Fold, Load, Node, Store, rebuild, walk
+from graphkiln.planner.ir.indices import leading_load, loops_of, step_of
+from graphkiln.planner.ir.kernels import Nest, volume
 from graphkiln.planner.layout import ordered_axes
 
 N = TypeVar("N", bound=Node)
 
 SHORT_LOOP = 4
 """A loop shorter than this wastes so many lanes that a longer one is vectorised, though it is strided."""
-
-
-def step_of(offset: Size, loop: Symbol) -> float:
-    """Roughly how far one step of a loop moves in memory. A loop that does not move comes out as infinite."""
-
-    def at(position: int) -> int:
-        return evaluate(offset, lambda s: position if s == loop else 0 if s.kind == "index" else typical(s))
-
-    return abs(at(1) - at(0)) or abs(at(16) - at(0)) / 16 or float("inf")
-
-
-def leading_load(*roots: Node) -> Load | None:
-    """The load that spans the most memory, whose layout the loops should follow."""
-    loads = [node for node in walk(*roots) if isinstance(node, Load)]
-    return max(loads, key=lambda load: typical(volume(*_loops_of(load.offset))), default=None)
-
-
-def _loops_of(size: Size) -> list[Symbol]:
-    return [symbol for symbol in symbols_of(size) if symbol.kind == "index"]
 
 
 def preferred_order(value: Node, index: Sequence[Size]) -> list[int]:
@@ -68,7 +48,7 @@ def split_loops(root: N, loops: Sequence[Symbol]) -> tuple[N, list[Symbol]]:
             atom.right
             for size in _sizes_using(root, loop)
             for atom in binaries_of(size)
-            if atom.operation == "//" and stride_of(atom.left, loop) == 1 and not _loops_of(atom.right)
+            if atom.operation == "//" and stride_of(atom.left, loop) == 1 and not loops_of(atom.right)
         )
         divisor = next(
             (d for d in divisors if d != loop.extent and loop.extent % d == 0 and bounds(d)[0] >= 0), None
@@ -120,7 +100,7 @@ def _arrange_folds(store: Store) -> Store:
     for fold in (node for node in walk(store) if isinstance(node, Fold)):
         value, loops = split_loops(rebuild(fold.value, {}, done), fold.loops)
         varying = [node for node in walk(value, using=frozenset(loops)) if isinstance(node, Load)]
-        load = max(varying, key=lambda load: typical(volume(*_loops_of(load.offset))), default=None)
+        load = max(varying, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)
         value, merged = _arranged(value, loops, load.offset if load else 0)
         done[fold] = Fold(fold.dtype, fold.combine, merged, value)
     return rebuild(store, {}, done)

@@ -27,8 +27,8 @@ from graphkiln.ir.size import (
     typical,
 )
 from graphkiln.ops.views import Index, Reshape
-from graphkiln.planner.body import Load, Store, walk
-from graphkiln.planner.kernels import Kernel, volume
+from graphkiln.planner.ir.expressions import Load, Store, walk
+from graphkiln.planner.ir.kernels import Kernel, volume
 
 INDEX_LIMIT = 2**63
 LARGEST_TENSOR = 2**40

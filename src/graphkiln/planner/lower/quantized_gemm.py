@@ -8,12 +8,12 @@ from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
 from graphkiln.ir.types import FLOAT32, INT8, INT32, Array, DType
 from graphkiln.ops.quantized import SMALLEST_PEAK, BlockMatMul
-from graphkiln.planner.body import Apply, Fold, Load, Node, Store, literal, rebuild
-from graphkiln.planner.epilogues import Epilogue
-from graphkiln.planner.kernels import Blocks, Nest, Product, volume
-from graphkiln.planner.plan import Buffer
-from graphkiln.planner.products import epilogue_store, linear_load
-from graphkiln.planner.storage import Storage, temporary
+from graphkiln.planner.fusion.epilogues import Epilogue
+from graphkiln.planner.ir.expressions import Apply, Fold, Load, Node, Store, literal, rebuild
+from graphkiln.planner.ir.kernels import Blocks, Nest, Product, volume
+from graphkiln.planner.ir.plan import Buffer
+from graphkiln.planner.lower.builder import Storage, temporary
+from graphkiln.planner.lower.gemm import epilogue_store, linear_load
 
 
 def plan_blocks(storage: Storage, epilogue: Epilogue, op: BlockMatMul) -> None:

@@ -4,7 +4,7 @@ from support import normal, parse
 from support.native import Checked
 from support.plans import launches, planned
 
-from graphkiln.planner.body import Apply, walk
+from graphkiln.planner.ir.expressions import Apply, walk
 
 GRAPH = """(uint8[m, 8] x, float[m, 8] other) => (y) {{
     a = DequantizeLinear(x, step)  b = DequantizeLinear(weights, step)  p = MatMul(a, b)

@@ -10,7 +10,7 @@ from graphkiln.ir.size import Shape, Size, Symbol, index_symbol, never_negative
 from graphkiln.ir.types import BOOL, INT64
 from graphkiln.ops.indexing import Axes
 from graphkiln.ops.views import Index, flatten
-from graphkiln.planner.body import (
+from graphkiln.planner.ir.expressions import (
     Apply,
     Checked,
     Fold,
@@ -23,9 +23,9 @@ from graphkiln.planner.body import (
     position,
     select,
 )
-from graphkiln.planner.fusion import fold_index
-from graphkiln.planner.kernels import Kernel
-from graphkiln.planner.plan import Buffer, Launch, Place
+from graphkiln.planner.ir.indices import fold_index
+from graphkiln.planner.ir.kernels import Kernel
+from graphkiln.planner.ir.plan import Buffer, Launch, Place
 
 Picks = tuple[tuple[Symbol, Node], ...]
 

@@ -8,9 +8,9 @@ from support.plans import kinds, launches, planned
 import graphkiln as gk
 from graphkiln.ir.size import Symbol, evaluate, index_symbol
 from graphkiln.ir.types import FLOAT32
-from graphkiln.planner.body import Load, Store
-from graphkiln.planner.kernels import Nest
-from graphkiln.planner.overflow import INDEX_LIMIT, LARGEST_TENSOR, launch_bounds
+from graphkiln.planner.ir.expressions import Load, Store
+from graphkiln.planner.ir.kernels import Nest
+from graphkiln.planner.ir.overflow import INDEX_LIMIT, LARGEST_TENSOR, launch_bounds
 
 READERS = {
     "Identity(v)": lambda v: v,

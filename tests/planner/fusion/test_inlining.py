@@ -6,7 +6,7 @@ from support import normal, parse
 from support.native import Checked
 from support.plans import kinds, launches, planned
 
-from graphkiln.planner.printer import print_plan
+from graphkiln.planner.ir.printer import print_plan
 
 CONSTANTS = {"w": normal(16, 16), "v": normal(16, 16, seed=1), "c": normal(16), "first": [0], "last": [1]}
 

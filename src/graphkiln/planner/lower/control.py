@@ -7,10 +7,10 @@ from graphkiln import ops
 from graphkiln.ir.condition import equal, less
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Symbol
+from graphkiln.planner.ir.plan import Assign, Buffer, Jump, Label, Place
 from graphkiln.planner.layout import strides_after, strides_for
+from graphkiln.planner.lower.builder import Storage, temporary
 from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.planner.plan import Assign, Buffer, Jump, Label, Place
-from graphkiln.planner.storage import Storage, temporary
 
 Schedule: TypeAlias = Callable[[Storage, Module, Sequence[Place], Sequence[Buffer | None]], object]
 """Adds the steps of a module, given where its inputs are and where its outputs go."""

@@ -4,9 +4,9 @@ It runs on every plan, since code that was generated from a false assumption giv
 """
 
 from graphkiln.ir.size import Size, Symbol, stride_of, symbols_of
-from graphkiln.planner.body import Load, Node, Store, walk
-from graphkiln.planner.kernels import Kernel, Product, Sort, TiledAttention
-from graphkiln.planner.plan import Launch, Plan
+from graphkiln.planner.ir.expressions import Load, Node, Store, walk
+from graphkiln.planner.ir.kernels import Kernel, Product, Sort, TiledAttention
+from graphkiln.planner.ir.plan import Launch, Plan
 
 
 class BadPlan(AssertionError):

@@ -11,12 +11,12 @@ from graphkiln.ir.size import Shape, Size, symbols_of
 from graphkiln.ir.types import DType, TensorType
 from graphkiln.ops.rules import compact
 from graphkiln.ops.views import Index
-from graphkiln.planner.bodies import BodyWriter
-from graphkiln.planner.fusion import loop_index, loops_in
+from graphkiln.planner.ir.indices import loop_index, loops_in
+from graphkiln.planner.ir.overflow import is_composable
+from graphkiln.planner.ir.plan import Buffer, HostStep, Place, Reserve, Step, Tensor
 from graphkiln.planner.layout import order_of, strides_for
-from graphkiln.planner.loops import make_nest, preferred_order
-from graphkiln.planner.overflow import is_composable
-from graphkiln.planner.plan import Buffer, HostStep, Place, Reserve, Step, Tensor
+from graphkiln.planner.lower.bodies import BodyWriter
+from graphkiln.planner.lower.loops import make_nest, preferred_order
 
 
 class Machine(Protocol):

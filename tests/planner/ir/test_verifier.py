@@ -6,8 +6,8 @@ import pytest
 from support import normal, parse
 from support.plans import launches, planned
 
-from graphkiln.planner.body import rebuild
-from graphkiln.planner.verifier import BadPlan, verify_plan
+from graphkiln.planner.ir.expressions import rebuild
+from graphkiln.planner.ir.verifier import BadPlan, verify_plan
 
 CONV = "(float[n, 16, 8, 8] x) => (y) { y = Conv<pads = [1, 0, 1, 0]>(x, w) }"
 ATTENTION = "(float[n, 2, 9, 8] x) => (y) { y = Attention(x, x, x) }"

@@ -10,7 +10,7 @@ from functools import cached_property
 from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
 from graphkiln.ops import Attention
 from graphkiln.ops.reductions import Combiner
-from graphkiln.planner.body import Apply, Fold, Load, Node, Store, position, walk
+from graphkiln.planner.ir.expressions import Apply, Fold, Load, Node, Store, position, walk
 
 
 def volume(*loops: Symbol) -> Size:
