@@ -10,4 +10,4 @@ STAND_INS = {
     "loky": SimpleNamespace(cpu_count=os.cpu_count),
     "platformdirs": SimpleNamespace(user_cache_dir=lambda name: Path.home() / ".cache" / name),
 }
-sys.modules.update({name: stand_in for name, stand_in in STAND_INS.items() if not find_spec(name)})
+sys.modules.update({name: relayout for name, relayout in STAND_INS.items() if not find_spec(name)})

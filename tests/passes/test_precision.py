@@ -30,7 +30,7 @@ def error(model, precision, x):
 
 
 def weight_types(model, precision="fp32"):
-    return [kernel.right.dtype.name for kernel in products(model, precision)]
+    return [kernel.rhs.dtype.name for kernel in products(model, precision)]
 
 
 def test_bfloat16_is_for_products_while_normalisation_and_softmax_stay_float32():

@@ -33,7 +33,7 @@ def test_a_product_shrinks_and_runs_on_integers(scheme):
     assert original.SerializeToString() == before
     assert model.ByteSize() < 0.3 * len(before)
     (kernel,) = products(model)
-    assert kernel.blocks.in_bytes if scheme == "int4" else kernel.left.dtype == np.uint8
+    assert kernel.blocks.in_bytes if scheme == "int4" else kernel.lhs.dtype == np.uint8
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,8 @@ def write_tokenizer(folder, pieces, special, merges=(), **steps):
 def _write_byte_tokenizer(folder):
     """The id of a token is the byte that it stands for, so most characters take several."""
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = itertools.count(256)
-    pieces = [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+    relayouts = itertools.count(256)
+    pieces = [chr(byte if byte in visible else next(relayouts)) for byte in range(256)]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     begin, text = {"SpecialToken": {"id": "<begin>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
     template = {

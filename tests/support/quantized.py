@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from graphkiln.planner.ir.kernels import Product
+from graphkiln.planner.ir.kernels import Gemm
 from support import normal, parse, run
 from support.plans import launches, planned
 
@@ -58,12 +58,12 @@ def loss(quantized, original, feeds):
 
 def products(model, precision="fp32"):
     kernels = (launch.kernel for launch in launches(planned(model, precision=precision)))
-    return [kernel for kernel in kernels if isinstance(kernel, Product)]
+    return [kernel for kernel in kernels if isinstance(kernel, Gemm)]
 
 
 def operand_types(model, precision="fp32"):
     """The type in which each product kernel reads its activations."""
-    return [kernel.left.dtype.name for kernel in products(model, precision)]
+    return [kernel.lhs.dtype.name for kernel in products(model, precision)]
 
 
 def stored_types(model, precision="fp32"):

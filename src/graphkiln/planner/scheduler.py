@@ -10,8 +10,8 @@ from graphkiln.planner.fusion.epilogues import find_epilogues
 from graphkiln.planner.fusion.inlining import stored_values
 from graphkiln.planner.ir.plan import (
     Buffer,
+    BufferView,
     HostStep,
-    Place,
     Plan,
     ReadSizes,
     Require,
@@ -20,10 +20,10 @@ from graphkiln.planner.ir.plan import (
 from graphkiln.planner.ir.verifier import verify_plan
 from graphkiln.planner.layout import channels_last, strides_for
 from graphkiln.planner.lower import anchors
-from graphkiln.planner.lower.builder import Machine, Storage, known_at_start
+from graphkiln.planner.lower.builder import Machine, PlanBuilder, known_at_start
 from graphkiln.planner.lower.control import plan_branches, plan_loop
-from graphkiln.planner.lower.gemm import plan_product
-from graphkiln.planner.lower.quantized_gemm import plan_blocks
+from graphkiln.planner.lower.gemm import plan_gemm
+from graphkiln.planner.lower.quantized_gemm import plan_quantized_gemm
 from graphkiln.planner.lower.winograd import plan_winograd
 from graphkiln.planner.memory import plan_memory
 from graphkiln.planner.native import NATIVE_TYPES, is_native
@@ -31,9 +31,9 @@ from graphkiln.planner.native import NATIVE_TYPES, is_native
 
 def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | None = None) -> Plan:
     """`donations` gives, for some outputs, an input that may be overwritten to make them."""
-    storage = Storage(machine)
+    builder = PlanBuilder(machine)
     inputs = [Buffer("input", value.dtype, value.type.count) for value in module.inputs]
-    places = [Place(buffer, strides_for(value.shape)) for buffer, value in zip(inputs, module.inputs)]
+    locations = [BufferView(buffer, strides_for(value.shape)) for buffer, value in zip(inputs, module.inputs)]
     uses = module.uses()
     in_place = {
         output
@@ -42,8 +42,8 @@ def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | N
         if output.args.count(donated) == 1 and output.args[0] is donated and uses[donated] == 1
     }
     destinations = [None if value in in_place else _output_buffer(value) for value in module.outputs]
-    outputs = schedule(storage, module, places, destinations, in_place)
-    plan = Plan(inputs, outputs, storage.steps)
+    outputs = schedule(builder, module, locations, destinations, in_place)
+    plan = Plan(inputs, outputs, builder.steps)
     verify_plan(plan, machine.needs_panels)
     plan_memory(plan)
     return plan
@@ -58,73 +58,73 @@ def _output_buffer(value: Value) -> Buffer | None:
 
 
 def schedule(
-    storage: Storage,
+    builder: PlanBuilder,
     module: Module,
-    inputs: Sequence[Place],
+    inputs: Sequence[BufferView],
     destinations: Sequence[Buffer | None],
     in_place: Collection[Value] = (),
 ) -> list[Tensor]:
     """Add the steps of a module. Each output ends up in row-major order, in its destination if any."""
-    storage.places.update(zip(module.inputs, inputs))
-    outer_stand_ins, storage.stand_ins = storage.stand_ins, {}
+    builder.locations.update(zip(module.inputs, inputs))
+    outer_relayouts, builder.relayouts = builder.relayouts, {}
     for value, buffer in zip(module.outputs, destinations):
         if buffer is not None:
-            storage.destinations.setdefault(value, buffer)
+            builder.destinations.setdefault(value, buffer)
     epilogues = find_epilogues(module)
     stored = stored_values(module, epilogues)
     wanted = _wanted_layouts(module)
-    storage.shares |= _shares(module)
+    builder.shares |= _shares(module)
     for instruction in module.instructions:
         op = instruction.op
         if isinstance(op, ops.Constant):
             continue
         if not is_native(instruction):
-            _plan_host_step(storage, instruction)
+            _plan_host_step(builder, instruction)
         elif isinstance(op, ops.Check):
-            storage.steps.append(Require(op.condition, instruction.blame(op.complaint)))
+            builder.steps.append(Require(op.condition, instruction.blame(op.complaint)))
         elif isinstance(op, ops.Bind):
-            storage.steps.append(
-                ReadSizes(storage.row_major(instruction.args[0])[0], op.symbols, instruction)
+            builder.steps.append(
+                ReadSizes(builder.row_major(instruction.args[0])[0], op.symbols, instruction)
             )
         elif isinstance(op, ops.If):
-            plan_branches(storage, instruction, op, schedule)
+            plan_branches(builder, instruction, op, schedule)
         elif isinstance(op, ops.Loop):
-            plan_loop(storage, instruction, op, schedule)
+            plan_loop(builder, instruction, op, schedule)
         elif (value := instruction.results[0]) in epilogues:
             anchor = epilogues[value].product.op
             if isinstance(anchor, ops.Conv) and anchor.tile > 1:
-                plan_winograd(storage, epilogues[value], anchor)
+                plan_winograd(builder, epilogues[value], anchor)
             elif isinstance(anchor, BlockMatMul):
-                plan_blocks(storage, epilogues[value], anchor)
+                plan_quantized_gemm(builder, epilogues[value], anchor)
             else:
-                plan_product(storage, epilogues[value])
+                plan_gemm(builder, epilogues[value])
         elif value in stored:
-            storage.places[value] = _plan_value(storage, value, wanted.get(value), value in in_place)
+            builder.locations[value] = _plan_value(builder, value, wanted.get(value), value in in_place)
 
     outputs = []
     for value, buffer in zip(module.outputs, destinations):
-        place = storage.place_of(value)
-        if buffer is not None and (place is None or place.buffer is not buffer):
-            storage.copy_into(value, buffer)
-        outputs.append(storage.row_major(value) if buffer is None else (buffer, value.type))
-    storage.stand_ins = outer_stand_ins
+        location = builder.location_of(value)
+        if buffer is not None and (location is None or location.buffer is not buffer):
+            builder.copy_into(value, buffer)
+        outputs.append(builder.row_major(value) if buffer is None else (buffer, value.type))
+    builder.relayouts = outer_relayouts
     return outputs
 
 
-def _plan_value(storage: Storage, value: Value, strides: Shape | None, in_place: bool) -> Place:
+def _plan_value(builder: PlanBuilder, value: Value, strides: Shape | None, in_place: bool) -> BufferView:
     match op := value.op:
         case ops.Concat():
-            return anchors.plan_concat(storage, value, op)
+            return anchors.plan_concat(builder, value, op)
         case ops.Scatter():
-            return anchors.plan_scatter(storage, value, op, in_place)
+            return anchors.plan_scatter(builder, value, op, in_place)
         case ops.Cumulative():
-            return anchors.plan_cumulative(storage, value, op)
+            return anchors.plan_cumulative(builder, value, op)
         case ops.ArgSort():
-            return anchors.plan_sort(storage, value, op)
+            return anchors.plan_sort(builder, value, op)
         case ops.Attention():
-            return anchors.plan_attention(storage, value, op)
-    return storage.write(
-        value, lambda natural: storage.allocate(value, natural if strides is None else strides)
+            return anchors.plan_attention(builder, value, op)
+    return builder.write(
+        value, lambda natural: builder.allocate(value, natural if strides is None else strides)
     )
 
 
@@ -159,9 +159,9 @@ def _wanted_layouts(module: Module) -> dict[Value, Shape]:
     return wanted
 
 
-def _plan_host_step(storage: Storage, instruction: Instruction) -> None:
-    args = tuple(storage.row_major(arg) for arg in instruction.args)
+def _plan_host_step(builder: PlanBuilder, instruction: Instruction) -> None:
+    args = tuple(builder.row_major(arg) for arg in instruction.args)
     results = tuple(Buffer("host", value.dtype, value.type.count) for value in instruction.results)
-    storage.steps.append(HostStep(instruction, args, results))
+    builder.steps.append(HostStep(instruction, args, results))
     for value, buffer in zip(instruction.results, results):
-        storage.places[value] = Place(buffer, strides_for(value.shape))
+        builder.locations[value] = BufferView(buffer, strides_for(value.shape))

@@ -9,7 +9,7 @@ import graphkiln as gk
 from graphkiln.ir.size import Symbol, evaluate, index_symbol
 from graphkiln.ir.types import FLOAT32
 from graphkiln.planner.ir.expressions import Load, Store
-from graphkiln.planner.ir.kernels import Nest
+from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.ir.overflow import INDEX_LIMIT, LARGEST_TENSOR, launch_bounds
 
 READERS = {
@@ -74,7 +74,7 @@ def test_a_dividend_is_bounded_before_the_launch_and_a_plain_offset_is_not():
 
     def worst(offset):
         copy = Store(FLOAT32, 1, i, Load(FLOAT32, 0, offset, (), ()), (), ())
-        found = launch_bounds(Nest(copy, (i,), (), True))
+        found = launch_bounds(LoopNest(copy, (i,), (), True))
         return max((evaluate(bound, lambda _: 2**22) for bound in found), default=0)
 
     assert worst((i * n * n) // 7 - i) >= INDEX_LIMIT

@@ -12,10 +12,10 @@ from graphkiln.planner.ir.verifier import BadPlan, verify_plan
 CONV = "(float[n, 16, 8, 8] x) => (y) { y = Conv<pads = [1, 0, 1, 0]>(x, w) }"
 ATTENTION = "(float[n, 2, 9, 8] x) => (y) { y = Attention(x, x, x) }"
 FAULTS = [
-    (CONV, "left", lambda k: k.depth[-1], lambda loop, k: loop // 3, "left side.*not linear in k"),
-    (CONV, "left", lambda k: k.depth[-1], lambda loop, k: 2 * loop, "left side has the stride 2"),
-    (CONV, "left", lambda k: k.row, lambda loop, k: k.column, r"left side must not depend on \['n'\]"),
-    (CONV, "store", lambda k: k.row, lambda loop, k: k.depth[-1], "epilogue must not depend"),
+    (CONV, "lhs", lambda k: k.k[-1], lambda loop, k: loop // 3, "lhs.*not linear in k"),
+    (CONV, "lhs", lambda k: k.k[-1], lambda loop, k: 2 * loop, "lhs has the stride 2"),
+    (CONV, "lhs", lambda k: k.m, lambda loop, k: k.n, r"lhs must not depend on \['n'\]"),
+    (CONV, "store", lambda k: k.m, lambda loop, k: k.k[-1], "epilogue must not depend"),
     (ATTENTION, "queries", lambda k: k.depth, lambda loop, k: 2 * loop, "queries has the stride 2"),
     (ATTENTION, "keys", lambda k: k.key, lambda loop, k: loop // 2, "keys.*not linear in j"),
     (ATTENTION, "values", lambda k: k.feature, lambda loop, k: loop % 3, "values.*not linear in n"),

@@ -6,7 +6,7 @@ from support import normal, parse
 from support.native import Checked
 from support.plans import launches, planned
 
-from graphkiln.planner.ir.kernels import Nest
+from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.targets.cpu.sliding import slides
 
 WINDOWS = {
@@ -24,7 +24,7 @@ def sliding(name, width):
         wide = Conv(x, widening)  slid = {node}  active = Relu(slid)  y = Conv(active, narrowing) }}"""
     weights = {"widening": normal(19, 8, 1, 1), "narrowing": np.eye(19, dtype=np.float32)[..., None, None]}
     model = parse(graph, weights=normal(19, 1, *window), **weights)
-    assert any(isinstance(step.kernel, Nest) and slides(step.kernel) for step in launches(planned(model)))
+    assert any(isinstance(step.kernel, LoopNest) and slides(step.kernel) for step in launches(planned(model)))
     return Checked(model, atol=1e-4)
 
 

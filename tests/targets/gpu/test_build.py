@@ -65,8 +65,8 @@ def test_the_other_kernels_compile(arch):
 def test_a_tile_that_spills_or_overfills_shared_memory_is_passed_over(name):
     arch, kernel = ARCHS[name], launches(gpu_plan(linear(), "fp16", name))[-1].kernel
     spilling, modest = (
-        emit(kernel, replace(arch, product_tiles=(tile,)), "fp16")[0]
-        for tile in (Tile(4 * arch.warp_size, 2 * arch.warp_size, 16, 1, 1), arch.product_tiles[-1])
+        emit(kernel, replace(arch, gemm_tiles=(tile,)), "fp16")[0]
+        for tile in (Tile(4 * arch.warp_size, 2 * arch.warp_size, 16, 1, 1), arch.gemm_tiles[-1])
     )
     assert build(spilling, arch).stack_bytes > 0
     assert best([spilling, modest], arch)[0] is modest

@@ -68,7 +68,7 @@ def test_a_convolution_whose_weights_are_fed():
 def test_what_a_product_reads_is_stored_only_in_half_precision():
     plan = gpu_plan(residual_network(), "fp16")
     products = [launch.kernel for launch in launches(plan) if launch.kernel.kind in ("conv", "matmul")]
-    assert {(kernel.left.dtype.name, kernel.right.dtype.name) for kernel in products} == {("float16",) * 2}
+    assert {(kernel.lhs.dtype.name, kernel.rhs.dtype.name) for kernel in products} == {("float16",) * 2}
     assert kinds(plan)[2:] == ["conv", "reduce", "conv", "conv", "reduce", "matmul"]
 
 
@@ -81,7 +81,7 @@ def test_sums_of_bytes_are_exact():
     weights, x = random_codes(np.int8, 263, 21), random_codes(np.uint8, 3, 263)
     weights[:, :3], x[0], x[1] = (-128, 127, -1), 255, 0
     source = parse("(uint8[m, 263] x) => (y) { y = MatMulInteger(x, w) }", w=weights)
-    assert launches(gpu_plan(source))[-1].kernel.right.dtype == np.int8
+    assert launches(gpu_plan(source))[-1].kernel.rhs.dtype == np.int8
     assert_close(OnGpu(source).run({"x": x})["y"], x.astype(np.int32) @ weights.astype(np.int32))
 
 

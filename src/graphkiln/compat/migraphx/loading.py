@@ -78,13 +78,16 @@ _BUFFER_ARGUMENTS = (
 def parse_onnx_buffer(*args: Any, **keywords: Any) -> program:
     """Takes the model's bytes, and then its arguments in MIGraphX's order or in that of `parse_onnx`."""
     later = args[3:]
-    if len(later) <= len(_BUFFER_ARGUMENTS) and _is_in_buffer_order(*later):
-        return parse_onnx(*args[:3], **dict(zip(_BUFFER_ARGUMENTS, later)), **keywords)
-    return parse_onnx(*args, **keywords)
+    if len(later) <= len(_BUFFER_ARGUMENTS) and _is_in_buffer_order(later):
+        args, named = args[:3], dict(zip(_BUFFER_ARGUMENTS, later))
+    else:
+        named = {}
+    return parse_onnx(*args, **named, **keywords)
 
 
-def _is_in_buffer_order(fourth: Any = {}, fifth: Any = {}, sixth: Any = {}, *others: Any) -> bool:
+def _is_in_buffer_order(later: tuple[Any, ...]) -> bool:
     """The two orders have another type in each of these places. Where all are empty, both mean the same."""
+    fourth, fifth, sixth = (*later, {}, {}, {})[:3]
     has_shapes = any(isinstance(shape, Iterable) for shape in fourth.values())
     sizes = (size for shape in fifth.values() if isinstance(shape, Iterable) for size in shape)
     has_ranges = not fourth and any(isinstance(size, dynamic_dimension) for size in sizes)

@@ -15,7 +15,7 @@ from graphkiln.ir.module import Module, Value
 from graphkiln.ir.size import Symbol, bounds, symbols_of
 from graphkiln.ops.views import Index
 from graphkiln.planner.fusion.epilogues import Epilogue
-from graphkiln.planner.ir.indices import fold_index, loop_index, loops_in
+from graphkiln.planner.ir.indices import loop_index, loops_in, reduction_index
 from graphkiln.planner.ir.kernels import volume
 from graphkiln.planner.ir.overflow import is_composable
 from graphkiln.planner.native import INLINABLE, is_native
@@ -35,7 +35,7 @@ SHORT_KERNEL = 1 << 15
 @dataclass(eq=False)
 class _Kernel:
     loops: tuple[Symbol, ...]
-    takes_folds: bool
+    takes_reductions: bool
     rows: frozenset[Symbol] | None = None
     size: int = 0
 
@@ -119,11 +119,11 @@ class _Fusion:
             args = args[3:]
         for position, arg in enumerate(args):
             is_copy = isinstance(op, ops.Concat) or (isinstance(op, ops.Scatter) and position == 0)
-            self._add(arg, self._new_kernel(arg, takes_folds=is_copy))
+            self._add(arg, self._new_kernel(arg, takes_reductions=is_copy))
 
-    def _new_kernel(self, value: Value, takes_folds: bool) -> _Read:
+    def _new_kernel(self, value: Value, takes_reductions: bool) -> _Read:
         index = loop_index(value.shape)
-        return _Read(_Kernel(loops_in(*index), takes_folds), index)
+        return _Read(_Kernel(loops_in(*index), takes_reductions), index)
 
     def _add(self, value: Value, read: _Read) -> None:
         """Reads that differ only in their depth are one read."""
@@ -134,8 +134,8 @@ class _Fusion:
         reads = [replace(read, depth=depth) for read, depth in self._reads.pop(value, {}).items()]
         if value not in self._in_epilogue and (value in self.stored or not self._can_inline(value, reads)):
             self.stored.add(value)
-            reads = [self._new_kernel(value, takes_folds=value not in self._epilogues)]
-            if value in self._per_row and reads[0].kernel.takes_folds:
+            reads = [self._new_kernel(value, takes_reductions=value not in self._epilogues)]
+            if value in self._per_row and reads[0].kernel.takes_reductions:
                 reads[0].kernel.rows = frozenset(reads[0].kernel.loops)
         for read in reads:
             read.kernel.size += 1
@@ -158,7 +158,7 @@ class _Fusion:
     def _fits_rows(self, value: Value, reads: list[_Read]) -> bool:
         """Whether the kernel has, or can be given, rows that match the elements of `value` one to one."""
         kernel, index = reads[0].kernel, reads[0].index
-        if not kernel.takes_folds or any(read.masked or read.index != index for read in reads):
+        if not kernel.takes_reductions or any(read.masked or read.index != index for read in reads):
             return False
         rows = frozenset(symbol for symbol in symbols_of(*index) if symbol.kind == "index")
         if (
@@ -189,7 +189,7 @@ class _Fusion:
             self._add(args[0], replace(read, index=index, masked=True))
             self._add(args[1], replace(read, index=(), repeated=True))
         elif isinstance(op, ops.Reduce):
-            index, _ = fold_index(op, args[0].shape, read.index)
+            index, _ = reduction_index(op, args[0].shape, read.index)
             self._add(args[0], replace(read, index=index, repeated=False))
         else:
             if isinstance(op, ops.Gather):

@@ -22,7 +22,7 @@ from graphkiln.ops.reductions import Combiner
 Mask = tuple[Size, ...]
 """Holds where none of its sizes is negative."""
 
-N = TypeVar("N", bound="Node")
+N = TypeVar("N", bound="ScalarExpr")
 
 
 class _Interned(type):
@@ -34,7 +34,7 @@ class _Interned(type):
 
 
 @dataclass(frozen=True, eq=False)
-class Node(metaclass=_Interned):
+class ScalarExpr(metaclass=_Interned):
     dtype: DType
 
     @cached_property
@@ -42,8 +42,8 @@ class Node(metaclass=_Interned):
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @cached_property
-    def children(self) -> tuple[Node, ...]:
-        return tuple(item for item in _flatten(self.fields) if isinstance(item, Node))
+    def children(self) -> tuple[ScalarExpr, ...]:
+        return tuple(item for item in _flatten(self.fields) if isinstance(item, ScalarExpr))
 
     @cached_property
     def sizes(self) -> tuple[Expr, ...]:
@@ -61,7 +61,7 @@ class Node(metaclass=_Interned):
 
 
 @dataclass(frozen=True, eq=False)
-class Literal(Node):
+class Literal(ScalarExpr):
     bits: bytes
 
     @property
@@ -74,31 +74,31 @@ def literal(value: object, dtype: DType) -> Literal:
 
 
 @dataclass(frozen=True, eq=False)
-class Position(Node):
+class Position(ScalarExpr):
     """A size as an int64."""
 
     size: Size
 
 
-def position(size: Size) -> Node:
+def position(size: Size) -> ScalarExpr:
     return Position(INT64, size) if isinstance(size, Expr) else literal(size, INT64)
 
 
 @dataclass(frozen=True, eq=False)
-class Inside(Node):
+class Inside(ScalarExpr):
     """Whether a mask holds."""
 
     mask: Mask
 
 
 @dataclass(frozen=True, eq=False)
-class Load(Node):
+class Load(ScalarExpr):
     """An element of the kernel's buffer number `slot`. Outside the mask it is zero, and nothing is read."""
 
     slot: int
     offset: Size
     mask: Mask
-    picks: tuple[tuple[Symbol, Node], ...]
+    picks: tuple[tuple[Symbol, ScalarExpr], ...]
     """Symbols in the offset that stand for indices that come from data."""
 
     @property
@@ -113,45 +113,45 @@ class Load(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Checked(Node):
+class Checked(ScalarExpr):
     """An index made safe: a negative one counts from the end, and one that is out of range becomes 0.
 
     If that happens inside the mask, the kernel reports the fault number `check`.
     """
 
-    index: Node
+    index: ScalarExpr
     length: Size
     mask: Mask
     check: int
 
 
 @dataclass(frozen=True, eq=False)
-class Apply(Node):
+class Apply(ScalarExpr):
     """One of the functions of `Map`, "cast" or "bitcast" to `dtype`, or "fma" for `a * b + c`."""
 
     function: str
-    args: tuple[Node, ...]
+    args: tuple[ScalarExpr, ...]
 
 
-def select(condition: Node, chosen: Node, otherwise: Node) -> Node:
+def select(condition: ScalarExpr, chosen: ScalarExpr, otherwise: ScalarExpr) -> ScalarExpr:
     assert condition.dtype == BOOL
     return Apply(chosen.dtype, "select", (condition, chosen, otherwise))
 
 
 @dataclass(frozen=True, eq=False)
-class Fold(Node):
+class Reduction(ScalarExpr):
     """`value` combined over every value of the loops, of which the last is the innermost."""
 
     combine: Combiner
     loops: tuple[Symbol, ...]
-    value: Node
+    value: ScalarExpr
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return self.loops
 
     @property
-    def factors(self) -> tuple[Node, ...]:
+    def factors(self) -> tuple[ScalarExpr, ...]:
         """If this is a sum of products, what is multiplied. Terms that are only scaled are each rounded."""
         is_dot = self.combine == "add" and isinstance(self.value, Apply) and self.value.function == "mul"
         varies = (not factor.symbols.isdisjoint(self.loops) for factor in self.value.children)
@@ -159,19 +159,19 @@ class Fold(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Accumulator(Node):
+class Accumulator(ScalarExpr):
     """In an epilogue, the element that the kernel's product has just made."""
 
 
 @dataclass(frozen=True, eq=False)
-class Store(Node):
+class Store(ScalarExpr):
     """The root of a body. Inside the mask, it writes `value` to the kernel's buffer number `slot`."""
 
     slot: int
     offset: Size
-    value: Node
+    value: ScalarExpr
     mask: Mask
-    picks: tuple[tuple[Symbol, Node], ...]
+    picks: tuple[tuple[Symbol, ScalarExpr], ...]
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
@@ -186,11 +186,11 @@ def _flatten(item: object) -> Iterator[object]:
         yield item
 
 
-def walk(*roots: Node, using: frozenset[Symbol] | None = None) -> list[Node]:
+def walk(*roots: ScalarExpr, using: frozenset[Symbol] | None = None) -> list[ScalarExpr]:
     """Every node, after its children. With `using`, only those that depend on one of these symbols."""
-    found: dict[Node, None] = {}
+    found: dict[ScalarExpr, None] = {}
 
-    def visit(node: Node) -> None:
+    def visit(node: ScalarExpr) -> None:
         if node not in found and (using is None or not using.isdisjoint(node.symbols)):
             for child in node.children:
                 visit(child)
@@ -201,14 +201,14 @@ def walk(*roots: Node, using: frozenset[Symbol] | None = None) -> list[Node]:
     return list(found)
 
 
-def rebuild(root: N, sizes: Mapping[Atom, Size], nodes: Mapping[Node, Node] | None = None) -> N:
+def rebuild(root: N, sizes: Mapping[Atom, Size], nodes: Mapping[ScalarExpr, ScalarExpr] | None = None) -> N:
     """The body with some of its free symbols replaced, or some of its nodes."""
     rebuilt = dict(nodes or {})
 
     def mapped(item: Any) -> Any:
         if isinstance(item, tuple):
             return tuple(map(mapped, item))
-        if isinstance(item, Node):
+        if isinstance(item, ScalarExpr):
             return rebuilt.get(item, item)
         return substitute(item, sizes) if isinstance(item, Expr) else item
 

@@ -3,7 +3,7 @@
 from graphkiln import ops
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate, index_symbol, symbols_of, typical
 from graphkiln.ops.views import Index
-from graphkiln.planner.ir.expressions import Load, Node, walk
+from graphkiln.planner.ir.expressions import Load, ScalarExpr, walk
 from graphkiln.planner.ir.kernels import volume
 
 
@@ -16,7 +16,7 @@ def loops_in(*index: object) -> tuple[Symbol, ...]:
     return tuple(position for position in index if isinstance(position, Symbol))
 
 
-def fold_index(reduce: ops.Reduce, operand: Shape, index: Index) -> tuple[Index, tuple[Symbol, ...]]:
+def reduction_index(reduce: ops.Reduce, operand: Shape, index: Index) -> tuple[Index, tuple[Symbol, ...]]:
     """Where a reduction reads its operand for the result at `index`, and the loops that it needs."""
     inner = loop_index(operand, "r")
     found = tuple(inner[axis] if axis in reduce.axes else position for axis, position in enumerate(index))
@@ -32,7 +32,7 @@ def step_of(offset: Size, loop: Symbol) -> float:
     return abs(at(1) - at(0)) or abs(at(16) - at(0)) / 16 or float("inf")
 
 
-def leading_load(*roots: Node) -> Load | None:
+def leading_load(*roots: ScalarExpr) -> Load | None:
     """The load that spans the most memory, whose layout the loops should follow."""
     loads = [node for node in walk(*roots) if isinstance(node, Load)]
     return max(loads, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)

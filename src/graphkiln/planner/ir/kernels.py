@@ -10,7 +10,7 @@ from functools import cached_property
 from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
 from graphkiln.ops import Attention
 from graphkiln.ops.reductions import Combiner
-from graphkiln.planner.ir.expressions import Apply, Fold, Load, Node, Store, position, walk
+from graphkiln.planner.ir.expressions import Apply, Load, Reduction, ScalarExpr, Store, position, walk
 
 
 def volume(*loops: Symbol) -> Size:
@@ -30,7 +30,7 @@ class Kernel:
         raise NotImplementedError
 
     @property
-    def roots(self) -> tuple[Node, ...]:
+    def roots(self) -> tuple[ScalarExpr, ...]:
         return (self.store,)
 
     @property
@@ -48,7 +48,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Nest(Kernel):
+class LoopNest(Kernel):
     """Pointwise work and reductions: for each row, compute the folds, then store along the inner loops."""
 
     rows: tuple[Symbol, ...]
@@ -63,12 +63,12 @@ class Nest(Kernel):
         return self.store, *self.more_stores
 
     @cached_property
-    def folds(self) -> tuple[Fold, ...]:
-        return tuple(node for node in walk(*self.roots) if isinstance(node, Fold))
+    def reductions(self) -> tuple[Reduction, ...]:
+        return tuple(node for node in walk(*self.roots) if isinstance(node, Reduction))
 
     @property
     def kind(self) -> str:
-        return "reduce" if self.folds else "pointwise"
+        return "reduce" if self.reductions else "pointwise"
 
     @property
     def loops(self) -> tuple[Symbol, ...]:
@@ -77,22 +77,24 @@ class Nest(Kernel):
     @property
     def flops(self) -> Size:
         """Only sums of products count, such as those of a depthwise convolution."""
-        return 2 * total(volume(*self.rows, *fold.loops) for fold in self.folds if fold.factors)
+        return 2 * total(
+            volume(*self.rows, *reduction.loops) for reduction in self.reductions if reduction.factors
+        )
 
     @cached_property
     def cost(self) -> Size:
         """Roughly, how many loads and operations the whole kernel does."""
 
-        def operations(loops: tuple[Symbol, ...], *roots: Node) -> Size:
+        def operations(loops: tuple[Symbol, ...], *roots: ScalarExpr) -> Size:
             nodes = walk(*roots, using=frozenset(loops or self.rows))
             return volume(*loops) * (1 + sum(isinstance(node, Apply | Load) for node in nodes))
 
-        folding = total(operations(fold.loops, fold.value) for fold in self.folds)
-        return volume(*self.rows) * (folding + operations(self.inner, *self.roots))
+        reducing = total(operations(reduction.loops, reduction.value) for reduction in self.reductions)
+        return volume(*self.rows) * (reducing + operations(self.inner, *self.roots))
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockQuantization:
     """How a product's operands are stored when one step of its depth is a block of quantised weights.
 
     A column has the words of its codes, its scale, and with zero points `-scale * zero_point`. Each byte of
@@ -114,34 +116,34 @@ class Blocks:
         return self.size * self.bits // 32
 
     @property
-    def right_words(self) -> int:
+    def rhs_words(self) -> int:
         return self.in_step * self.code_words + 1 + self.has_zero_points
 
     @property
-    def left_words(self) -> int:
+    def lhs_words(self) -> int:
         return self.size // 4 + 2 if self.in_bytes else self.size
 
 
 @dataclass(frozen=True)
-class Product(Kernel):
+class Gemm(Kernel):
     """A matrix product or a convolution: the accumulator is the sum of `left * right` over the depth loops.
 
-    The offset of `left` may be any expression, but is linear in the last depth loop, which its mask does
-    not mention. `right` is packed: its offset leads to `[column // panel][*depth][column % panel]`.
+    The offset of `lhs` may be any expression, but is linear in the last depth loop, which its mask does
+    not mention. `rhs` is packed: its offset leads to `[column // panel][*depth][column % panel]`.
 
     If the machine needs panels, a step of the last depth loop is a 32-bit word of bytes or bfloat16 on both
-    sides. If not, `panel` may be 0, and `right` is then an ordinary load.
+    sides. If not, `panel` may be 0, and `rhs` is then an ordinary load.
     """
 
     name: str
     batch: tuple[Symbol, ...]
-    row: Symbol
-    column: Symbol
-    depth: tuple[Symbol, ...]
-    left: Load
-    right: Load
+    m: Symbol
+    n: Symbol
+    k: tuple[Symbol, ...]
+    lhs: Load
+    rhs: Load
     panel: int
-    blocks: Blocks | None = None
+    blocks: BlockQuantization | None = None
 
     @property
     def kind(self) -> str:
@@ -149,15 +151,15 @@ class Product(Kernel):
 
     @property
     def loops(self) -> tuple[Symbol, ...]:
-        return (*self.batch, self.row, self.column, *self.depth)
+        return (*self.batch, self.m, self.n, *self.k)
 
     @property
-    def roots(self) -> tuple[Node, ...]:
-        return self.store, self.left, self.right
+    def roots(self) -> tuple[ScalarExpr, ...]:
+        return self.store, self.lhs, self.rhs
 
     @property
     def flops(self) -> Size:
-        in_word = max(self.right.dtype.itemsize // self.left.dtype.itemsize, 1)
+        in_word = max(self.rhs.dtype.itemsize // self.lhs.dtype.itemsize, 1)
         per_step = self.blocks.in_step * self.blocks.size if self.blocks else in_word
         return 2 * volume(*self.loops) * per_step
 
@@ -178,10 +180,10 @@ class TiledAttention(Kernel):
     queries: Load
     keys: Load
     values: Load
-    bias: Node
-    first: Node
-    stop: Node
-    sink: Node
+    bias: ScalarExpr
+    first: ScalarExpr
+    stop: ScalarExpr
+    sink: ScalarExpr
 
     @property
     def kind(self) -> str:
@@ -197,7 +199,7 @@ class TiledAttention(Kernel):
         return (*self.batch, self.row, self.key, self.depth, self.feature)
 
     @property
-    def roots(self) -> tuple[Node, ...]:
+    def roots(self) -> tuple[ScalarExpr, ...]:
         return self.store, self.queries, self.keys, self.values, self.bias, self.first, self.stop, self.sink
 
     @property
@@ -218,7 +220,7 @@ class Sequential(Kernel):
 
 
 @dataclass(frozen=True)
-class Update(Sequential):
+class ScatterUpdate(Sequential):
     """Stores at offsets that come from data, over what is there or combined with it."""
 
     combine: Combiner | None
@@ -229,7 +231,7 @@ class Update(Sequential):
 
 
 @dataclass(frozen=True)
-class RunningFold(Sequential):
+class Scan(Sequential):
     """Stores the value combined with those of all earlier steps."""
 
     combine: Combiner
@@ -243,7 +245,7 @@ class RunningFold(Sequential):
 class Sort(Sequential):
     """Stores the steps in the order of their keys."""
 
-    keys: Node
+    keys: ScalarExpr
     descending: bool
     room: Load
     """Where the row has four int64 for each step to itself."""
@@ -253,5 +255,5 @@ class Sort(Sequential):
         return "sort"
 
     @property
-    def roots(self) -> tuple[Node, ...]:
+    def roots(self) -> tuple[ScalarExpr, ...]:
         return self.store, self.keys, self.room

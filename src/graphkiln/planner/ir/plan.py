@@ -11,7 +11,7 @@ from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
 from graphkiln.ops.indexing import index_complaint
 from graphkiln.planner.ir.expressions import Load, Store, walk
-from graphkiln.planner.ir.kernels import Kernel, Product, volume
+from graphkiln.planner.ir.kernels import Gemm, Kernel, volume
 
 BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
 
@@ -44,7 +44,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Place:
+class BufferView:
     """Where a tensor's elements are. Strides count elements."""
 
     buffer: Buffer
@@ -54,9 +54,9 @@ class Place:
     def offset(self, index: Shape) -> Size:
         return self.start + total(position * stride for position, stride in zip(index, self.strides))
 
-    def from_corner(self, corner: Shape) -> Place:
+    def from_corner(self, corner: Shape) -> BufferView:
         """The place of the part of the tensor that starts at this index."""
-        return Place(self.buffer, self.strides, self.offset(corner))
+        return BufferView(self.buffer, self.strides, self.offset(corner))
 
 
 Tensor: TypeAlias = tuple[Buffer, TensorType]
@@ -94,8 +94,8 @@ class Launch(Step):
             if isinstance(node, Load | Store):
                 count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
                 touched[node.slot] = touched.get(node.slot, 0) + count
-        if isinstance(self.kernel, Product) and self.kernel.panel:  # `right` leads only to the start.
-            del touched[self.kernel.right.slot]
+        if isinstance(self.kernel, Gemm) and self.kernel.panel:  # `right` leads only to the start.
+            del touched[self.kernel.rhs.slot]
         return total(
             minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize
             for slot, buffer in enumerate(self.slots)

@@ -3,7 +3,7 @@
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Size, Symbol
 from graphkiln.planner.ir import expressions
-from graphkiln.planner.ir.kernels import Kernel, Product, TiledAttention
+from graphkiln.planner.ir.kernels import Gemm, Kernel, TiledAttention
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -74,7 +74,7 @@ def _mask(mask: tuple[Size, ...]) -> str:
 class _BodyPrinter:
     def __init__(self, buffers: list[str]) -> None:
         self._buffers = buffers
-        self._texts: dict[expressions.Node, str] = {}
+        self._texts: dict[expressions.ScalarExpr, str] = {}
 
     def lines(self, kernel: Kernel) -> list[str]:
         """A line for each fold and each node that is used twice, and then the store."""
@@ -83,14 +83,14 @@ class _BodyPrinter:
         lines: list[str] = []
         for node in nodes:
             text = self._text(node)
-            if isinstance(node, expressions.Fold) or (node.children and children.count(node) > 1):
+            if isinstance(node, expressions.Reduction) or (node.children and children.count(node) > 1):
                 lines.append(f"t{len(lines)} = {text}")
                 text = f"t{len(lines) - 1}"
             self._texts[node] = text
-        if isinstance(kernel, Product):
-            right = f"{self._buffers[kernel.right.slot]} in panels of {kernel.panel}"
-            right = right if kernel.panel else self._texts[kernel.right]
-            lines.insert(0, f"acc = sum of {self._texts[kernel.left]} * {right}")
+        if isinstance(kernel, Gemm):
+            right = f"{self._buffers[kernel.rhs.slot]} in panels of {kernel.panel}"
+            right = right if kernel.panel else self._texts[kernel.rhs]
+            lines.insert(0, f"acc = sum of {self._texts[kernel.lhs]} * {right}")
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.roots[1:])
             lines.append(f"acc = {describe(kernel.op)}({operands})")
@@ -101,7 +101,7 @@ class _BodyPrinter:
         clauses = (f" with {picks}" if picks else "") + (f" if {_mask(access.mask)}" if access.mask else "")
         return f"{self._buffers[access.slot]}[{access.offset}{clauses}]"
 
-    def _text(self, node: expressions.Node) -> str:
+    def _text(self, node: expressions.ScalarExpr) -> str:
         texts = self._texts
         match node:
             case expressions.Literal():
@@ -117,7 +117,7 @@ class _BodyPrinter:
             case expressions.Apply(function=function, args=args):
                 name = node.dtype.name if function == "cast" else function
                 return f"{name}({', '.join(texts[arg] for arg in args)})"
-            case expressions.Fold(combine=combine, loops=loops, value=value):
+            case expressions.Reduction(combine=combine, loops=loops, value=value):
                 return f"{combine} over {_loops(loops)} of {texts[value]}"
             case expressions.Store(value=value):
                 return f"{self._element(node)} = {texts[value]}"

@@ -4,8 +4,8 @@ It runs on every plan, since code that was generated from a false assumption giv
 """
 
 from graphkiln.ir.size import Size, Symbol, stride_of, symbols_of
-from graphkiln.planner.ir.expressions import Load, Node, Store, walk
-from graphkiln.planner.ir.kernels import Kernel, Product, Sort, TiledAttention
+from graphkiln.planner.ir.expressions import Load, ScalarExpr, Store, walk
+from graphkiln.planner.ir.kernels import Gemm, Kernel, Sort, TiledAttention
 from graphkiln.planner.ir.plan import Launch, Plan
 
 
@@ -44,15 +44,15 @@ def _check_kernel(kernel: Kernel, in_words: bool) -> None:
     stores = [node for node in walk(*kernel.roots) if isinstance(node, Store)]
     _require({store.slot for store in stores} == {kernel.store.slot}, "more than one buffer is written")
     match kernel:
-        case Product():
-            _check_product(kernel, in_words)
+        case Gemm():
+            _check_gemm(kernel, in_words)
         case TiledAttention():
             _check_attention(kernel)
         case Sort():
             _check_loops([kernel.room], "the scratch memory", *kernel.rows)
 
 
-def _check_loops(roots: tuple[Node, ...] | list[Node], name: str, *allowed: Symbol) -> None:
+def _check_loops(roots: tuple[ScalarExpr, ...] | list[ScalarExpr], name: str, *allowed: Symbol) -> None:
     others = {symbol for root in roots for symbol in root.symbols if symbol.kind == "index"} - set(allowed)
     _require(not others, f"{name} must not depend on {sorted(map(str, others))}")
 
@@ -72,19 +72,19 @@ def _check_dense(load: Load, name: str, loop: Symbol, step: int = 1) -> None:
     _require(stride == step or loop.extent == 1, f"{name} has the stride {stride} along {loop}, not {step}")
 
 
-def _check_product(kernel: Product, in_words: bool) -> None:
-    left, right, last = kernel.left, kernel.right, kernel.depth[-1]
-    _check_loops([left], "the left side", *kernel.batch, kernel.row, *kernel.depth)
-    _check_loops([kernel.store], "the epilogue", *kernel.batch, kernel.row, kernel.column)
-    _stride(left, "the left side", last)
-    if left.mask:  # A row in the padding reads a page of zeros instead, and must not leave it.
-        _check_dense(left, "the left side", last, max(4 // left.dtype.itemsize, 1) if in_words else 1)
+def _check_gemm(kernel: Gemm, in_words: bool) -> None:
+    lhs, rhs, last = kernel.lhs, kernel.rhs, kernel.k[-1]
+    _check_loops([lhs], "the lhs", *kernel.batch, kernel.m, *kernel.k)
+    _check_loops([kernel.store], "the epilogue", *kernel.batch, kernel.m, kernel.n)
+    _stride(lhs, "the lhs", last)
+    if lhs.mask:  # A row in the padding reads a page of zeros instead, and must not leave it.
+        _check_dense(lhs, "the lhs", last, max(4 // lhs.dtype.itemsize, 1) if in_words else 1)
     if kernel.panel:
-        _check_loops([right], "the packed right side", *kernel.batch)
-        _require(not right.mask and not right.picks, "the packed right side has a mask or a gather")
+        _check_loops([rhs], "the packed rhs", *kernel.batch)
+        _require(not rhs.mask and not rhs.picks, "the packed rhs has a mask or a gather")
     else:
-        _require(not in_words, "the right side is not packed")
-        _check_loops([right], "the right side", *kernel.batch, kernel.column, *kernel.depth)
+        _require(not in_words, "the rhs is not packed")
+        _check_loops([rhs], "the rhs", *kernel.batch, kernel.n, *kernel.k)
 
 
 def _check_attention(kernel: TiledAttention) -> None:

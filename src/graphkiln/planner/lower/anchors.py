@@ -9,10 +9,10 @@ from graphkiln.ir.types import INT64, TensorType
 from graphkiln.ops.views import replaced, unflatten
 from graphkiln.planner.ir.expressions import Accumulator, Load
 from graphkiln.planner.ir.indices import loop_index, loops_in
-from graphkiln.planner.ir.kernels import RunningFold, Sort, TiledAttention, Update
-from graphkiln.planner.ir.plan import Place
+from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sort, TiledAttention
+from graphkiln.planner.ir.plan import BufferView
 from graphkiln.planner.layout import strides_for
-from graphkiln.planner.lower.builder import Storage
+from graphkiln.planner.lower.builder import PlanBuilder
 from graphkiln.planner.lower.gemm import linear_load
 from graphkiln.planner.lower.loops import preferred_order
 
@@ -23,32 +23,34 @@ def shares_of(value: Value, op: ops.Concat) -> list[tuple[Value, Shape]]:
     return [(part, replaced([0] * value.rank, op.axis, start)) for part, start in zip(value.args, starts)]
 
 
-def plan_concat(storage: Storage, value: Value, op: ops.Concat) -> Place:
+def plan_concat(builder: PlanBuilder, value: Value, op: ops.Concat) -> BufferView:
     """Each part is computed straight into its share of the result, now or by the kernel that made it."""
-    if (place := storage.wholes.get(value)) is None:
+    if (location := builder.wholes.get(value)) is None:
         largest = max(value.args, key=lambda part: typical(part.type.count))
         index = loop_index(largest.shape)
-        order = preferred_order(storage.writer().read(largest, index), index)
-        place = storage.allocate(value, strides_for(value.shape, order))
+        order = preferred_order(builder.writer().read(largest, index), index)
+        location = builder.allocate(value, strides_for(value.shape, order))
     for part, corner in shares_of(value, op):
-        share = place.from_corner(corner)
-        if storage.places.get(part) != share:
-            storage.write(part, share)
-    return place
+        share = location.from_corner(corner)
+        if builder.locations.get(part) != share:
+            builder.write(part, share)
+    return location
 
 
-def plan_scatter(storage: Storage, value: Value, op: ops.Scatter, in_place: bool) -> Place:
+def plan_scatter(builder: PlanBuilder, value: Value, op: ops.Scatter, in_place: bool) -> BufferView:
     data, updates, *indices = value.args
-    place = storage.places[data] if in_place else storage.write(data, lambda s: storage.allocate(value, s))
-    writer, index = storage.writer(value.instruction), loop_index(updates.shape)
+    location = (
+        builder.locations[data] if in_place else builder.write(data, lambda s: builder.allocate(value, s))
+    )
+    writer, index = builder.writer(value.instruction), loop_index(updates.shape)
     target, picks = writer.pick(value.instruction, op.axes, indices, index)
-    store = writer.store(place, target, writer.read(updates, index), picks=picks)
+    store = writer.store(location, target, writer.read(updates, index), picks=picks)
     # Updates that differ in a coordinate which passes straight through cannot collide.
     loops = loops_in(*index)
     rows = tuple(loop for loop in loops if loop in target)
     steps = tuple(loop for loop in loops if loop not in rows)
-    storage.steps.append(writer.launch(Update(store, rows, steps, op.combine)))
-    return place
+    builder.steps.append(writer.launch(ScatterUpdate(store, rows, steps, op.combine)))
+    return location
 
 
 def _along(value: Value, axis: int) -> tuple[tuple[Size, ...], tuple[Symbol, ...], Symbol]:
@@ -57,26 +59,26 @@ def _along(value: Value, axis: int) -> tuple[tuple[Size, ...], tuple[Symbol, ...
     return index, loops_in(*replaced(index, axis)), step
 
 
-def plan_cumulative(storage: Storage, value: Value, op: ops.Cumulative) -> Place:
-    writer, place = storage.writer(value.instruction), storage.allocate(value, strides_for(value.shape))
+def plan_cumulative(builder: PlanBuilder, value: Value, op: ops.Cumulative) -> BufferView:
+    writer, location = builder.writer(value.instruction), builder.allocate(value, strides_for(value.shape))
     index, rows, step = _along(value, op.axis)
-    store = writer.store(place, index, writer.read(value.args[0], index))
-    storage.steps.append(writer.launch(RunningFold(store, rows, (step,), op.combine)))
-    return place
+    store = writer.store(location, index, writer.read(value.args[0], index))
+    builder.steps.append(writer.launch(Scan(store, rows, (step,), op.combine)))
+    return location
 
 
-def plan_sort(storage: Storage, value: Value, op: ops.ArgSort) -> Place:
-    writer, place = storage.writer(value.instruction), storage.allocate(value, strides_for(value.shape))
+def plan_sort(builder: PlanBuilder, value: Value, op: ops.ArgSort) -> BufferView:
+    writer, location = builder.writer(value.instruction), builder.allocate(value, strides_for(value.shape))
     index, rows, step = _along(value, op.axis)
-    store, keys = writer.store(place, index, Accumulator(INT64)), writer.read(value.args[0], index)
+    store, keys = writer.store(location, index, Accumulator(INT64)), writer.read(value.args[0], index)
     shape = (*(row.extent for row in rows), 4 * step.extent)
-    spare = storage.scratch(TensorType(INT64, shape), strides_for(shape))
+    spare = builder.scratch(TensorType(INT64, shape), strides_for(shape))
     room = Load(INT64, writer.slot(spare.buffer), spare.offset(rows), (), ())
-    storage.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending, room)))
-    return place
+    builder.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending, room)))
+    return location
 
 
-def plan_attention(storage: Storage, value: Value, op: ops.Attention) -> Place:
+def plan_attention(builder: PlanBuilder, value: Value, op: ops.Attention) -> BufferView:
     queries, keys, values, bias, *per_row = value.args
     _, _, group, length, features = value.shape
     batch = loop_index(value.shape[:2], "b")
@@ -84,17 +86,17 @@ def plan_attention(storage: Storage, value: Value, op: ops.Attention) -> Place:
     depth, feature = index_symbol("k", keys.shape[3]), index_symbol("n", features)
     query, head = unflatten(row, (length, group))
     at = (*batch, head, query)
-    writer = storage.writer(value.instruction)
+    writer = builder.writer(value.instruction)
     operands = (
-        linear_load(storage, writer, queries, (*at, depth), [depth], dense=True),
-        linear_load(storage, writer, keys, (*batch, key, depth), [key, depth]),
-        linear_load(storage, writer, values, (*batch, key, feature), [key, feature]),
+        linear_load(builder, writer, queries, (*at, depth), [depth], dense=True),
+        linear_load(builder, writer, keys, (*batch, key, depth), [key, depth]),
+        linear_load(builder, writer, values, (*batch, key, feature), [key, feature]),
     )
     first, stop, sink = (writer.read(operand, at) for operand in per_row)
     # The heads of a query lie side by side, which is how the product that follows will read them.
-    place = storage.allocate(value, strides_for(value.shape, [0, 3, 1, 2, 4]))
-    store = writer.store(place, (*at, feature), Accumulator(value.dtype))
+    location = builder.allocate(value, strides_for(value.shape, [0, 3, 1, 2, 4]))
+    store = writer.store(location, (*at, feature), Accumulator(value.dtype))
     loops = loops_in(*batch), row, key, depth, feature
     kernel = TiledAttention(store, op, *loops, *operands, writer.read(bias, (*at, key)), first, stop, sink)
-    storage.steps.append(writer.launch(kernel))
-    return place
+    builder.steps.append(writer.launch(kernel))
+    return location

@@ -13,21 +13,21 @@ from graphkiln.ops.views import Index, flatten
 from graphkiln.planner.ir.expressions import (
     Apply,
     Checked,
-    Fold,
     Inside,
     Load,
     Mask,
-    Node,
+    Reduction,
+    ScalarExpr,
     Store,
     literal,
     position,
     select,
 )
-from graphkiln.planner.ir.indices import fold_index
+from graphkiln.planner.ir.indices import reduction_index
 from graphkiln.planner.ir.kernels import Kernel
-from graphkiln.planner.ir.plan import Buffer, Launch, Place
+from graphkiln.planner.ir.plan import Buffer, BufferView, Launch
 
-Picks = tuple[tuple[Symbol, Node], ...]
+Picks = tuple[tuple[Symbol, ScalarExpr], ...]
 
 
 def narrowed(mask: Mask, *sizes: Size) -> Mask:
@@ -40,10 +40,12 @@ def within(index: Index, shape: Shape) -> Mask:
 
 
 class BodyWriter:
-    def __init__(self, place_of: Callable[[Value, Index], Place | None], *owners: Instruction) -> None:
-        """`place_of` says where a value is to be loaded from at an index. With None, it is computed."""
-        self._place_of = place_of
-        self._nodes: dict[tuple[Value, Index, Mask], Node] = {}
+    def __init__(
+        self, location_of: Callable[[Value, Index], BufferView | None], *owners: Instruction
+    ) -> None:
+        """`location_of` says where a value is to be loaded from at an index. With None, it is computed."""
+        self._location_of = location_of
+        self._nodes: dict[tuple[Value, Index, Mask], ScalarExpr] = {}
         self._origins: dict[Origin, None] = {}
         self._checks: dict[Instruction, int] = {}
         self.slots: list[Buffer] = []
@@ -59,20 +61,24 @@ class BodyWriter:
             self.slots.append(buffer)
         return self.slots.index(buffer)
 
-    def store(self, place: Place, index: Index, value: Node, mask: Mask = (), picks: Picks = ()) -> Store:
-        return Store(place.buffer.dtype, self.slot(place.buffer), place.offset(index), value, mask, picks)
+    def store(
+        self, location: BufferView, index: Index, value: ScalarExpr, mask: Mask = (), picks: Picks = ()
+    ) -> Store:
+        return Store(
+            location.buffer.dtype, self.slot(location.buffer), location.offset(index), value, mask, picks
+        )
 
-    def define(self, value: Value, index: Index, mask: Mask, node: Node) -> None:
+    def define(self, value: Value, index: Index, mask: Mask, node: ScalarExpr) -> None:
         """Say what `read` is to give for this element."""
         self._nodes[value, index, mask] = node
 
-    def read(self, value: Value, index: Index, mask: Mask = ()) -> Node:
+    def read(self, value: Value, index: Index, mask: Mask = ()) -> ScalarExpr:
         """The element of `value` at `index`. Outside the mask the index may be invalid: junk results."""
         key = value, index, mask
         if key not in self._nodes:
             if (number := ops.scalar_of(value)) is not None:
                 self._nodes[key] = literal(number, value.dtype)
-            elif self._place_of(value, index) is not None:
+            elif self._location_of(value, index) is not None:
                 self._nodes[key] = self.load(value, index, mask)
             else:
                 self._nodes[key] = self._compute(value, index, mask)
@@ -84,11 +90,11 @@ class BodyWriter:
         return Load(value.dtype, self.slot(buffer), offset, mask, picks)
 
     def locate(self, value: Value, index: Index) -> tuple[Buffer, Size]:
-        while (place := self._place_of(value, index)) is None:
+        while (location := self._location_of(value, index)) is None:
             view = value.op
             assert isinstance(view, ops.View), f"{value} should have been stored"
             value, index = value.args[0], view.source_index(index, value.args[0].shape)
-        return place.buffer, place.offset(index)
+        return location.buffer, location.offset(index)
 
     def pick(
         self, instruction: Instruction, axes: Axes, indices: Sequence[Value], index: Index, mask: Mask = ()
@@ -117,7 +123,7 @@ class BodyWriter:
     def _credit(self, instruction: Instruction) -> None:
         self._origins.update(dict.fromkeys(instruction.origins))
 
-    def _compute(self, value: Value, index: Index, mask: Mask) -> Node:
+    def _compute(self, value: Value, index: Index, mask: Mask) -> ScalarExpr:
         if value.args and not isinstance(value.op, ops.View):  # Views and leaves do no work.
             self._credit(value.instruction)
         args, dtype = value.args, value.dtype
@@ -147,12 +153,12 @@ class BodyWriter:
                 # A bad index becomes 0, and in an empty tensor not even that may be read.
                 return self.load(args[0], source, narrowed(mask, *(s.extent - 1 for s, _ in picks)), picks)
             case ops.Reduce(combine) as reduce:
-                source, loops = fold_index(reduce, args[0].shape, index)
+                source, loops = reduction_index(reduce, args[0].shape, index)
                 element = self.read(args[0], source, mask)
-                return Fold(dtype, combine, loops, element) if loops else element
+                return Reduction(dtype, combine, loops, element) if loops else element
         raise AssertionError(f"{value} should have been stored")
 
-    def _size_at(self, elements: tuple[Size, ...], flat: Size, value: Value) -> Node:
+    def _size_at(self, elements: tuple[Size, ...], flat: Size, value: Value) -> ScalarExpr:
         if isinstance(flat, int) and 0 <= flat < len(elements):
             node = position(elements[flat])
         else:

@@ -13,10 +13,10 @@ from graphkiln.ops.rules import compact
 from graphkiln.ops.views import Index
 from graphkiln.planner.ir.indices import loop_index, loops_in
 from graphkiln.planner.ir.overflow import is_composable
-from graphkiln.planner.ir.plan import Buffer, HostStep, Place, Reserve, Step, Tensor
+from graphkiln.planner.ir.plan import Buffer, BufferView, HostStep, Reserve, Step, Tensor
 from graphkiln.planner.layout import order_of, strides_for
 from graphkiln.planner.lower.bodies import BodyWriter
-from graphkiln.planner.lower.loops import make_nest, preferred_order
+from graphkiln.planner.lower.loops import make_loop_nest, preferred_order
 
 
 class Machine(Protocol):
@@ -45,45 +45,47 @@ def temporary(dtype: DType, count: Size) -> Buffer:
     return Buffer("arena" if known_at_start(count) else "growable", dtype, count)
 
 
-def _fills_buffer(place: Place, value: Value) -> bool:
+def _fills_buffer(location: BufferView, value: Value) -> bool:
     """The first part of a concatenation is in row-major order too, but shares its buffer."""
-    is_alone = place.buffer.kind == "host" or place.buffer.count == value.type.count
-    return is_alone and place == Place(place.buffer, strides_for(value.shape))
+    is_alone = location.buffer.kind == "host" or location.buffer.count == value.type.count
+    return is_alone and location == BufferView(location.buffer, strides_for(value.shape))
 
 
-class Storage:
+class PlanBuilder:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.steps: list[Step] = []
-        self.places: dict[Value, Place] = {}
+        self.locations: dict[Value, BufferView] = {}
         self.destinations: dict[Value, Buffer] = {}
         """Buffers in which values are awaited, in row-major order."""
         self.shares: dict[Value, tuple[Value, Shape]] = {}
         """For the parts of a concatenation, the whole and the index at which the part starts."""
-        self.wholes: dict[Value, Place] = {}
+        self.wholes: dict[Value, BufferView] = {}
         """The concatenations that some part has already been made in."""
-        self.stand_ins: dict[tuple[Value, Shape], Value] = {}
+        self.relayouts: dict[tuple[Value, Shape], Value] = {}
         """Those of the module in hand."""
         self.packed: dict[object, Buffer] = {}
 
-    def place_of(self, value: Value) -> Place | None:
-        if value not in self.places and isinstance(value.op, ops.Constant):
+    def location_of(self, value: Value) -> BufferView | None:
+        if value not in self.locations and isinstance(value.op, ops.Constant):
             array = np.require(compact(value.op.array), requirements="A")
             strides = (
                 0 if n == 1 else stride // array.itemsize for n, stride in zip(array.shape, array.strides)
             )
-            self.places[value] = Place(Buffer("constant", value.dtype, array.size, array), tuple(strides))
-        return self.places.get(value)
+            self.locations[value] = BufferView(
+                Buffer("constant", value.dtype, array.size, array), tuple(strides)
+            )
+        return self.locations.get(value)
 
     def writer(self, *owners: Instruction) -> BodyWriter:
-        return BodyWriter(self._place_to_read, *owners)
+        return BodyWriter(self._location_to_read, *owners)
 
-    def _place_to_read(self, value: Value, index: Index) -> Place | None:
+    def _location_to_read(self, value: Value, index: Index) -> BufferView | None:
         """Fusion does not foresee the indices at which anchors read, so a view may have to be stored now."""
-        place = self.place_of(value)
-        if place is None and not is_composable(value, index):
-            return self.places[self.stand_in(value, strides_for(value.shape))]
-        return place
+        location = self.location_of(value)
+        if location is None and not is_composable(value, index):
+            return self.locations[self.relayout(value, strides_for(value.shape))]
+        return location
 
     def reserve(self, buffer: Buffer, count: Size) -> Buffer:
         """Call this just before the first step that writes to a buffer."""
@@ -91,13 +93,15 @@ class Storage:
             self.steps.append(Reserve(buffer, count))
         return buffer
 
-    def scratch(self, type_: TensorType, strides: Shape) -> Place:
-        return Place(self.reserve(temporary(type_.dtype, type_.count), type_.count), strides)
+    def scratch(self, type_: TensorType, strides: Shape) -> BufferView:
+        return BufferView(self.reserve(temporary(type_.dtype, type_.count), type_.count), strides)
 
-    def allocate(self, value: Value, strides: Shape) -> Place:
+    def allocate(self, value: Value, strides: Shape) -> BufferView:
         """A place for `value`, with these strides unless it is awaited somewhere."""
         if value in self.destinations:
-            return Place(self.reserve(self.destinations[value], value.type.count), strides_for(value.shape))
+            return BufferView(
+                self.reserve(self.destinations[value], value.type.count), strides_for(value.shape)
+            )
         if value in self.shares:
             whole, corner = self.shares[value]
             order = order_of(strides)
@@ -107,37 +111,37 @@ class Storage:
                 return self.wholes[whole].from_corner(corner)
         return self.scratch(value.type, strides)
 
-    def write(self, value: Value, where: Place | Callable[[Shape], Place]) -> Place:
+    def write(self, value: Value, where: BufferView | Callable[[Shape], BufferView]) -> BufferView:
         """Compute or copy `value` into a place, or the one that a function gives for the best strides."""
         writer, index = self.writer(), loop_index(value.shape)
         element = writer.read(value, index)
-        place = (
+        location = (
             where
-            if isinstance(where, Place)
+            if isinstance(where, BufferView)
             else where(strides_for(value.shape, preferred_order(element, index)))
         )
         if value.type.count != 0:
-            launch = writer.launch(make_nest(writer.store(place, index, element), loops_in(*index)))
+            launch = writer.launch(make_loop_nest(writer.store(location, index, element), loops_in(*index)))
             launch.origins = launch.origins or value.instruction.origins  # A plain copy computes no node.
             self.steps.append(launch)
-        return place
+        return location
 
-    def copy(self, value: Value, strides: Shape) -> Place:
+    def copy(self, value: Value, strides: Shape) -> BufferView:
         return self.write(value, self.scratch(value.type, strides))
 
-    def stand_in(self, value: Value, strides: Shape) -> Value:
+    def relayout(self, value: Value, strides: Shape) -> Value:
         """A copy of `value` in another layout, for a kernel that cannot read it where it is."""
-        if (value, strides) not in self.stand_ins:
-            copy = self.stand_ins[value, strides] = parameter("copy", value.type)
-            self.places[copy] = self.copy(value, strides)
-        return self.stand_ins[value, strides]
+        if (value, strides) not in self.relayouts:
+            copy = self.relayouts[value, strides] = parameter("copy", value.type)
+            self.locations[copy] = self.copy(value, strides)
+        return self.relayouts[value, strides]
 
     def copy_into(self, value: Value, buffer: Buffer) -> None:
         if buffer.kind == "host":  # Only a host step can provide it.
             move = Instruction(ops.Reshape(value.shape), [value], [value.type], value.instruction.origins)
             self.steps.append(HostStep(move, (self.row_major(value),), (buffer,)))
             return
-        self.write(value, Place(self.reserve(buffer, value.type.count), strides_for(value.shape)))
+        self.write(value, BufferView(self.reserve(buffer, value.type.count), strides_for(value.shape)))
 
     def row_major(self, value: Value) -> Tensor:
         """A buffer that holds just this value, in order. It is a copy only if it has to be."""
@@ -145,8 +149,8 @@ class Storage:
             return Buffer(
                 "constant", value.dtype, value.type.count, np.require(value.op.array, requirements=["C", "A"])
             ), value.type
-        source = value.args[0] if isinstance(value.op, ops.Reshape) and value not in self.places else value
-        place = self.place_of(source)
-        if place is None or not _fills_buffer(place, source):
-            place = self.copy(value, strides_for(value.shape))
-        return place.buffer, value.type
+        source = value.args[0] if isinstance(value.op, ops.Reshape) and value not in self.locations else value
+        location = self.location_of(source)
+        if location is None or not _fills_buffer(location, source):
+            location = self.copy(value, strides_for(value.shape))
+        return location.buffer, value.type

@@ -29,29 +29,29 @@ from graphkiln.ops.views import Index, flatten, unflatten
 from graphkiln.planner.fusion.epilogues import Epilogue, index_after
 from graphkiln.planner.ir.expressions import Accumulator, Load, Mask, Store, rebuild
 from graphkiln.planner.ir.indices import loop_index, loops_in
-from graphkiln.planner.ir.kernels import Product, volume
+from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.layout import channels_last, strides_for
 from graphkiln.planner.lower.bodies import BodyWriter, narrowed, within
-from graphkiln.planner.lower.builder import Storage, temporary
-from graphkiln.planner.lower.loops import make_nest, merge_loops
+from graphkiln.planner.lower.builder import PlanBuilder, temporary
+from graphkiln.planner.lower.loops import make_loop_nest, merge_loops
 from graphkiln.planner.lower.rescaling import shortened
 
 FEW_CHANNELS = 8
 """With fewer input channels than this, an image is padded first, so that a row of the window is one run."""
 
 
-def plan_product(storage: Storage, epilogue: Epilogue) -> None:
+def plan_gemm(builder: PlanBuilder, epilogue: Epilogue) -> None:
     value = epilogue.product
-    writer = storage.writer(value.instruction)
+    writer = builder.writer(value.instruction)
     if isinstance(value.op, ops.Conv):
-        kernel = _convolution(storage, writer, epilogue, value.op)
+        kernel = _convolution(builder, writer, epilogue, value.op)
     else:
-        kernel = _matmul(storage, writer, epilogue)
-    storage.steps.append(writer.launch(kernel))
+        kernel = _matmul(builder, writer, epilogue)
+    builder.steps.append(writer.launch(kernel))
 
 
-def _matmul(storage: Storage, writer: BodyWriter, epilogue: Epilogue) -> Product:
+def _matmul(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue) -> Gemm:
     left, right = epilogue.product.args
     *sizes, rows, columns = epilogue.product.shape
     batch = loop_index(tuple(sizes), "b")
@@ -60,16 +60,16 @@ def _matmul(storage: Storage, writer: BodyWriter, epilogue: Epilogue) -> Product
         index_symbol("n", columns),
         index_symbol("k", left.shape[-1]),
     )
-    lhs = linear_load(storage, writer, left, (*batch, row, depth), [depth], dense=left.dtype.itemsize < 4)
-    if storage.machine.needs_panels:
+    lhs = linear_load(builder, writer, left, (*batch, row, depth), [depth], dense=left.dtype.itemsize < 4)
+    if builder.machine.needs_panels:
         lhs, depth, right = _in_words(lhs, depth, right, axis=-2)
     at = (*batch, depth, column)
-    if storage.machine.needs_panels or writer.locate(right, at)[0].kind == "constant":
-        rhs, panel = _pack(storage, writer, right, at, loops_in(*batch), [depth], column)
+    if builder.machine.needs_panels or writer.locate(right, at)[0].kind == "constant":
+        rhs, panel = _pack(builder, writer, right, at, loops_in(*batch), [depth], column)
     else:
         rhs, panel = writer.load(right, at), 0
-    store = epilogue_store(storage, writer, epilogue, (*batch, row, column))
-    return Product(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
+    store = epilogue_store(builder, writer, epilogue, (*batch, row, column))
+    return Gemm(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
 
 
 def _in_words(left: Load, depth: Symbol, right: Value, axis: int) -> tuple[Load, Symbol, Value]:
@@ -88,7 +88,7 @@ def _constant(array: Array) -> Value:
 
 
 def linear_load(
-    storage: Storage,
+    builder: PlanBuilder,
     writer: BodyWriter,
     value: Value,
     index: Index,
@@ -103,18 +103,18 @@ def linear_load(
     """
     strides = [stride_of(writer.locate(value, index)[1], loop) for loop in loops]
     if None in strides or (dense and strides[-1] != 1 and loops[-1].extent != 1):
-        value = storage.stand_in(value, layout(value.shape))
+        value = builder.relayout(value, layout(value.shape))
     return writer.load(value, index, mask)
 
 
-def with_channels_last(storage: Storage, x: Value) -> Value:
+def with_channels_last(builder: PlanBuilder, x: Value) -> Value:
     index = loop_index(x.shape)
-    _, offset = storage.writer().locate(x, index)
+    _, offset = builder.writer().locate(x, index)
     is_dense = all(stride_of(offset, channel) == 1 for channel in loops_in(index[1]))
-    return x if is_dense else storage.stand_in(x, channels_last(x.shape))
+    return x if is_dense else builder.relayout(x, channels_last(x.shape))
 
 
-def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv: ops.Conv) -> Product:
+def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, conv: ops.Conv) -> Gemm:
     """An implicit product: a row is an output pixel, and the depth runs over the window and the channels."""
     x, weights = epilogue.product.args
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
@@ -134,20 +134,20 @@ def _convolution(storage: Storage, writer: BodyWriter, epilogue: Epilogue, conv:
     before = conv.before
     if bounds(channels)[1] < FEW_CHANNELS and mask:
         padded = _padded(x, conv, tuple(window))
-        x, before, mask = storage.stand_in(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
-    x, at = with_channels_last(storage, x), (image, group * channels + channel, *source(pixel, before))
-    element = linear_load(storage, writer, x, at, [channel], dense=True, mask=mask, layout=channels_last)
-    if storage.machine.needs_panels:
+        x, before, mask = builder.relayout(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
+    x, at = with_channels_last(builder, x), (image, group * channels + channel, *source(pixel, before))
+    element = linear_load(builder, writer, x, at, [channel], dense=True, mask=mask, layout=channels_last)
+    if builder.machine.needs_panels:
         element, channel, weights = _in_words(element, channel, weights, axis=1)
     depth = [*loops_in(*taps), channel]
     if channel.extent == 1 and not mask and depth[1:] and stride_of(element.offset, depth[-2]) is not None:
         depth.insert(0, depth.pop())  # A tap makes a longer innermost loop.
 
     at = (group * maps + column, channel, *taps)
-    rhs, panel = _pack(storage, writer, weights, at, loops_in(group), depth, column)
+    rhs, panel = _pack(builder, writer, weights, at, loops_in(group), depth, column)
     lhs, merged = merge_loops(element, depth)
-    store = epilogue_store(storage, writer, epilogue, (image, group * maps + column, *pixel))
-    return Product(store, "conv", loops_in(group), row, column, merged, lhs, rhs, panel)
+    store = epilogue_store(builder, writer, epilogue, (image, group * maps + column, *pixel))
+    return Gemm(store, "conv", loops_in(group), row, column, merged, lhs, rhs, panel)
 
 
 def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
@@ -156,7 +156,7 @@ def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
 
 
 def epilogue_store(
-    storage: Storage, writer: BodyWriter, epilogue: Epilogue, index: Index, mask: Mask = ()
+    builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, index: Index, mask: Mask = ()
 ) -> Store:
     stored = epilogue.values[-1]
     writer.define(epilogue.product, index, mask, Accumulator(epilogue.product.dtype))
@@ -164,13 +164,13 @@ def epilogue_store(
         element, index = writer.read(view.args[0], index, mask), index_after(view, index)
         writer.define(view, index, mask, element)
     element = writer.read(stored, index, mask)
-    storage.places[stored] = storage.allocate(stored, epilogue.strides)
-    store = writer.store(storage.places[stored], index, element, mask)
+    builder.locations[stored] = builder.allocate(stored, epilogue.strides)
+    store = writer.store(builder.locations[stored], index, element, mask)
     return shortened(store) if epilogue.product.dtype == INT32 else store
 
 
 def _pack(
-    storage: Storage,
+    builder: PlanBuilder,
     writer: BodyWriter,
     value: Value,
     index: Index,
@@ -179,12 +179,12 @@ def _pack(
     column: Symbol,
 ) -> tuple[Load, int]:
     """Rearrange the right side into panels: once if it is constant, and else by a kernel in each run."""
-    if not storage.machine.converts_halves and value.dtype == FLOAT16:
+    if not builder.machine.converts_halves and value.dtype == FLOAT16:
         halves = ops.constant_of(value)
         assert halves is not None
         value = _constant(halves.astype(FLOAT32))
     source, offset = writer.locate(value, index)
-    width = storage.machine.panel_width(column.extent, value.dtype)
+    width = builder.machine.panel_width(column.extent, value.dtype)
     batch = [loop for loop in batch if loop in symbols_of(offset)]
     panels = ceil_div(column.extent, width)
     matrix = panels * volume(*depth) * width
@@ -197,14 +197,14 @@ def _pack(
     numbers = [number for number in (*shape, *strides, origin) if isinstance(number, int)]
     if source.contents is not None and len(numbers) == 2 * len(loops) + 1 and origin == 0:
         key = (source, *numbers, len(batch))
-        if key not in storage.packed:
+        if key not in builder.packed:
             steps = [stride * value.dtype.itemsize for stride in numbers[len(loops) : -1]]
             view = np.lib.stride_tricks.as_strided(source.contents, integers(shape), steps, writeable=False)
-            storage.packed[key] = Buffer("packed", value.dtype, count, view, width, len(batch))
-        packed = storage.packed[key]
+            builder.packed[key] = Buffer("packed", value.dtype, count, view, width, len(batch))
+        packed = builder.packed[key]
     else:
-        packed = storage.reserve(temporary(value.dtype, count), count)
-        packer = storage.writer()
+        packed = builder.reserve(temporary(value.dtype, count), count)
+        packer = builder.writer()
         panel, lane = index_symbol("panel", panels), index_symbol("lane", width)
         at = panel * width + lane
         mask = narrowed((), column.extent - 1 - at)
@@ -212,5 +212,5 @@ def _pack(
         inner = (panel, *depth, lane)
         target = start + flatten(inner, tuple(loop.extent for loop in inner))
         store = Store(value.dtype, packer.slot(packed), target, element, (), ())
-        storage.steps.append(packer.launch(make_nest(store, [*batch, *inner])))
+        builder.steps.append(packer.launch(make_loop_nest(store, [*batch, *inner])))
     return Load(value.dtype, writer.slot(packed), start, (), ()), width

@@ -13,18 +13,18 @@ from graphkiln.ir.size import (
     stride_of,
     typical,
 )
-from graphkiln.planner.ir.expressions import Fold, Load, Node, Store, rebuild, walk
+from graphkiln.planner.ir.expressions import Load, Reduction, ScalarExpr, Store, rebuild, walk
 from graphkiln.planner.ir.indices import leading_load, loops_of, step_of
-from graphkiln.planner.ir.kernels import Nest, volume
+from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.planner.layout import ordered_axes
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=ScalarExpr)
 
 SHORT_LOOP = 4
 """A loop shorter than this wastes so many lanes that a longer one is vectorised, though it is strided."""
 
 
-def preferred_order(value: Node, index: Sequence[Size]) -> list[int]:
+def preferred_order(value: ScalarExpr, index: Sequence[Size]) -> list[int]:
     """The axes from the slowest to the fastest, as the body's leading load has them.
 
     Axes that the load does not move along keep their places.
@@ -34,7 +34,7 @@ def preferred_order(value: Node, index: Sequence[Size]) -> list[int]:
     return ordered_axes([step_of(load.offset, loop) if isinstance(loop, Symbol) else 0 for loop in index])
 
 
-def _sizes_using(root: Node, *loops: Symbol) -> list[Size]:
+def _sizes_using(root: ScalarExpr, *loops: Symbol) -> list[Size]:
     return [size for node in walk(root, using=frozenset(loops)) for size in node.sizes]
 
 
@@ -95,36 +95,38 @@ def _arranged(root: N, loops: Sequence[Symbol], offset: Size) -> tuple[N, tuple[
     return merge_loops(root, sorted(loops, key=lambda loop: -step_of(offset, loop)))
 
 
-def _arrange_folds(store: Store) -> Store:
-    done: dict[Node, Node] = {}
-    for fold in (node for node in walk(store) if isinstance(node, Fold)):
-        value, loops = split_loops(rebuild(fold.value, {}, done), fold.loops)
+def _arrange_reductions(store: Store) -> Store:
+    done: dict[ScalarExpr, ScalarExpr] = {}
+    for reduction in (node for node in walk(store) if isinstance(node, Reduction)):
+        value, loops = split_loops(rebuild(reduction.value, {}, done), reduction.loops)
         varying = [node for node in walk(value, using=frozenset(loops)) if isinstance(node, Load)]
         load = max(varying, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)
         value, merged = _arranged(value, loops, load.offset if load else 0)
-        done[fold] = Fold(fold.dtype, fold.combine, merged, value)
+        done[reduction] = Reduction(reduction.dtype, reduction.combine, merged, value)
     return rebuild(store, {}, done)
 
 
-def make_nest(store: Store, loops: Sequence[Symbol]) -> Nest:
+def make_loop_nest(store: Store, loops: Sequence[Symbol]) -> LoopNest:
     store, loops = split_loops(store, loops)
-    store = _arrange_folds(store)
-    folds = [node for node in walk(store) if isinstance(node, Fold)]
-    rows = [loop for loop in loops if not folds or any(loop in fold.symbols for fold in folds)]
+    store = _arrange_reductions(store)
+    reductions = [node for node in walk(store) if isinstance(node, Reduction)]
+    rows = [
+        loop for loop in loops if not reductions or any(loop in reduction.symbols for reduction in reductions)
+    ]
     store, inner = _arranged(store, [loop for loop in loops if loop not in rows], store.offset)
-    guide = load.offset if folds and (load := leading_load(*folds)) else store.offset
+    guide = load.offset if reductions and (load := leading_load(*reductions)) else store.offset
     store, merged = _arranged(store, rows, guide)
-    if not folds:
-        return Nest(store, tuple(_by_step(merged, store.offset)), inner, True)
-    return Nest(store, merged, inner, bool(merged) and _runs_across_rows(store, merged[-1]))
+    if not reductions:
+        return LoopNest(store, tuple(_by_step(merged, store.offset)), inner, True)
+    return LoopNest(store, merged, inner, bool(merged) and _runs_across_rows(store, merged[-1]))
 
 
 def _runs_across_rows(store: Store, row: Symbol) -> bool:
     """Whether vectors should hold neighbouring rows, rather than neighbouring elements of one row."""
-    fold = next(node for node in walk(store) if isinstance(node, Fold))
-    if bounds(row.extent)[1] < SHORT_LOOP <= bounds(fold.loops[-1].extent)[1]:
+    reduction = next(node for node in walk(store) if isinstance(node, Reduction))
+    if bounds(row.extent)[1] < SHORT_LOOP <= bounds(reduction.loops[-1].extent)[1]:
         return False
-    if bounds(fold.loops[-1].extent)[1] < 2 * SHORT_LOOP:
+    if bounds(reduction.loops[-1].extent)[1] < 2 * SHORT_LOOP:
         return True
-    load = leading_load(fold)
-    return load is not None and step_of(load.offset, row) <= step_of(load.offset, fold.loops[-1])
+    load = leading_load(reduction)
+    return load is not None and step_of(load.offset, row) <= step_of(load.offset, reduction.loops[-1])

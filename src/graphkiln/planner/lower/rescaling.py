@@ -6,11 +6,11 @@ This is done on the body and not by a pass, since only here is it known which co
 from typing import NamedTuple
 
 from graphkiln.ir.types import FLOAT32, INT8, INT32, extremes, is_integer
-from graphkiln.planner.ir.expressions import Apply, Literal, Node, Store, literal, rebuild, walk
+from graphkiln.planner.ir.expressions import Apply, Literal, ScalarExpr, Store, literal, rebuild, walk
 
 
 def shortened(store: Store) -> Store:
-    done: dict[Node, Node] = {}
+    done: dict[ScalarExpr, ScalarExpr] = {}
     for node in walk(store):
         if node.dtype == FLOAT32 and isinstance(node, Apply):
             rebuilt = rebuild(node, {}, done)
@@ -18,7 +18,7 @@ def shortened(store: Store) -> Store:
     return rebuild(store, {}, done)
 
 
-def _fuse(node: Node) -> Node | None:
+def _fuse(node: ScalarExpr) -> ScalarExpr | None:
     match node:
         case (
             Apply(function="add", args=[Apply(function="mul", args=factors), addend])
@@ -28,7 +28,7 @@ def _fuse(node: Node) -> Node | None:
     return None
 
 
-def _skip_codes(node: Node) -> Node | None:
+def _skip_codes(node: ScalarExpr) -> ScalarExpr | None:
     """A float that is quantised and at once dequantised, as before a residual addition, need only round."""
     match node:
         case Apply(function="cast", args=[x]) if codes := _as_codes(x):
@@ -40,7 +40,7 @@ def _skip_codes(node: Node) -> Node | None:
 class _Codes(NamedTuple):
     """Integers that are a rounded float, which lies between `low` and `high`, plus an offset."""
 
-    rounded: Node
+    rounded: ScalarExpr
     low: float
     high: float
     offset: int = 0
@@ -49,7 +49,7 @@ class _Codes(NamedTuple):
         return self._replace(offset=self.offset + number)
 
 
-def _as_codes(node: Node) -> _Codes | None:
+def _as_codes(node: ScalarExpr) -> _Codes | None:
     if not isinstance(node, Apply) or not is_integer(node.dtype):
         return None
     match node.function, node.args:
@@ -74,7 +74,7 @@ def _as_codes(node: Node) -> _Codes | None:
     return codes if fits else None
 
 
-def _limits(node: Node) -> tuple[float, float] | None:
+def _limits(node: ScalarExpr) -> tuple[float, float] | None:
     match node:
         case Apply(
             function="min", args=[Apply(function="max", args=[_, Literal(value=low)]), Literal(value=high)]

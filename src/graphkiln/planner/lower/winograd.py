@@ -17,11 +17,11 @@ from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
 from graphkiln.ir.types import FLOAT32, Array
 from graphkiln.ops.views import flatten
 from graphkiln.planner.fusion.epilogues import Epilogue
-from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, Node, Store, literal, rebuild
-from graphkiln.planner.ir.kernels import Nest, Product, volume
+from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, Store, literal, rebuild
+from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.lower.bodies import BodyWriter, within
-from graphkiln.planner.lower.builder import Storage, temporary
+from graphkiln.planner.lower.builder import PlanBuilder, temporary
 from graphkiln.planner.lower.gemm import epilogue_store, with_channels_last
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -56,19 +56,19 @@ class _Matrices:
         offset = point * self.pitch + row * self.column.extent + self.column
         return Load(FLOAT32, writer.slot(self.buffer), offset, (), ())
 
-    def store(self, writer: BodyWriter, point: Size, row: Size, value: Node) -> Store:
-        place = self.load(writer, point, row)
-        return Store(FLOAT32, place.slot, place.offset, value, (), ())
+    def store(self, writer: BodyWriter, point: Size, row: Size, value: ScalarExpr) -> Store:
+        location = self.load(writer, point, row)
+        return Store(FLOAT32, location.slot, location.offset, value, (), ())
 
 
-def plan_winograd(storage: Storage, epilogue: Epilogue, conv: ops.Conv) -> None:
-    stages = _Stages(storage, epilogue, conv)
+def plan_winograd(builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> None:
+    stages = _Stages(builder, epilogue, conv)
     stages.to_outputs(stages.multiply(stages.to_points()))
 
 
 class _Stages:
-    def __init__(self, storage: Storage, epilogue: Epilogue, conv: ops.Conv) -> None:
-        self.storage, self.epilogue, self.conv = storage, epilogue, conv
+    def __init__(self, builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> None:
+        self.builder, self.epilogue, self.conv = builder, epilogue, conv
         self.x, self.weights = epilogue.product.args
         self.of_inputs, self.of_window, self.of_products = matrices(conv.tile)
         self.side = len(self.of_inputs)
@@ -79,21 +79,21 @@ class _Stages:
         self.corner = down * conv.tile, across * conv.tile
 
     def _writer(self) -> BodyWriter:
-        return self.storage.writer(self.epilogue.product.instruction)
+        return self.builder.writer(self.epilogue.product.instruction)
 
     def _reserve(self, column: Symbol) -> _Matrices:
         pitch = volume(*self.tiles, column) + SKEW
         count = self.side**2 * pitch
-        return _Matrices(self.storage.reserve(temporary(FLOAT32, count), count), pitch, column)
+        return _Matrices(self.builder.reserve(temporary(FLOAT32, count), count), pitch, column)
 
     def _launch(self, writer: BodyWriter, stores: Sequence[Store], column: Symbol) -> None:
-        nest = Nest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]))
-        self.storage.steps.append(writer.launch(nest))
+        nest = LoopNest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]))
+        self.builder.steps.append(writer.launch(nest))
 
     def to_points(self) -> _Matrices:
-        x, writer = with_channels_last(self.storage, self.x), self._writer()
+        x, writer = with_channels_last(self.builder, self.x), self._writer()
         channel = index_symbol("k", x.shape[1])
-        pixels: list[Node] = []
+        pixels: list[ScalarExpr] = []
         for shift in np.ndindex(self.side, self.side):
             at = tuple(start + n - ahead for start, n, ahead in zip(self.corner, shift, self.conv.before))
             pixels.append(writer.load(x, (self.image, channel, *at), within(at, x.shape[2:])))
@@ -107,7 +107,7 @@ class _Stages:
         maps, channels = window.shape[:2]
         both_axes = np.kron(self.of_window, self.of_window).astype(FLOAT32)
         weights = (both_axes @ window.transpose(2, 3, 1, 0).reshape(9, -1)).reshape(-1, channels, maps)
-        panel = self.storage.machine.panel_width(maps, FLOAT32)
+        panel = self.builder.machine.panel_width(maps, FLOAT32)
         pitch = ceil_div(maps, panel) * panel * channels
         packed = Buffer("packed", FLOAT32, len(weights) * pitch, weights, panel, 1)
 
@@ -115,10 +115,8 @@ class _Stages:
         products = self._reserve(index_symbol("n", maps))
         store = products.store(writer, point, row, Accumulator(FLOAT32))
         operands = inputs.load(writer, point, row), Load(FLOAT32, writer.slot(packed), point * pitch, (), ())
-        kernel = Product(
-            store, "winograd", (point,), row, products.column, (inputs.column,), *operands, panel
-        )
-        self.storage.steps.append(writer.launch(kernel))
+        kernel = Gemm(store, "winograd", (point,), row, products.column, (inputs.column,), *operands, panel)
+        self.builder.steps.append(writer.launch(kernel))
         return products
 
     def to_outputs(self, products: _Matrices) -> None:
@@ -126,7 +124,7 @@ class _Stages:
         shifts = index_symbol("dy", tile), index_symbol("dx", tile)
         at = tuple(start + shift for start, shift in zip(self.corner, shifts))
         index = (self.image, products.column, *at)
-        store = epilogue_store(self.storage, writer, self.epilogue, index, within(at, self.conv.positions))
+        store = epilogue_store(self.builder, writer, self.epilogue, index, within(at, self.conv.positions))
         values = _transform(
             self.of_products, [products.load(writer, n, self.tile) for n in range(self.side**2)]
         )
@@ -137,14 +135,14 @@ class _Stages:
         self._launch(writer, stores, products.column)
 
 
-def _transform(matrix: Array, square: Sequence[Node]) -> list[Node]:
+def _transform(matrix: Array, square: Sequence[ScalarExpr]) -> list[ScalarExpr]:
     """`matrix @ square @ matrix.T`. Both squares are in row-major order."""
     side = matrix.shape[1]
     lines = [[_combination(row, square[column::side]) for column in range(side)] for row in matrix]
     return [_combination(row, line) for line in lines for row in matrix]
 
 
-def _combination(factors: Array, nodes: Sequence[Node]) -> Node:
+def _combination(factors: Array, nodes: Sequence[ScalarExpr]) -> ScalarExpr:
     (factor, total), *others = sorted(
         ((f, n) for f, n in zip(factors, nodes) if f), key=lambda term: term[0] != 1
     )

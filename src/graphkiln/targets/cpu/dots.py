@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import FLOAT32, UINT8, DType
-from graphkiln.planner.ir.kernels import Blocks
+from graphkiln.planner.ir.kernels import BlockQuantization
 from graphkiln.targets.cpu.elements import decode, stored_type
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.registers import F32, I32, U16, U32, Int, Pointer, Reg, Type
@@ -27,7 +27,7 @@ class Dot:
     left: DType = FLOAT32
     right: DType = FLOAT32
     """The type of the packed side. Words of narrow operands have that of their sums."""
-    blocks: Blocks | None = None
+    blocks: BlockQuantization | None = None
 
     @property
     def sum(self) -> Type:
@@ -39,7 +39,7 @@ class Dot:
 
     def step_bytes(self, vectors: int) -> int:
         """How much of a panel one step reads."""
-        return (self.blocks.right_words if self.blocks else 1) * vectors * self.lanes * self.right.itemsize
+        return (self.blocks.rhs_words if self.blocks else 1) * vectors * self.lanes * self.right.itemsize
 
     @property
     def sums_in_memory(self) -> bool:
@@ -62,7 +62,7 @@ class Dot:
             _accumulate(multiply, [row.cast(self.sum) for row in rows], line(0), sums)
         elif self.blocks.in_bytes:
             for block in right.fn.range(0, self.blocks.in_step):
-                records = [row.cast(I32) + block * self.blocks.left_words for row in rows]
+                records = [row.cast(I32) + block * self.blocks.lhs_words for row in rows]
                 self._block_in_bytes(self.blocks, block, records, line, sums)
         else:
             _block_in_floats(self.blocks, [row.cast(F32) for row in rows], line, sums)
@@ -91,7 +91,7 @@ class Dot:
         return (left << 16).bits_as(F32).times_plus((right << 16).bits_as(F32), total)
 
     def _block_in_bytes(
-        self, blocks: Blocks, block: Reg, rows: Sequence[Pointer], line: Lines, sums: Sums
+        self, blocks: BlockQuantization, block: Reg, rows: Sequence[Pointer], line: Lines, sums: Sums
     ) -> None:
         """The codes are multiplied as they are. Their zero point times the left bytes' sum comes off."""
         fn, fields, at = rows[0].fn, 8 // blocks.bits, blocks.size // 4
@@ -118,7 +118,7 @@ class Dot:
                 total.value = part.times_plus(scale, total.value)
 
 
-def _block_in_floats(blocks: Blocks, rows: Sequence[Pointer], line: Lines, sums: Sums) -> None:
+def _block_in_floats(blocks: BlockQuantization, rows: Sequence[Pointer], line: Lines, sums: Sums) -> None:
     fn, fields = rows[0].fn, 8 // blocks.bits
     for group in fn.range(0, blocks.size // 4):
         for byte in fn.range(0, 4):

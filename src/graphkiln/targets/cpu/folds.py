@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from graphkiln.ir.size import Symbol, bounds, ceil_div
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.ir.expressions import Fold, Node, walk
+from graphkiln.planner.ir.expressions import Reduction, ScalarExpr, walk
 from graphkiln.planner.ir.indices import leading_load
-from graphkiln.planner.ir.kernels import Nest, volume
+from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply
 from graphkiln.targets.cpu.elements import register_type
 from graphkiln.targets.cpu.frame import Frame
@@ -26,9 +26,11 @@ UNROLLED_NODES = 64
 LONG_ROW = 4096
 
 
-def weighing(frame: Frame, kernel: Nest) -> AbstractContextManager[None]:
+def weighing(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
     """A sum of products treats subnormal numbers as any other product does."""
-    has_weights = any(len(set(fold.factors)) == 2 and fold.dtype == FLOAT32 for fold in kernel.folds)
+    has_weights = any(
+        len(set(reduction.factors)) == 2 and reduction.dtype == FLOAT32 for reduction in kernel.reductions
+    )
     return frame.flushing_subnormals() if has_weights else nullcontext()
 
 
@@ -37,9 +39,9 @@ def wide_vectors(scope: Scope, loop: Symbol, lanes: int, first: Int, stop: Int) 
     return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
 
 
-def fold_lanes(loop: Symbol, *folds: Fold, isa: Isa) -> int:
+def reduction_lanes(loop: Symbol, *reductions: Reduction, isa: Isa) -> int:
     """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
-    chains = CHAINS if len(walk(*folds)) < UNROLLED_NODES // 2 else 1
+    chains = CHAINS if len(walk(*reductions)) < UNROLLED_NODES // 2 else 1
     while (
         chains > 1 and isinstance(loop.extent, int) and -loop.extent % (chains * isa.lanes) > loop.extent // 7
     ):
@@ -47,20 +49,24 @@ def fold_lanes(loop: Symbol, *folds: Fold, isa: Isa) -> int:
     return chains * isa.lanes
 
 
-def emit_fold(scope: Scope, fold: Fold) -> Reg:
+def emit_reduction(scope: Scope, reduction: Reduction) -> Reg:
     """Vectors run along the fold's last loop, unless they already run across rows."""
-    fn, type_, rows = scope.fn, register_type(fold.dtype), scope.lanes
-    steps = bounds(volume(*fold.loops))[1]
-    identity = identity_of(fold.combine, fold.dtype)
-    if rows > 1 and isinstance(volume(*fold.loops), int) and steps * len(walk(fold.value)) <= UNROLLED_NODES:
+    fn, type_, rows = scope.fn, register_type(reduction.dtype), scope.lanes
+    steps = bounds(volume(*reduction.loops))[1]
+    identity = identity_of(reduction.combine, reduction.dtype)
+    if (
+        rows > 1
+        and isinstance(volume(*reduction.loops), int)
+        and steps * len(walk(reduction.value)) <= UNROLLED_NODES
+    ):
         result = fn.constant(identity, type_)
-        for step in scope.nest(fold.loops, unroll=True):
-            result = combined(step, fold, result)
+        for step in scope.nest(reduction.loops, unroll=True):
+            result = combined(step, reduction, result)
         return result
 
-    *outer, last = fold.loops
-    lanes = 1 if rows > 1 else fold_lanes(last, fold, isa=scope.isa)
-    may_drift = fold.combine == "add" and fold.dtype == FLOAT32 and steps > SUM_BLOCK
+    *outer, last = reduction.loops
+    lanes = 1 if rows > 1 else reduction_lanes(last, reduction, isa=scope.isa)
+    may_drift = reduction.combine == "add" and reduction.dtype == FLOAT32 and steps > SUM_BLOCK
     total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
     for line in scope.nest(outer):
         vectors = line.size(ceil_div(last.extent, lanes))
@@ -68,20 +74,20 @@ def emit_fold(scope: Scope, fold: Fold) -> Reg:
         for start in fn.range(0, vectors, block):
             partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
             for step in wide_vectors(line, last, lanes, start, (start + block).at_most(vectors)):
-                if lanes > 1 and steps > LONG_ROW and (load := leading_load(fold)) and not load.picks:
+                if lanes > 1 and steps > LONG_ROW and (load := leading_load(reduction)) and not load.picks:
                     step.read_ahead(load)
-                result = combined(step, fold, partial.value)
+                result = combined(step, reduction, partial.value)
                 if lanes > 1 and step.active is not None:
                     result = step.active.select(result, partial.value)
                 partial.value = result
-            part = across_lanes(fold.combine, partial.value) if lanes > 1 else partial.value
-            total.value = apply(fold.combine, total.value, part.to(total.element))
+            part = across_lanes(reduction.combine, partial.value) if lanes > 1 else partial.value
+            total.value = apply(reduction.combine, total.value, part.to(total.element))
     return total.value.to(type_)
 
 
-def combined(scope: Scope, fold: Fold, so_far: Reg, element: Node | None = None) -> Reg:
+def combined(scope: Scope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
     """`element` stands in for the fold's own."""
-    element = element or fold.value
-    if fold.factors:
+    element = element or reduction.value
+    if reduction.factors:
         return apply("fma", *map(scope.value, element.children), so_far)
-    return apply(fold.combine, so_far, scope.value(element))
+    return apply(reduction.combine, so_far, scope.value(element))

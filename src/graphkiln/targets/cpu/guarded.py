@@ -69,15 +69,15 @@ class GuardedRun(Run):
         self._owners.clear()
         for register in Fixed.ARENA_END, *(block.capacity for block in self._tape.blocks.values()):
             self.registers[register] = -1  # The player stops to ask for memory wherever it might need any.
-        stand_ins = [
+        relayouts = [
             fenced(array, self._at_end, writable=buffer in self._handed_over)
             for buffer, array in zip(self._plan.inputs, inputs)
         ]
         offers: list[Array | None] = [None] * len(into)
         for number, shape, dtype in self._to_allocate:
             offers[number] = self._poison(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-        results = super().call(stand_ins, sizes, offers)
-        donors = dict(zip(map(id, stand_ins), inputs))
+        results = super().call(relayouts, sizes, offers)
+        donors = dict(zip(map(id, relayouts), inputs))
         for number, result in enumerate(results):
             results[number] = donors.get(id(result), allocate(result.shape, result.dtype))
             results[number][...] = result

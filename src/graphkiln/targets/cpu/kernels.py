@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.planner.ir.kernels import Kernel, Nest, Product, RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
 from graphkiln.targets.cpu.attention import emit_attention
 from graphkiln.targets.cpu.frame import Code
 from graphkiln.targets.cpu.isa import Isa
-from graphkiln.targets.cpu.nest import emit_nest
-from graphkiln.targets.cpu.product import emit_product
-from graphkiln.targets.cpu.sequential import emit_running_fold, emit_sort, emit_update
+from graphkiln.targets.cpu.nest import emit_loop_nest
+from graphkiln.targets.cpu.product import emit_gemm
+from graphkiln.targets.cpu.sequential import emit_scan, emit_scatter, emit_sort
 
 _GENERATORS: dict[type[Kernel], Callable[[Any, Isa], Code]] = {
-    Nest: emit_nest,
-    Product: emit_product,
+    LoopNest: emit_loop_nest,
+    Gemm: emit_gemm,
     TiledAttention: emit_attention,
-    Update: emit_update,
-    RunningFold: emit_running_fold,
+    ScatterUpdate: emit_scatter,
+    Scan: emit_scan,
     Sort: emit_sort,
 }
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from graphkiln.ir.size import Size, Symbol, ceil_div, product, stride_of
 from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.expressions import rebuild
-from graphkiln.planner.ir.kernels import Nest
+from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.lower.loops import SHORT_LOOP
-from graphkiln.targets.cpu.folds import emit_fold, fold_lanes, weighing, wide_vectors
+from graphkiln.targets.cpu.folds import emit_reduction, reduction_lanes, weighing, wide_vectors
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.scope import Scope
 from graphkiln.targets.cpu.sliding import emit_sliding, slides
 
 
-def emit_nest(kernel: Nest, isa: Isa) -> Code:
+def emit_loop_nest(kernel: LoopNest, isa: Isa) -> Code:
     if slides(kernel):
         return emit_sliding(kernel, isa)
     root = Scope(Frame(kernel, isa))
@@ -26,21 +26,23 @@ def emit_nest(kernel: Nest, isa: Isa) -> Code:
         return Code(root.fn, row_units([*outer, long], isa.lanes), kernel.cost // isa.lanes)
     lanes = 1
     if kernel.across_rows and kernel.rows:
-        lanes = fold_lanes(kernel.rows[-1], *kernel.folds, isa=isa) if kernel.folds else isa.lanes
+        lanes = (
+            reduction_lanes(kernel.rows[-1], *kernel.reductions, isa=isa) if kernel.reductions else isa.lanes
+        )
     with weighing(root.frame, kernel):
         for row in each_row(root, kernel.rows, lanes):
-            for fold in kernel.folds:
-                row = row.at({fold: emit_fold(row, fold)})
+            for reduction in kernel.reductions:
+                row = row.at({reduction: emit_reduction(row, reduction)})
             for element in _each_element(row, kernel.inner):
                 for store in kernel.roots:
                     element.write(store)
     return Code(root.fn, row_units(kernel.rows, lanes), kernel.cost // isa.lanes)
 
 
-def _interleaves(kernel: Nest) -> bool:
+def _interleaves(kernel: LoopNest) -> bool:
     """Whether vectors run across short groups of elements, such as the colours of pixels, and fill them."""
     store = kernel.store
-    if kernel.folds or kernel.more_stores or len(kernel.rows) < 2 or store.mask or store.picks:
+    if kernel.reductions or kernel.more_stores or len(kernel.rows) < 2 or store.mask or store.picks:
         return False
     short, long = kernel.rows[-2:]
     steps = stride_of(store.offset, short), stride_of(store.offset, long)

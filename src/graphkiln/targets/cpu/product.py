@@ -25,7 +25,7 @@ from graphkiln.ir.size import (
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.views import unflatten
 from graphkiln.planner.ir.expressions import Accumulator
-from graphkiln.planner.ir.kernels import Product, volume
+from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.dots import Dot
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import TALLEST_TILE, Isa
@@ -44,7 +44,7 @@ STREAM_AHEAD = 4096
 """How many bytes ahead to prefetch weights that are used just once."""
 
 
-def emit_product(kernel: Product, isa: Isa) -> Code:
+def emit_gemm(kernel: Gemm, isa: Isa) -> Code:
     return _Product(kernel, isa).emit()
 
 
@@ -55,19 +55,19 @@ def _even_share(count: Size, most: Size) -> Size:
 
 
 class _Product:
-    def __init__(self, kernel: Product, isa: Isa) -> None:
+    def __init__(self, kernel: Gemm, isa: Isa) -> None:
         self.kernel, self.frame = kernel, Frame(kernel, isa)
         self.fn, self.root = self.frame.fn, Scope(self.frame)
-        self.dot = Dot(isa, kernel.left.dtype, kernel.right.dtype, kernel.blocks)
+        self.dot = Dot(isa, kernel.lhs.dtype, kernel.rhs.dtype, kernel.blocks)
         self.vectors = kernel.panel // self.dot.lanes
         self.step_bytes = self.dot.step_bytes(self.vectors)
         self.height = isa.tile_height(self.vectors)
 
-        tiles = ceil_div(kernel.row.extent, self.height)
-        weights = bounds(volume(*kernel.depth, kernel.column))[1] * self.step_bytes // kernel.panel
+        tiles = ceil_div(kernel.m.extent, self.height)
+        weights = bounds(volume(*kernel.k, kernel.n))[1] * self.step_bytes // kernel.panel
         most_tiles = SMALL_BLOCK_TILES if weights <= SMALL_WEIGHTS else BLOCK_TILES
         self.blocks, self.block_tiles = ceil_div(tiles, most_tiles), _even_share(tiles, most_tiles)
-        *self.taps, self.channel = kernel.depth
+        *self.taps, self.channel = kernel.k
         slab_steps = min(SLAB_BYTES // self.step_bytes, SLAB_DEPTH)
         self.slab_length = _even_share(self.channel.extent, slab_steps)
         most_taps = clamp(floor_div(slab_steps, maximum(self.channel.extent, 1)), 1, SLAB_TAPS)
@@ -79,7 +79,7 @@ class _Product:
 
     def emit(self) -> Code:
         kernel, root = self.kernel, self.root
-        panels = ceil_div(kernel.column.extent, kernel.panel)
+        panels = ceil_div(kernel.n.extent, kernel.panel)
         counts = (*(loop.extent for loop in kernel.batch), self.blocks, panels, self.block_tiles)
         sizes = [root.size(count) for count in counts]
         with self.frame.flushing_subnormals():
@@ -88,23 +88,21 @@ class _Product:
                 self._tiles(scope, panel, block * sizes[-1] + first, stop - first)
         # Reading a weight from memory takes about as long as multiplying it by several rows.
         steps = (
-            volume(*kernel.batch, *kernel.depth)
-            * panels
-            * ceil_div(self.step_bytes, self.dot.isa.vector_bytes)
+            volume(*kernel.batch, *kernel.k) * panels * ceil_div(self.step_bytes, self.dot.isa.vector_bytes)
         )
-        return Code(self.fn, product(counts), (steps + 1) * (kernel.row.extent + 4))
+        return Code(self.fn, product(counts), (steps + 1) * (kernel.m.extent + 4))
 
     def _tiles(self, scope: Scope, panel: Reg, first_tile: Reg, count: Reg) -> None:
         kernel, fn = self.kernel, self.fn
-        rows, tiles = scope.size(kernel.row.extent), scope.size(self.blocks * self.block_tiles)
-        channels, depth = scope.size(self.channel.extent), scope.size(volume(*kernel.depth))
+        rows, tiles = scope.size(kernel.m.extent), scope.size(self.blocks * self.block_tiles)
+        channels, depth = scope.size(self.channel.extent), scope.size(volume(*kernel.k))
         routine = fn.address_of(tile(self.dot, self.vectors))
-        weights = scope.pointer(kernel.right)[0].cast(U8) + panel * depth * self.step_bytes
+        weights = scope.pointer(kernel.rhs)[0].cast(U8) + panel * depth * self.step_bytes
         # The tiles that meet a slab one after another share the fetching of the next.
         sharers = scope.size(self.block_tiles) if self.is_one_slab else count
         earlier = first_tile % sharers if self.is_one_slab else 0
         pace = (self.step_bytes + sharers - 1) // sharers
-        stride = scope.size(kernel.left.stride(self.channel)) * kernel.left.dtype.itemsize
+        stride = scope.size(kernel.lhs.stride(self.channel)) * kernel.lhs.dtype.itemsize
         for tap, taps, channel, length in self._slabs(scope):
             done, steps = tap * channels + channel, taps * length
             slab, at_slab = weights + done * self.step_bytes, scope.at({self.channel: channel})
@@ -130,8 +128,8 @@ class _Product:
 
     def _find_rows(self, scope: Scope, top: Reg, first_tap: Reg, taps: Int) -> None:
         """Note where each row of a tile starts for each tap. A row in the padding reads zeros."""
-        left, flat = self.kernel.left, index_symbol("tap", volume(*self.taps))
-        pixels = scope.at({self.kernel.row: top + self.fn.vector(range(TALLEST_TILE), I64)})
+        left, flat = self.kernel.lhs, index_symbol("tap", volume(*self.taps))
+        pixels = scope.at({self.kernel.m: top + self.fn.vector(range(TALLEST_TILE), I64)})
         for number in self.fn.range(0, taps):
             counted = pixels.at({flat: first_tap + number})
             positions = unflatten(flat, tuple(tap.extent for tap in self.taps))
@@ -143,14 +141,14 @@ class _Product:
     def _rows_from(self, scope: Scope, top: Reg) -> Stream:
         """The rows of a tile at its last tap, which no earlier tile has read. They usually lie end to end."""
         last_tap = {tap: scope.size(tap.extent - 1) for tap in self.taps}
-        start, _ = scope.at({self.kernel.row: top, **last_tap}).pointer(self.kernel.left)
-        words = blocks.in_step * blocks.left_words if (blocks := self.kernel.blocks) else 1
+        start, _ = scope.at({self.kernel.m: top, **last_tap}).pointer(self.kernel.lhs)
+        words = blocks.in_step * blocks.lhs_words if (blocks := self.kernel.blocks) else 1
         return Stream(start, self.height * words * self.dot.sum.bits // 8)
 
     def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
         kernel = self.kernel
-        dtype = FLOAT32 if self.dot.sum == F32 else kernel.right.dtype
-        for columns in scope.vectors(kernel.column, kernel.panel, panel, panel + 1):
+        dtype = FLOAT32 if self.dot.sum == F32 else kernel.rhs.dtype
+        for columns in scope.vectors(kernel.n, kernel.panel, panel, panel + 1):
             for row in self.fn.range(top, bottom):
                 total = (sums + (row - top) * kernel.panel).load(kernel.panel)
-                columns.at({kernel.row: row, Accumulator(dtype): total}).write(kernel.store)
+                columns.at({kernel.m: row, Accumulator(dtype): total}).write(kernel.store)

@@ -28,7 +28,7 @@ from graphkiln.ir.size import (
 )
 from graphkiln.ir.types import FLOAT32, INT32
 from graphkiln.planner.ir import expressions
-from graphkiln.planner.ir.expressions import Mask, Node
+from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.targets.cpu import elements
 from graphkiln.targets.cpu.arithmetic import across_lanes, apply, floor_quotient
 from graphkiln.targets.cpu.frame import Frame
@@ -94,7 +94,7 @@ class Scope:
         with self.fn.when((whole < stop) & (whole >= first)):
             yield self.vector(loop, lanes, whole)
 
-    def _knows(self, key: Expr | Node) -> bool:
+    def _knows(self, key: Expr | ScalarExpr) -> bool:
         return key in self._known and self.fn.can_use(self._known[key])
 
     # ------------------------------------------------------------ sizes
@@ -210,12 +210,12 @@ class Scope:
 
     # ------------------------------------------------------------ nodes
 
-    def value(self, node: Node) -> Reg:
+    def value(self, node: ScalarExpr) -> Reg:
         if not self._knows(node):
             self._known[node] = self._compute(node)
         return self._known[node]
 
-    def _compute(self, node: Node) -> Reg:
+    def _compute(self, node: ScalarExpr) -> Reg:
         match node:
             case expressions.Literal():
                 return self.fn.constant(node.value, elements.register_type(node.dtype))
@@ -242,7 +242,7 @@ class Scope:
                 return result if function == "select" else elements.rounded(result, node.dtype, self.isa)
         raise AssertionError(f"{node} should have been given a value")
 
-    def _bits(self, node: Node) -> Reg:
+    def _bits(self, node: ScalarExpr) -> Reg:
         """A node as memory holds it. A 16-bit NaN would change on its way through a float32."""
         match node:
             case expressions.Load(mask=mask):

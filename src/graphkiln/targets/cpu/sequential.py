@@ -4,7 +4,7 @@ from functools import cache
 
 from graphkiln.ir.size import stride_of
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.ir.kernels import RunningFold, Sequential, Sort, Update, volume
+from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sequential, Sort, volume
 from graphkiln.targets.cpu.arithmetic import apply
 from graphkiln.targets.cpu.elements import register_type, rounded
 from graphkiln.targets.cpu.frame import Code, Frame
@@ -28,7 +28,7 @@ def _code(root: Scope, kernel: Sequential, lanes: int, work: int) -> Code:
     return Code(root.fn, units, units * volume(*kernel.steps) * work)
 
 
-def emit_update(kernel: Update, isa: Isa) -> Code:
+def emit_scatter(kernel: ScatterUpdate, isa: Isa) -> Code:
     root, lanes, store = Scope(Frame(kernel, isa)), _lanes(kernel, isa), kernel.store
     for row in each_row(root, kernel.rows, lanes):
         for step in row.nest(kernel.steps):
@@ -40,7 +40,7 @@ def emit_update(kernel: Update, isa: Isa) -> Code:
     return _code(root, kernel, lanes, STEP_WORK)
 
 
-def emit_running_fold(kernel: RunningFold, isa: Isa) -> Code:
+def emit_scan(kernel: Scan, isa: Isa) -> Code:
     root, lanes, store = Scope(Frame(kernel, isa)), _lanes(kernel, isa), kernel.store
     identity = root.fn.constant(identity_of(kernel.combine, store.dtype), register_type(store.dtype))
     for row in each_row(root, kernel.rows, lanes):

@@ -22,11 +22,11 @@ from graphkiln.ir.size import (
     symbols_of,
 )
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.ir.expressions import Fold, rebuild, walk
+from graphkiln.planner.ir.expressions import Reduction, rebuild, walk
 from graphkiln.planner.ir.indices import leading_load, step_of
-from graphkiln.planner.ir.kernels import Nest, volume
+from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.cpu.elements import register_type
-from graphkiln.targets.cpu.folds import SUM_BLOCK, combined, emit_fold, weighing
+from graphkiln.targets.cpu.folds import SUM_BLOCK, combined, emit_reduction, weighing
 from graphkiln.targets.cpu.frame import Code, Frame
 from graphkiln.targets.cpu.isa import Isa
 from graphkiln.targets.cpu.registers import Reg
@@ -39,68 +39,70 @@ LARGEST_STEP = 6
 """In nodes. With more work for each element than this, loads are not what takes the time."""
 
 
-def slides(kernel: Nest) -> bool:
-    if not kernel.across_rows or kernel.inner or len(kernel.rows) < 2 or len(kernel.folds) != 1:
+def slides(kernel: LoopNest) -> bool:
+    if not kernel.across_rows or kernel.inner or len(kernel.rows) < 2 or len(kernel.reductions) != 1:
         return False
-    (fold,), pixel, steps = kernel.folds, kernel.rows[-2], volume(*kernel.folds[0].loops)
-    if not isinstance(steps, int) or steps > SUM_BLOCK or len(walk(fold.value)) > LARGEST_STEP:
+    (reduction,), pixel, steps = kernel.reductions, kernel.rows[-2], volume(*kernel.reductions[0].loops)
+    if not isinstance(steps, int) or steps > SUM_BLOCK or len(walk(reduction.value)) > LARGEST_STEP:
         return False
-    load = leading_load(fold)
+    load = leading_load(reduction)
     return (
         load is not None
         and not load.picks
         and stride_of(load.offset, kernel.rows[-1]) == 1
-        and {pixel, fold.loops[-1]} <= symbols_of(load.offset)
-        and step_of(load.offset, pixel) < steps * step_of(load.offset, fold.loops[-1])
+        and {pixel, reduction.loops[-1]} <= symbols_of(load.offset)
+        and step_of(load.offset, pixel) < steps * step_of(load.offset, reduction.loops[-1])
         and bounds(pixel.extent)[1] >= SHORTEST_RUN
     )
 
 
-def emit_sliding(kernel: Nest, isa: Isa) -> Code:
+def emit_sliding(kernel: LoopNest, isa: Isa) -> Code:
     """A unit of work is one vector of a run's channels."""
     root = Scope(Frame(kernel, isa))
-    fn, (*outer, pixel, channel), (fold,) = root.fn, kernel.rows, kernel.folds
+    fn, (*outer, pixel, channel), (reduction,) = root.fn, kernel.rows, kernel.reductions
     lengths = range(max(isa.registers // 4, 6), SHORTEST_RUN - 1, -1)
     length = min(lengths, key=lambda n: pixel.extent % n if isinstance(pixel.extent, int) else 0)
     runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, isa.lanes)
     counts = (*(loop.extent for loop in outer), runs, vectors)
-    results = fn.array(register_type(fold.dtype).times(isa.lanes), length)
+    results = fn.array(register_type(reduction.dtype).times(isa.lanes), length)
     with weighing(root.frame, kernel):
         for (*positions, run), first, stop in root.frame.runs(*map(root.size, counts)):
             start = run * length
             count = (root.size(pixel.extent) - start).at_most(length)
             for scope in root.at(dict(zip(outer, positions))).vectors(channel, isa.lanes, first, stop):
                 with fn.when(count.eq(length)):
-                    for number, result in enumerate(_fold_run(scope, fold, pixel, start, length)):
+                    for number, result in enumerate(_reduce_run(scope, reduction, pixel, start, length)):
                         results[number] = result
                 if pixel.extent % length != 0:
                     for at in fn.range(0, count % length):
-                        results[at] = emit_fold(scope.at({pixel: start + at}), fold)
+                        results[at] = emit_reduction(scope.at({pixel: start + at}), reduction)
                 for at in fn.range(0, count):
-                    scope.at({pixel: start + at, fold: results[at]}).write(kernel.store)
+                    scope.at({pixel: start + at, reduction: results[at]}).write(kernel.store)
     return Code(fn, product(counts), kernel.cost // isa.lanes)
 
 
-def _fold_run(scope: Scope, fold: Fold, pixel: Symbol, start: Reg, length: int) -> list[Reg]:
-    fn, tap, load = scope.fn, fold.loops[-1], leading_load(fold)
+def _reduce_run(scope: Scope, reduction: Reduction, pixel: Symbol, start: Reg, length: int) -> list[Reg]:
+    fn, tap, load = scope.fn, reduction.loops[-1], leading_load(reduction)
     assert load is not None and isinstance(tap.extent, int)
-    rows, taps = (fold.loops[:-1], range(tap.extent)) if tap.extent <= WIDEST_ROW else (fold.loops, [tap])
+    rows, taps = (
+        (reduction.loops[:-1], range(tap.extent)) if tap.extent <= WIDEST_ROW else (reduction.loops, [tap])
+    )
     # Taken from left to right, each pixel that is loaded serves all its windows, and then frees its register.
     across, along = step_of(load.offset, pixel), step_of(load.offset, tap)
     order = sorted(pairs(range(length), range(len(taps))), key=lambda at: across * at[0] + along * at[1])
 
     first = index_symbol("first", pixel.extent - length + 1)
-    identity = fn.constant(identity_of(fold.combine, fold.dtype), register_type(fold.dtype))
+    identity = fn.constant(identity_of(reduction.combine, reduction.dtype), register_type(reduction.dtype))
     sums = [fn.variable(identity.spread(scope.lanes)) for _ in range(length)]
     scope = scope.at({first: start})
     # The processor cannot foresee this order, so the next run's share of the newest rows is prefetched.
-    for back in range(2 if len(fold.loops) > 1 and across > along else 1):
+    for back in range(2 if len(reduction.loops) > 1 and across > along else 1):
         newest: dict[Atom, Size] = {row: row.extent - 1 - back for row in rows}
         loads = (rebuild(load, {pixel: first + length + n, tap: taps[t], **newest}) for n, t in order)
         for ahead in dict.fromkeys(loads):
             scope.pointer(ahead)[0].prefetch()
     for row in scope.nest(rows):
         for number, position in order:
-            element = rebuild(fold.value, {pixel: first + number, tap: taps[position]})
-            sums[number].value = combined(row, fold, sums[number].value, element)
+            element = rebuild(reduction.value, {pixel: first + number, tap: taps[position]})
+            sums[number].value = combined(row, reduction, sums[number].value, element)
     return [total.value for total in sums]

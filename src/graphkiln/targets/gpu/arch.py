@@ -28,7 +28,7 @@ class Arch:
     """The most that one program may use."""
     processors: int
     """How many programs it takes to keep a typical card of this kind busy."""
-    product_tiles: tuple[Tile, ...]
+    gemm_tiles: tuple[Tile, ...]
     """The largest first, here and for attention."""
     attention_tiles: tuple[Tile, ...]
     has_tf32: bool = True
@@ -47,7 +47,7 @@ _NVIDIA = Arch(
     warp_size=32,
     shared_bytes=227 << 10,
     processors=132,
-    product_tiles=(
+    gemm_tiles=(
         Tile(128, 128, 64, 8, 3),
         Tile(64, 128, 64, 4, 4),
         Tile(64, 64, 64, 4, 4),
@@ -67,7 +67,7 @@ _AMD = Arch(
     warp_size=64,
     shared_bytes=64 << 10,
     processors=304,
-    product_tiles=(
+    gemm_tiles=(
         Tile(128, 128, 64, 8, 2),
         Tile(64, 128, 64, 4, 2),
         Tile(64, 64, 64, 4, 2),

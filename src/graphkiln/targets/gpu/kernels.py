@@ -3,26 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.planner.ir.kernels import Kernel, Nest, Product, RunningFold, Sort, TiledAttention, Update
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
 from graphkiln.targets.gpu.arch import Arch
 from graphkiln.targets.gpu.attention import emit_attention
 from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.nest import emit_nest
-from graphkiln.targets.gpu.product import emit_product
-from graphkiln.targets.gpu.sequential import emit_running_fold, emit_sort, emit_update
+from graphkiln.targets.gpu.nest import emit_loop_nest
+from graphkiln.targets.gpu.product import emit_gemm
+from graphkiln.targets.gpu.sequential import emit_scan, emit_scatter, emit_sort
 
 _UNTILED: dict[type[Kernel], Callable[[Any], Code]] = {
-    Nest: emit_nest,
-    Update: emit_update,
-    RunningFold: emit_running_fold,
+    LoopNest: emit_loop_nest,
+    ScatterUpdate: emit_scatter,
+    Scan: emit_scan,
     Sort: emit_sort,
 }
 
 
 def emit(kernel: Kernel, arch: Arch, precision: str = "fp32") -> list[Code]:
     """The candidates for tuning, with the likeliest first. Some may not fit the card: `build.best` knows."""
-    if isinstance(kernel, Product):
-        return emit_product(kernel, arch, precision)
+    if isinstance(kernel, Gemm):
+        return emit_gemm(kernel, arch, precision)
     if isinstance(kernel, TiledAttention):
         return emit_attention(kernel, arch, precision)
     return [_UNTILED[type(kernel)](kernel)]

@@ -11,7 +11,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import Size, evaluate
 from graphkiln.ir.types import Array
 from graphkiln.planner.ir.expressions import Load, Store, walk
-from graphkiln.planner.ir.kernels import Kernel, Update
+from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
 from graphkiln.planner.ir.overflow import launch_bounds
 from graphkiln.planner.ir.plan import Buffer, Launch, Step
 from graphkiln.targets.gpu.context import Device, Graph
@@ -32,7 +32,7 @@ def stored_slots(kernel: Kernel) -> set[int]:
 def _is_repeatable(kernel: Kernel) -> bool:
     """Whether it does no harm to run it twice."""
     read = {node.slot for node in walk(*kernel.roots) if isinstance(node, Load)}
-    return not isinstance(kernel, Update) and read.isdisjoint(stored_slots(kernel))
+    return not isinstance(kernel, ScatterUpdate) and read.isdisjoint(stored_slots(kernel))
 
 
 class Stretch:

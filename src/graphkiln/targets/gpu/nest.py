@@ -5,9 +5,9 @@ of the folds and of the inner loops.
 from graphkiln.ir.size import Size, ceil_div, typical
 from graphkiln.ir.types import DType
 from graphkiln.ops.reductions import Combiner, identity_of
-from graphkiln.planner.ir.expressions import Fold
+from graphkiln.planner.ir.expressions import Reduction
 from graphkiln.planner.ir.indices import leading_load, step_of
-from graphkiln.planner.ir.kernels import Nest, volume
+from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
 from graphkiln.targets.gpu.scope import Scope, block_for
@@ -19,16 +19,19 @@ ROWS_ACROSS = 256
 SHORTEST_RUN = 32
 
 
-def emit_nest(kernel: Nest) -> Code:
-    if not kernel.folds and not kernel.inner:
+def emit_loop_nest(kernel: LoopNest) -> Code:
+    if not kernel.reductions and not kernel.inner:
         return emit_pointwise(kernel, Scope(kernel))
-    root, lengths = Scope(kernel), [volume(*fold.loops) for fold in kernel.folds] + [volume(*kernel.inner)]
+    root, lengths = (
+        Scope(kernel),
+        [volume(*reduction.loops) for reduction in kernel.reductions] + [volume(*kernel.inner)],
+    )
     widths = [1 if kernel.across_rows else width_for(length) for length in lengths]
     height = block_for(volume(*kernel.rows), ROWS_ACROSS if kernel.across_rows else ELEMENTS // max(widths))
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
     rows = root.spread(kernel.rows, height, 0, tiles[0])
-    for fold, width in zip(kernel.folds, widths):
-        rows = rows.at({fold: _fold(rows, fold, height, width)})
+    for reduction, width in zip(kernel.reductions, widths):
+        rows = rows.at({reduction: _reduce(rows, reduction, height, width)})
     for elements in rows.blocks(kernel.inner, widths[-1], 1):
         for store in kernel.roots:
             elements.write(store)
@@ -40,7 +43,7 @@ def width_for(length: Size) -> int:
     return block_for(length, ELEMENTS if isinstance(length, int) else ELEMENTS // 8)
 
 
-def emit_pointwise(kernel: Nest, root: Scope) -> Code:
+def emit_pointwise(kernel: LoopNest, root: Scope) -> Code:
     """The columns are the last loop. If it is not the one along which memory is read, tiles are square."""
     outer, last = kernel.rows[:-1], kernel.rows[-1:]
     width = width_for(volume(*last)) if outer else block_for(volume(*last), ELEMENTS)
@@ -55,18 +58,18 @@ def emit_pointwise(kernel: Nest, root: Scope) -> Code:
     return root.code()
 
 
-def start_fold(scope: Scope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:
+def start_reduction(scope: Scope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:
     """The identity of a fold, and a variable that is filled with it."""
     identity = scope.let(arithmetic.constant(identity_of(combine, dtype), dtype), "identity")
     return identity, scope.let(f"tl.broadcast_to({identity}, {list(shape)})", "total")
 
 
-def _fold(rows: Scope, fold: Fold, height: int, width: int) -> str:
+def _reduce(rows: Scope, reduction: Reduction, height: int, width: int) -> str:
     """Each lane combines its own steps, and the lanes are combined once, at the end."""
-    dtype = arithmetic.working_type(fold.dtype)
-    identity, total = start_fold(rows, fold.combine, dtype, height, width)
-    for steps in rows.blocks(fold.loops, width, 1):
-        value = steps.within(fold.loops, steps.value_as(fold.value, dtype), identity)
-        steps.line(f"{total} = device.{fold.combine}({total}, {value})")
-    result = f"tl.reduce({total}, 1, device.{fold.combine}, keep_dims=True)" if width > 1 else total
-    return rows.let(arithmetic.cast(result, dtype, fold.dtype))
+    dtype = arithmetic.working_type(reduction.dtype)
+    identity, total = start_reduction(rows, reduction.combine, dtype, height, width)
+    for steps in rows.blocks(reduction.loops, width, 1):
+        value = steps.within(reduction.loops, steps.value_as(reduction.value, dtype), identity)
+        steps.line(f"{total} = device.{reduction.combine}({total}, {value})")
+    result = f"tl.reduce({total}, 1, device.{reduction.combine}, keep_dims=True)" if width > 1 else total
+    return rows.let(arithmetic.cast(result, dtype, reduction.dtype))

@@ -13,8 +13,8 @@ from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from graphkiln.ops.products import sum_type
 from graphkiln.ops.views import flatten
 from graphkiln.passes.precision import HALVES
-from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, Node, literal, position
-from graphkiln.planner.ir.kernels import Blocks, Product, volume
+from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, literal, position
+from graphkiln.planner.ir.kernels import BlockQuantization, Gemm, volume
 from graphkiln.targets.gpu.arch import Arch, Tile
 from graphkiln.targets.gpu.arithmetic import type_name
 from graphkiln.targets.gpu.code import Code
@@ -28,13 +28,13 @@ LIKELY_BATCH, LIKELY_ROWS = 4, 512
 """What a symbol is taken to be, and the least that a size made of symbols is."""
 
 
-def emit_product(kernel: Product, arch: Arch, precision: str) -> list[Code]:
+def emit_gemm(kernel: Gemm, arch: Arch, precision: str) -> list[Code]:
     """The default is the largest tile that gives each processor a program. Smaller ones follow it."""
     rows, columns, batch = (
         min(bounds(size)[1], max(evaluate(size, lambda _: LIKELY_BATCH), LIKELY_ROWS))
-        for size in (kernel.row.extent, kernel.column.extent, volume(*kernel.batch))
+        for size in (kernel.m.extent, kernel.n.extent, volume(*kernel.batch))
     )
-    tiles = [fitted(tile, kernel.row.extent, kernel.column.extent) for tile in arch.product_tiles]
+    tiles = [fitted(tile, kernel.m.extent, kernel.n.extent) for tile in arch.gemm_tiles]
     tall = [tile for tile in tiles if tile.rows >= min(tiles[0].rows, TALL_ENOUGH)]
     busy = (t for t in tall if batch * -(-rows // t.rows) * -(-columns // t.columns) >= arch.processors)
     first = tiles.index(next(busy, tall[-1]))
@@ -54,11 +54,11 @@ def dot(left: str, right: str, sums: str, arch: Arch, precision: str) -> str:
     return f"tl.dot({left}, {right}, {sums}, input_precision={rounding!r})"
 
 
-def operand(scope: Scope, node: Node, dtype: DType, *shape: int) -> str:
+def operand(scope: Scope, node: ScalarExpr, dtype: DType, *shape: int) -> str:
     return scope.let(f"tl.broadcast_to({scope.value_as(node, dtype)}, {list(shape)})")
 
 
-def _emit(kernel: Product, tile: Tile, arch: Arch, precision: str) -> Code:
+def _emit(kernel: Gemm, tile: Tile, arch: Arch, precision: str) -> Code:
     left, right, depth = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
     dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else left.dtype
     result = sum_type(left.dtype, right.dtype)
@@ -66,13 +66,11 @@ def _emit(kernel: Product, tile: Tile, arch: Arch, precision: str) -> Code:
     length = SHORTEST_SIDE if is_exact else _block_depth(tile, dtype, depth)
     root, counts = (
         Scope(kernel),
-        (ceil_div(kernel.row.extent, tile.rows), ceil_div(kernel.column.extent, tile.columns)),
+        (ceil_div(kernel.m.extent, tile.rows), ceil_div(kernel.n.extent, tile.columns)),
     )
     tiles = root.tiles(volume(*kernel.batch), *counts)
     matrix = root.spread(kernel.batch, 1, 0, tiles[0])
-    scope = matrix.spread([kernel.row], tile.rows, 0, tiles[1]).spread(
-        [kernel.column], tile.columns, 1, tiles[2]
-    )
+    scope = matrix.spread([kernel.m], tile.rows, 0, tiles[1]).spread([kernel.n], tile.columns, 1, tiles[2])
 
     sums = scope.let(f"tl.full([{tile.rows}, {tile.columns}], 0, {type_name(result)})", "sums")
     for inner, step in scope.steps(ceil_div(volume(*depth), length)):
@@ -99,33 +97,33 @@ def _block_depth(tile: Tile, dtype: DType, depth: Sequence[Symbol]) -> int:
     return next(lengths, longest)
 
 
-def _in_panels(kernel: Product, line: Size, lines: Size) -> Size:
+def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
     """The offset of one of the `lines` elements that each column of the right side has."""
-    panel, lane = kernel.column // kernel.panel, kernel.column % kernel.panel
-    return kernel.right.offset + (panel * lines + line) * kernel.panel + lane
+    panel, lane = kernel.n // kernel.panel, kernel.n % kernel.panel
+    return kernel.rhs.offset + (panel * lines + line) * kernel.panel + lane
 
 
-def _plain(kernel: Product) -> tuple[Node, Node, Sequence[Symbol]]:
-    right, depth = kernel.right, kernel.depth
+def _plain(kernel: Gemm) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
+    right, depth = kernel.rhs, kernel.k
     if kernel.panel:
         offset = _in_panels(kernel, flatten(depth, tuple(loop.extent for loop in depth)), volume(*depth))
         right = Load(right.dtype, right.slot, offset, (), ())
-    return kernel.left, right, depth
+    return kernel.lhs, right, depth
 
 
-def _unpacked(kernel: Product, blocks: Blocks) -> tuple[Node, Node, Sequence[Symbol]]:
+def _unpacked(kernel: Gemm, blocks: BlockQuantization) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
     """Bodies that dequantise the elements of both sides, which then meet in an ordinary product."""
-    (block,), element = kernel.depth, index_symbol("element", blocks.size)
+    (block,), element = kernel.k, index_symbol("element", blocks.size)
 
-    def apply(function: str, *args: Node) -> Node:
+    def apply(function: str, *args: ScalarExpr) -> ScalarExpr:
         return Apply(FLOAT32 if function == "cast" else args[0].dtype, function, args)
 
-    def row_word(dtype: DType, number: Size) -> Node:
-        return Load(dtype, kernel.left.slot, kernel.left.offset * (4 // dtype.itemsize) + number, (), ())
+    def row_word(dtype: DType, number: Size) -> ScalarExpr:
+        return Load(dtype, kernel.lhs.slot, kernel.lhs.offset * (4 // dtype.itemsize) + number, (), ())
 
-    def column_word(dtype: DType, number: Size) -> Node:
-        offset = _in_panels(kernel, block * blocks.right_words + number, block.extent * blocks.right_words)
-        return Load(dtype, kernel.right.slot, offset, (), ())
+    def column_word(dtype: DType, number: Size) -> ScalarExpr:
+        offset = _in_panels(kernel, block * blocks.rhs_words + number, block.extent * blocks.rhs_words)
+        return Load(dtype, kernel.rhs.slot, offset, (), ())
 
     left = row_word(FLOAT32, element)
     if blocks.in_bytes:

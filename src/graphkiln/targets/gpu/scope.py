@@ -30,7 +30,7 @@ from graphkiln.ir.size import (
 from graphkiln.ir.types import BOOL, INT64, DType
 from graphkiln.ops.views import unflatten
 from graphkiln.planner.ir import expressions
-from graphkiln.planner.ir.expressions import Mask, Node
+from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.planner.ir.kernels import Kernel, volume
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
@@ -234,15 +234,15 @@ class Scope:
 
     # ------------------------------------------------------------ nodes
 
-    def value(self, node: Node) -> str:
+    def value(self, node: ScalarExpr) -> str:
         if node not in self._names:
             self._names[node] = self.let(self._compute(node))
         return self._names[node]
 
-    def value_as(self, node: Node, dtype: DType) -> str:
+    def value_as(self, node: ScalarExpr, dtype: DType) -> str:
         return self.value(node if node.dtype == dtype else expressions.Apply(dtype, "cast", (node,)))
 
-    def _compute(self, node: Node) -> str:
+    def _compute(self, node: ScalarExpr) -> str:
         match node:
             case expressions.Literal():
                 return arithmetic.literal(node)

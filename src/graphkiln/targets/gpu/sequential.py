@@ -3,22 +3,22 @@
 from graphkiln.ir.size import ceil_div, index_symbol, stride_of
 from graphkiln.ir.types import INT64
 from graphkiln.planner.ir.expressions import rebuild
-from graphkiln.planner.ir.kernels import RunningFold, Sort, Update, volume
-from graphkiln.planner.lower.loops import make_nest
+from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sort, volume
+from graphkiln.planner.lower.loops import make_loop_nest
 from graphkiln.targets.gpu import arithmetic
 from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, emit_pointwise, start_fold, width_for
+from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, emit_pointwise, start_reduction, width_for
 from graphkiln.targets.gpu.scope import Scope, block_for
 
 RIVALS = 32
 """With how many others a sort compares an element at once."""
 
 
-def emit_update(kernel: Update) -> Code:
+def emit_scatter(kernel: ScatterUpdate) -> Code:
     """Updates that combine are taken in order. Plain ones are made at once: ONNX forbids them to collide."""
     root, store = Scope(kernel), kernel.store
     if kernel.combine is None:
-        return emit_pointwise(make_nest(store, kernel.loops), root)
+        return emit_pointwise(make_loop_nest(store, kernel.loops), root)
     height = block_for(volume(*kernel.rows), ROWS_ACROSS)
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
     for step in root.spread(kernel.rows, height, 0, tiles[0]).blocks(kernel.steps, 1, 1):
@@ -28,7 +28,7 @@ def emit_update(kernel: Update) -> Code:
     return root.code()
 
 
-def emit_running_fold(kernel: RunningFold) -> Code:
+def emit_scan(kernel: Scan) -> Code:
     root, store, combine = Scope(kernel), kernel.store, f"device.{kernel.combine}"
     dtype = arithmetic.working_type(store.dtype)
     across_rows = bool(kernel.rows) and stride_of(store.offset, kernel.rows[-1]) == 1
@@ -36,7 +36,7 @@ def emit_running_fold(kernel: RunningFold) -> Code:
     height = block_for(volume(*kernel.rows), min(ELEMENTS // width, ROWS_ACROSS))
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
     rows = root.spread(kernel.rows, height, 0, tiles[0])
-    _, total = start_fold(rows, kernel.combine, dtype, height, 1)
+    _, total = start_reduction(rows, kernel.combine, dtype, height, 1)
     for steps in rows.blocks(kernel.steps, width, 1):
         steps.line(f"values = tl.broadcast_to({steps.value_as(store.value, dtype)}, [{height}, {width}])")
         steps.write(store, f"{combine}({total}, tl.associative_scan(values, 1, {combine}))")
@@ -52,7 +52,7 @@ def emit_sort(kernel: Sort) -> Code:
     (tile,) = root.tiles(ceil_div(volume(*kernel.loops), height))
     ours = root.spread(kernel.loops, height, 0, tile)
     key, at = ours.value_as(kernel.keys, dtype), ours.size(step)
-    _, count = start_fold(ours, "add", INT64, height, width)
+    _, count = start_reduction(ours, "add", INT64, height, width)
     for others in ours.blocks([other], width, 1):
         rival = others.value_as(rebuild(kernel.keys, {step: other}), dtype)
         x, y = (key, rival) if kernel.descending else (rival, key)
