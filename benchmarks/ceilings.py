@@ -1,7 +1,7 @@
 """What this machine can do at best: multiply-adds, and reads from the cache and from memory."""
 
 from benchmarks.timing import describe_machine, parser
-from graphkiln.targets.cpu.ceilings import cache_bandwidth, memory_bandwidth, peak_flops
+from graphkiln.targets.cpu.tools.roofline import cache_bandwidth, memory_bandwidth, peak_flops
 
 if __name__ == "__main__":
     count = parser(__doc__).parse_args().threads

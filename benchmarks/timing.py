@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphkiln.targets.cpu.isa import chosen_isa
+from graphkiln.targets.cpu.target import chosen_isa
 
 PAUSE = 0.15
 """Long enough for one rival's spinning threads to fall asleep before the next one starts."""

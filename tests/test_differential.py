@@ -12,7 +12,7 @@ from support.graphs import RUNS
 from support.moves import ANCHORS, graph_of_views, random_graph
 
 import graphkiln as gk
-from graphkiln.targets.cpu.isa import available_isas
+from graphkiln.targets.cpu.target import available_isas
 
 USUAL_SEEDS = {random_graph: "0:30", graph_of_views: f"0:{6 * len(ANCHORS)}"}
 GRAPHS = [

@@ -13,7 +13,7 @@ from graphkiln.passes import lower, optimize
 from graphkiln.planner.ir.printer import print_plan
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import parse_source
-from graphkiln.targets.cpu.isa import ISAS
+from graphkiln.targets.cpu.target import ISAS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

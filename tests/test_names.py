@@ -4,7 +4,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.targets.cpu.function import Function
+from graphkiln.targets.cpu.llvm.function import Function
 
 MARK = "Qz9"
 NAMES = [f"../../{MARK}", f'{MARK}"; ret void }} %s {{0}} \\ \n\0 层']

@@ -24,7 +24,7 @@ from support.serving import EVERY_KERNEL, bits
 import graphkiln as gk
 from graphkiln.runtime import compiler
 from graphkiln.runtime.options import Options
-from graphkiln.targets.cpu import jit
+from graphkiln.targets.cpu.llvm import object_code as jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

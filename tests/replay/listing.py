@@ -18,11 +18,11 @@ from graphkiln.passes import lower
 from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import open_source
-from graphkiln.targets.cpu import player, pool
 from graphkiln.targets.cpu.assembler import assemble
-from graphkiln.targets.cpu.isa import ISAS
-from graphkiln.targets.cpu.jit import assembly
 from graphkiln.targets.cpu.kernels import emit
+from graphkiln.targets.cpu.llvm.object_code import assembly
+from graphkiln.targets.cpu.runtime import thread_pool, vm
+from graphkiln.targets.cpu.target import ISAS
 from graphkiln.targets.gpu import kernels as gpu_kernels
 from graphkiln.targets.gpu.arch import ARCHS
 from graphkiln.targets.weights import Weights
@@ -75,7 +75,7 @@ def hashes(path, precision):
 
 
 def main():
-    for name, function in ("vm", player.play()), ("worker", pool.worker()):
+    for name, function in ("vm", vm.play()), ("worker", thread_pool.worker()):
         print("runtime", name, function_hash(function, ISAS[-1]))
     for path, precisions in json.load(sys.stdin):
         name = Path(path).parent.name if Path(path).stem == "model" else Path(path).stem

@@ -17,7 +17,7 @@ from support import assert_close, normal, parse
 
 import graphkiln as gk
 from graphkiln.runtime import compiler, saved
-from graphkiln.targets.cpu.isa import available_isas
+from graphkiln.targets.cpu.target import available_isas
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -76,7 +76,7 @@ print(model.run({"x": x, "b": x})["y"][0, 0], sys.argv[1] in open("/proc/self/ma
     answer, is_mapped, *modules = report.decode().split()
     assert float(answer) == pytest.approx(normal(800, 800)[:, 0].sum() + 1, abs=1e-3)
     assert is_mapped == "True" and not (tmp_path / "new").exists()
-    assert not {"onnx", "graphkiln.importer", "graphkiln.targets.cpu.compiler"} & set(modules)
+    assert not {"onnx", "graphkiln.importer", "graphkiln.targets.cpu.compile"} & set(modules)
 
 
 @pytest.mark.parametrize(

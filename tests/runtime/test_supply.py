@@ -13,7 +13,7 @@ from support import assert_close, normal, parse
 import graphkiln as gk
 from graphkiln import cache
 from graphkiln.runtime import compiler, supply
-from graphkiln.targets.cpu.isa import available_isas
+from graphkiln.targets.cpu.target import available_isas
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -61,7 +61,7 @@ def test_processes_race_and_are_killed_and_the_next_imports_no_compiler(save):
     for process in [start_process(path), start_process(path)]:
         modules_of(process)
     slow = {"onnx", "ml_dtypes", "loky", "typer", "graphkiln.importer", "graphkiln.passes"}
-    slow |= {"graphkiln.planner.scheduler", "graphkiln.targets.cpu.compiler"}
+    slow |= {"graphkiln.planner.scheduler", "graphkiln.targets.cpu.compile"}
     assert not modules_of(start_process(path)) & slow
 
 

@@ -9,8 +9,8 @@ from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import INT32, TensorType
 from graphkiln.ops import Builder
 from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.compiler import compile_module
-from graphkiln.targets.cpu.guarded import fenced
+from graphkiln.targets.cpu.compile import compile_module
+from graphkiln.targets.cpu.tools.guard_pages import fenced
 from graphkiln.targets.weights import join
 from support import assert_close, assert_native, normal
 

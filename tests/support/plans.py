@@ -3,7 +3,7 @@
 from graphkiln.passes import lower
 from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.targets.cpu.isa import ISAS
+from graphkiln.targets.cpu.target import ISAS
 from support.rewrites import imported
 
 

@@ -19,8 +19,8 @@ from graphkiln.cli.terminal import note, progress, say, table
 from graphkiln.errors import InputError
 from graphkiln.ir.types import show
 from graphkiln.runtime.options import Options
-from graphkiln.targets.cpu.isa import chosen_isa
-from graphkiln.targets.cpu.timeline import MOST_SPANS
+from graphkiln.targets.cpu.target import chosen_isa
+from graphkiln.targets.cpu.tools.trace import MOST_SPANS
 
 NODES_SHOWN = 3
 

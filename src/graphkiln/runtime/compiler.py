@@ -15,7 +15,7 @@ from graphkiln.passes import lower
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import inferred_outputs, parse_source
 from graphkiln.runtime.variant import Blueprint, Code, NativeCode
-from graphkiln.targets.cpu.compiler import compile_module
+from graphkiln.targets.cpu.compile import compile_module
 from graphkiln.targets.weights import Weights
 
 

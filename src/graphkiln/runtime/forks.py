@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 
-from graphkiln.targets.cpu import jit
+from graphkiln.targets.cpu.llvm import object_code as jit
 
 _registry = threading.RLock()
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()

@@ -26,8 +26,8 @@ from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.variant import Blueprint, Variant
-from graphkiln.targets.cpu.isa import chosen_isa
-from graphkiln.targets.cpu.jit import describe_processor
+from graphkiln.targets.cpu.llvm.object_code import describe_processor
+from graphkiln.targets.cpu.target import chosen_isa
 from graphkiln.targets.weights import Weights, join
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from graphkiln.ir.types import Array
 from graphkiln.runtime.feeds import from_box
 from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.image import Image
+from graphkiln.targets.cpu.runtime.binary import Image
 from graphkiln.targets.gpu.image import GpuImage
 from graphkiln.targets.ref import Reference
 

@@ -1,6 +1,6 @@
 import pytest
 
-from graphkiln.targets.cpu.isa import available_isas
+from graphkiln.targets.cpu.target import available_isas
 
 
 @pytest.fixture(params=available_isas().values(), ids=lambda isa: isa.name)

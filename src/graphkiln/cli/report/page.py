@@ -11,7 +11,7 @@ from graphkiln.ir.module import Origin
 from graphkiln.ir.types import FLOAT32, UINT8, DType, dtype_name
 from graphkiln.planner.ir.kernels import Gemm
 from graphkiln.planner.ir.plan import HostStep, Launch
-from graphkiln.targets.cpu.ceilings import cache_bandwidth, memory_bandwidth, peak_flops
+from graphkiln.targets.cpu.tools.roofline import cache_bandwidth, memory_bandwidth, peak_flops
 
 SLOWEST_SHOWN = 12
 """The kinds and the slowest kernels have this many rows between them, so as to fit beside the roofline."""

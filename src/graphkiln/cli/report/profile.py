@@ -13,7 +13,7 @@ from graphkiln.ir.module import Origin
 from graphkiln.planner.ir.plan import Plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.timeline import Timeline, watch
+from graphkiln.targets.cpu.tools.trace import Timeline, watch
 from graphkiln.targets.gpu.executable import GpuExecutable
 from graphkiln.targets.steps import StepTime
 

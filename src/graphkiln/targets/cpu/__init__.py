@@ -15,6 +15,6 @@
 | timeline, ceilings                         | what each thread did, and what the machine could do |
 """
 
-from graphkiln.targets.cpu.executable import CpuExecutable
+from graphkiln.targets.cpu.runtime.executable import CpuExecutable
 
 __all__ = ["CpuExecutable"]

@@ -29,8 +29,8 @@ from graphkiln.planner.ir.plan import (
     Reserve,
     Step,
 )
-from graphkiln.targets.cpu.frame import Code
-from graphkiln.targets.cpu.tape import Block, Fixed, Reason, Tape, Verb
+from graphkiln.targets.cpu.codegen.frame import Code
+from graphkiln.targets.cpu.runtime.bytecode import Block, Fixed, Reason, Tape, Verb
 from graphkiln.targets.memory import CACHE_LINE, DATA_FIELD
 
 

@@ -1,0 +1,27 @@
+"""Which generator writes each kind of kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
+from graphkiln.targets.cpu.codegen.frame import Code
+from graphkiln.targets.cpu.kernels.attention import emit_attention
+from graphkiln.targets.cpu.kernels.gemm import emit_gemm
+from graphkiln.targets.cpu.kernels.loop_nest import emit_loop_nest
+from graphkiln.targets.cpu.kernels.scan import emit_scan
+from graphkiln.targets.cpu.kernels.scatter import emit_scatter
+from graphkiln.targets.cpu.kernels.sort import emit_sort
+from graphkiln.targets.cpu.target import Isa
+
+_GENERATORS: dict[type[Kernel], Callable[[Any, Isa], Code]] = {
+    LoopNest: emit_loop_nest,
+    Gemm: emit_gemm,
+    TiledAttention: emit_attention,
+    ScatterUpdate: emit_scatter,
+    Scan: emit_scan,
+    Sort: emit_sort,
+}
+
+
+def emit(kernel: Kernel, isa: Isa) -> Code:
+    return _GENERATORS[type(kernel)](kernel, isa)

@@ -1,0 +1,222 @@
+"""Attention for a block of queries, which meets the keys a block at a time.
+
+Vectors run across queries, and both products are computed transposed:
+
+    scores[key][query]     = keys[key][depth]         @ queries[depth][query]
+    result[feature][query] += values[key][feature].T  @ weights[key][query]
+
+So keys and values are the product tile's left side, read where they lie, in any layout and never repeated
+for the heads that share them. The softmax needs no sum across lanes. Only the queries and the result are
+transposed, once each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from graphkiln.ir.size import Symbol
+from graphkiln.ops.rules import integers
+from graphkiln.planner.ir.expressions import Load
+from graphkiln.planner.ir.kernels import TiledAttention
+from graphkiln.targets.cpu.codegen.arithmetic import across_lanes
+from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.vector_math import softmax_weight
+from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, level_of, score_of
+from graphkiln.targets.cpu.llvm.function import Function
+from graphkiln.targets.cpu.llvm.values import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
+from graphkiln.targets.cpu.microkernels.loop import Left, multiply, tile
+from graphkiln.targets.cpu.microkernels.steps import Dot
+from graphkiln.targets.cpu.target import TALLEST_TILE
+from graphkiln.targets.memory import CACHE_LINE
+
+KEY_BLOCK = 64
+SLACK = 8
+"""A score may pass the recorded peak by this much, so that the sums seldom have to be rescaled."""
+
+
+class _Matrix(NamedTuple):
+    """Keys or values, where they lie. `down` and `along` are the strides."""
+
+    corner: Pointer
+    rows: Reg
+    columns: Reg
+    down: Reg
+    along: Reg
+
+    @classmethod
+    def at(cls, scope: Scope, load: Load, down: Symbol, along: Symbol, rows: Reg, columns: int) -> _Matrix:
+        strides = (scope.size(load.stride(loop)) for loop in (down, along))
+        return cls(scope.at({along: 0}).pointer(load)[0], rows, scope.size(columns), *strides)
+
+    def transposed(self) -> _Matrix:
+        return _Matrix(self.corner, self.columns, self.rows, self.along, self.down)
+
+    def lower(self, skipped: Reg, rows: Reg) -> _Matrix:
+        return self._replace(corner=self.corner + skipped * self.down, rows=rows)
+
+    def prefetch(self) -> None:
+        for row in self.rows.fn.range(0, self.rows):
+            for column in self.rows.fn.range(0, self.columns, CACHE_LINE // 4):
+                (self.corner + (row * self.down + column * self.along)).prefetch(2)
+
+
+class QueryBlock:
+    def __init__(self, kernel: TiledAttention, scope: Scope, first_vector: Reg, vectors: Reg) -> None:
+        self.kernel, self.scope, self.fn = kernel, scope, scope.fn
+        self.first_vector, self.vectors = first_vector, vectors
+        self.lanes = lanes = scope.isa.lanes
+        self.width = vectors * lanes
+        self.depth, self.features = integers([kernel.depth.extent, kernel.feature.extent])
+
+        def rows(count: int) -> Pointer:
+            """Room for a matrix with a column for each query."""
+            return scope.frame.scratch(F32, count * scope.isa.widest_tile * lanes)
+
+        self.padded_features = self.features + -self.features % lanes
+        self.queries, self.scores = rows(self.depth + -self.depth % lanes), rows(KEY_BLOCK)
+        self.result, self.finished = rows(self.padded_features), rows(self.padded_features)
+        self.peak, self.mass = rows(1), rows(1)
+        self.starts = scope.frame.scratch(PTR, max(lanes, TALLEST_TILE))
+
+    def emit(self) -> None:
+        kernel, fn = self.kernel, self.fn
+        first, stop = self._begin()
+        for start in fn.range(first, stop, KEY_BLOCK):
+            count, scope = (stop - start).at_most(KEY_BLOCK), self.scope.at({kernel.key: start})
+            keys = _Matrix.at(scope, kernel.keys, kernel.key, kernel.depth, count, self.depth)
+            values = _Matrix.at(scope, kernel.values, kernel.key, kernel.feature, count, self.features)
+            self._multiply(keys, self.queries, self.scores, adding=False, meanwhile=values)
+            for lanes, column in self._each_vector():
+                self._soften(lanes, column, start, count)
+            next_keys = keys.lower(count, (stop - start - count).at_most(KEY_BLOCK))
+            self._multiply(values.transposed(), self.scores, self.result, adding=True, meanwhile=next_keys)
+        self._finish()
+
+    def _each_vector(self) -> Iterator[tuple[Scope, Reg]]:
+        for number in self.fn.range(0, self.vectors):
+            yield (
+                self.scope.vector(self.kernel.row, self.lanes, self.first_vector + number),
+                number * self.lanes,
+            )
+
+    def _cell(self, matrix: Pointer, row: Int, column: Reg) -> Pointer:
+        return matrix + (self.width * row + column)
+
+    def _begin(self) -> tuple[Reg, Reg]:
+        """Transpose the queries and clear the sums. Returns the range of keys that any of them sees."""
+        kernel, fn, lanes = self.kernel, self.fn, self.lanes
+        keys, last_row = self.scope.size(kernel.key.extent), self.scope.size(kernel.row.extent - 1)
+        first, stop = fn.variable(keys), fn.variable(0)
+        for scope, column in self._each_vector():
+            for lane in fn.range(0, lanes):
+                row = (column + lane + self.first_vector * lanes).at_most(last_row)
+                self.starts[lane] = (
+                    self.scope.at({kernel.row: row, kernel.depth: 0}).pointer(kernel.queries)[0].address
+                )
+            fn.run(_transpose(lanes), self.starts, self.depth, self.queries + column, self.width)
+            for feature in fn.range(0, self.features):
+                self._cell(self.result, feature, column).store(fn.constant(0, F32.times(lanes)))
+            sink = scope.value(kernel.sink).spread(lanes)
+            (self.peak + column).store(sink)
+            (self.mass + column).store(softmax_weight(sink - level_of(sink)))
+            low, high = scope.value(kernel.first), scope.value(kernel.stop)
+            if scope.active is not None:
+                low, high = scope.active.select(low, keys), scope.active.select(high, 0)
+            first.value = first.value.at_most(across_lanes("min", low))
+            stop.value = stop.value.at_least(across_lanes("max", high))
+        return first.value.at_least(0), stop.value.at_most(keys)
+
+    def _multiply(
+        self, left: _Matrix, right: Pointer, sums: Pointer, adding: bool, meanwhile: _Matrix
+    ) -> None:
+        """`right` and `sums` have a column for each query. Each tile prefetches a share of `meanwhile`."""
+        fn, isa = self.fn, self.scope.isa
+        routine, height = fn.address_of(tile(Dot(isa), 1)), fn.integer(isa.tile_height(1))
+        for vectors in range(2, isa.widest_tile + 1):
+            routine = self.vectors.eq(vectors).select(fn.address_of(tile(Dot(isa), vectors)), routine)
+            height = self.vectors.eq(vectors).select(isa.tile_height(vectors), height)
+        share = (meanwhile.rows * height + left.rows - 1) // left.rows
+        fetched = fn.variable(0)
+        for top in fn.range(0, left.rows, height):
+            meanwhile.lower(fetched.value, share.at_most(meanwhile.rows - fetched.value)).prefetch()
+            fetched.value += share
+            self.starts.store((left.corner + (top + fn.vector(range(TALLEST_TILE), I64)) * left.down).address)
+            part = Left(self.starts, height.at_most(left.rows - top), 1, left.columns, 4 * left.along)
+            multiply(routine, part, right, sums + top * self.width, fn.constant(adding, BIT))
+
+    def _soften(self, scope: Scope, column: Reg, start: Reg, count: Reg) -> None:
+        """Turn a block of scores into weights, and rescale what was summed under a lower peak."""
+        kernel, fn, lanes = self.kernel, self.fn, self.lanes
+        window = (
+            scope.value(edge).at_least(start).at_most(start + count) for edge in (kernel.first, kernel.stop)
+        )
+        first, stop = ((edge - start).to(I32) for edge in window)
+        old_peak = (self.peak + column).load(lanes)
+        peak = fn.variable(old_peak)
+        for key in fn.range(0, count):
+            cell = self._cell(self.scores, key, column)
+            score = score_of(kernel, scope.at({kernel.key: start + key}), cell.load(lanes))
+            if kernel.is_windowed:
+                score = ((first <= key.to(I32)) & (stop > key.to(I32))).select(score, -math.inf)
+            cell.store(score)
+            peak.value = peak.value.at_least(score)  # A NaN is lost here, but not from the mass.
+
+        has_risen = peak.value > old_peak + SLACK
+        peak.value = has_risen.select(peak.value, old_peak)
+        level = level_of(peak.value)
+        shrink = softmax_weight(old_peak - level)
+        mass = fn.variable(shrink.like(0))
+        for key in fn.range(0, count):
+            cell = self._cell(self.scores, key, column)
+            weight = softmax_weight(cell.load(lanes) - level)
+            cell.store(weight)
+            mass.value += weight
+        (self.peak + column).store(peak.value)
+        (self.mass + column).store(shrink.times_plus((self.mass + column).load(lanes), mass.value))
+        with fn.when((has_risen & old_peak.ne(-math.inf)).any()):
+            self._scale_result(column, shrink)
+
+    def _scale_result(self, column: Reg, factor: Reg, kept: Reg | None = None) -> None:
+        for feature in self.fn.range(0, self.features):
+            cell = self._cell(self.result, feature, column)
+            scaled = cell.load(self.lanes) * factor
+            cell.store(scaled if kept is None else kept.select(scaled, 0))
+
+    def _finish(self) -> None:
+        kernel, fn, lanes = self.kernel, self.fn, self.lanes
+        for _, column in self._each_vector():
+            mass = (self.mass + column).load(lanes)
+            self._scale_result(column, 1 / mass, is_kept(kernel, self.scope, mass))
+        for feature in fn.range(0, self.features, lanes):
+            for lane in fn.range(0, lanes):
+                self.starts[lane] = (self.result + (feature + lane) * self.width).address
+            fn.run(_transpose(lanes), self.starts, self.width, self.finished + feature, self.padded_features)
+        top = self.first_vector * lanes
+        for row in fn.range(top, (top + self.width).at_most(self.scope.size(kernel.row.extent))):
+            line = self.finished + (row - top) * self.padded_features
+            query = self.scope.at({kernel.row: row})
+            for scope in query.vectors(kernel.feature, lanes, 0, self.padded_features // lanes):
+                scope.write(kernel.store, (line + scope.first(kernel.feature)).load(lanes))
+
+
+@cache
+def _transpose(lanes: int) -> Function:
+    """Reads `count` floats from each of `lanes` addresses, and writes them as the columns of a matrix."""
+    fn = Function("transpose", [PTR, I64, PTR, I64])
+    starts, count, target, pitch = fn.parameters
+    half = lanes // 2
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+    for first in fn.range(0, count, lanes):
+        inside = fn.vector(range(lanes), I32) < (count - first).to(I32)
+        rows = [
+            (starts.pointing_at(PTR)[n].pointing_at(F32) + first).load(lanes, inside) for n in range(lanes)
+        ]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:])
+            rows = [a.shuffle([at + side for at in zipped], b) for a, b in pairs for side in (0, half)]
+        for number, row in enumerate(rows):
+            (target.pointing_at(F32) + (first + number) * pitch).store(row)
+    return fn

@@ -1,0 +1,93 @@
+"""The loops of one reduction within a kernel."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+from graphkiln.ir.size import Symbol, bounds, ceil_div
+from graphkiln.ir.types import FLOAT32
+from graphkiln.ops.reductions import identity_of
+from graphkiln.planner.ir.expressions import Reduction, ScalarExpr, walk
+from graphkiln.planner.ir.indices import leading_load
+from graphkiln.planner.ir.kernels import LoopNest, volume
+from graphkiln.targets.cpu.codegen.arithmetic import across_lanes, apply
+from graphkiln.targets.cpu.codegen.conversions import register_type
+from graphkiln.targets.cpu.codegen.frame import Frame
+from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.llvm.values import F64, Int, Reg
+from graphkiln.targets.cpu.target import Isa
+
+CHAINS = 4
+"""A fold keeps up to this many vectors, so that one step need not wait for the last."""
+
+SUM_BLOCK = 64
+"""A float32 lane sums this many terms at most before they move to a double, so long sums do not drift."""
+
+UNROLLED_NODES = 64
+LONG_ROW = 4096
+
+
+def weighing(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
+    """A sum of products treats subnormal numbers as any other product does."""
+    has_weights = any(
+        len(set(reduction.factors)) == 2 and reduction.dtype == FLOAT32 for reduction in kernel.reductions
+    )
+    return frame.flushing_subnormals() if has_weights else nullcontext()
+
+
+def wide_vectors(scope: Scope, loop: Symbol, lanes: int, first: Int, stop: Int) -> Iterator[Scope]:
+    """Only a short body gets several chains. Masks would be much of its work, and a second copy is cheap."""
+    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
+
+
+def reduction_lanes(loop: Symbol, *reductions: Reduction, isa: Isa) -> int:
+    """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
+    chains = CHAINS if len(walk(*reductions)) < UNROLLED_NODES // 2 else 1
+    while (
+        chains > 1 and isinstance(loop.extent, int) and -loop.extent % (chains * isa.lanes) > loop.extent // 7
+    ):
+        chains //= 2
+    return chains * isa.lanes
+
+
+def emit_reduction(scope: Scope, reduction: Reduction) -> Reg:
+    """Vectors run along the fold's last loop, unless they already run across rows."""
+    fn, type_, rows = scope.fn, register_type(reduction.dtype), scope.lanes
+    steps = bounds(volume(*reduction.loops))[1]
+    identity = identity_of(reduction.combine, reduction.dtype)
+    if (
+        rows > 1
+        and isinstance(volume(*reduction.loops), int)
+        and steps * len(walk(reduction.value)) <= UNROLLED_NODES
+    ):
+        result = fn.constant(identity, type_)
+        for step in scope.nest(reduction.loops, unroll=True):
+            result = combined(step, reduction, result)
+        return result
+
+    *outer, last = reduction.loops
+    lanes = 1 if rows > 1 else reduction_lanes(last, reduction, isa=scope.isa)
+    may_drift = reduction.combine == "add" and reduction.dtype == FLOAT32 and steps > SUM_BLOCK
+    total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
+    for line in scope.nest(outer):
+        vectors = line.size(ceil_div(last.extent, lanes))
+        block = SUM_BLOCK if may_drift else vectors
+        for start in fn.range(0, vectors, block):
+            partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
+            for step in wide_vectors(line, last, lanes, start, (start + block).at_most(vectors)):
+                if lanes > 1 and steps > LONG_ROW and (load := leading_load(reduction)) and not load.picks:
+                    step.read_ahead(load)
+                result = combined(step, reduction, partial.value)
+                if lanes > 1 and step.active is not None:
+                    result = step.active.select(result, partial.value)
+                partial.value = result
+            part = across_lanes(reduction.combine, partial.value) if lanes > 1 else partial.value
+            total.value = apply(reduction.combine, total.value, part.to(total.element))
+    return total.value.to(type_)
+
+
+def combined(scope: Scope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
+    """`element` stands in for the fold's own."""
+    element = element or reduction.value
+    if reduction.factors:
+        return apply("fma", *map(scope.value, element.children), so_far)
+    return apply(reduction.combine, so_far, scope.value(element))

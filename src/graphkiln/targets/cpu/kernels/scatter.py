@@ -1,0 +1,21 @@
+"""The kernel that stores updates at offsets that come from data."""
+
+from graphkiln.planner.ir.kernels import ScatterUpdate
+from graphkiln.targets.cpu.codegen.arithmetic import apply
+from graphkiln.targets.cpu.codegen.frame import Code, Frame
+from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.kernels.loop_nest import each_row
+from graphkiln.targets.cpu.kernels.sequential import STEP_WORK, code_for, lanes_for
+from graphkiln.targets.cpu.target import Isa
+
+
+def emit_scatter(kernel: ScatterUpdate, isa: Isa) -> Code:
+    root, lanes, store = Scope(Frame(kernel, isa)), lanes_for(kernel, isa), kernel.store
+    for row in each_row(root, kernel.rows, lanes):
+        for step in row.nest(kernel.steps):
+            value = step.value(store.value)
+            if kernel.combine:
+                not_empty = tuple(symbol.extent - 1 for symbol in store.binds)
+                value = apply(kernel.combine, step.read(store, not_empty), value)
+            step.write(store, value)
+    return code_for(root, kernel, lanes, STEP_WORK)

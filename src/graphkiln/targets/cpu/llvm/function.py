@@ -1,0 +1,193 @@
+"""Writes one function as LLVM assembly. Generators and `with` blocks stand for its loops and branches.
+
+The body of `for i in fn.range(...)` runs once in Python, and emits the body of a loop in the generated code.
+Whatever changes from one trip to the next lives in a `variable`, which LLVM keeps in a register.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TypeVar
+
+from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, Int, Operand, Pointer, Reg, Type
+
+ZERO_BYTES = 1 << 14
+
+Case = TypeVar("Case", bound=int)
+
+
+class Function:
+    """A function is compiled and cached by itself, and named after its contents."""
+
+    def __init__(self, purpose: str, parameters: Sequence[Type], result: Type | None = None) -> None:
+        self._purpose, self._result = purpose, result
+        self._numbers = itertools.count()
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self.regions = ["entry"]
+        """The loops and branches that are being written, each within the one before."""
+        self.parameters = [Reg(self, type_, f"%p{n}") for n, type_ in enumerate(parameters)]
+        self.callees: dict[Function, None] = {}
+
+    @cached_property
+    def _parts(self) -> tuple[str, str]:
+        head = "\n".join([*self._declarations, f"define {self._result or 'void'} "])
+        lines = [*self._variables, *self._lines, "unreachable" if self._result else "ret void"]
+        body = "\n".join(line if line.endswith(":") else "  " + line for line in lines)
+        return head, f"({', '.join(map(str, self.parameters))}) nounwind {{\n{body}\n}}\n"
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self._purpose}_{hashlib.sha256(''.join(self._parts).encode()).hexdigest()[:32]}"
+
+    def __str__(self) -> str:
+        return f"@{self.name}".join(self._parts)
+
+    # ------------------------------------------------------------ values
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def emit(self, type_: Type, instruction: str) -> Reg:
+        name = f"%v{next(self._numbers)}"
+        self.do(f"{name} = {instruction}")
+        return Reg(self, type_, name)
+
+    def constant(self, number: float, type_: Type) -> Reg:
+        return Reg(self, type_, type_.spell(number), number)
+
+    def vector(self, numbers: Sequence[int], scalar: Type) -> Reg:
+        return Reg(self, scalar.times(len(numbers)), f"<{', '.join(f'{scalar} {n}' for n in numbers)}>")
+
+    def integer(self, value: Int) -> Reg:
+        return value if isinstance(value, Reg) else self.constant(value, I64)
+
+    def matched(self, *operands: Operand, lanes: int = 1) -> list[Reg]:
+        """The operands as registers of one type."""
+        types = [operand.type for operand in operands if isinstance(operand, Reg)] or [I64]
+        common = types[0].times(max(lanes, *(type_.lanes for type_ in types)))
+        return [x.spread(common.lanes) if isinstance(x, Reg) else self.constant(x, common) for x in operands]
+
+    def zeros(self) -> Reg:
+        self._declarations[f"@zeros = external constant [{ZERO_BYTES} x i8], align 64"] = None
+        return Reg(self, PTR, "@zeros")
+
+    def array(self, element: Type, count: int) -> Pointer:
+        """Room on the stack."""
+        name = f"%v{next(self._numbers)}"
+        self._variables.append(f"{name} = alloca {element}, i32 {count}")
+        return Pointer(Reg(self, PTR, name), element)
+
+    def variable(self, initial: Int) -> Pointer:
+        initial = self.integer(initial)
+        variable = self.array(initial.type, 1)
+        variable.value = initial
+        return variable
+
+    # ------------------------------------------------------------ calls
+
+    def address_of(self, callee: Function) -> Reg:
+        self.callees[callee] = None
+        self._declare(callee.name, callee._result, [str(p.type) for p in callee.parameters])
+        return Reg(self, PTR, f"@{callee.name}")
+
+    def _declare(self, name: str, result: Type | None, parameters: Sequence[str]) -> None:
+        self._declarations[f"declare {result or 'void'} @{name}({', '.join(parameters)}) nounwind"] = None
+
+    def _call(self, callee: Function | Reg | str, result: Type | None, args: Sequence[Argument]) -> str:
+        texts = [
+            a if isinstance(a, str) else str(a.address if isinstance(a, Pointer) else self.integer(a))
+            for a in args
+        ]
+        if isinstance(callee, str):
+            types = [text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts]
+            self._declare(callee, result, types)
+            target = f"@{callee}"
+        else:
+            target = (self.address_of(callee) if isinstance(callee, Function) else callee).name
+        return f"call {result or 'void'} {target}({', '.join(texts)})"
+
+    def call(self, callee: Function | Reg | str, result: Type, *args: Argument) -> Reg:
+        """Call generated code, an address, or by its name an intrinsic or a function of the C library."""
+        return self.emit(result, self._call(callee, result, args))
+
+    def run(self, callee: Function | Reg | str, *args: Argument) -> None:
+        """Call a function for its effect."""
+        self.do(self._call(callee, None, args))
+
+    def intrinsic(self, name: str, *operands: Operand) -> Reg:
+        args = self.matched(*operands)
+        return self.call(f"llvm.{name}.{args[0].type.suffix}", args[0].type, *args)
+
+    # ------------------------------------------------------------ control
+
+    def can_use(self, value: Reg) -> bool:
+        """What was computed inside a loop or a branch is gone once that has ended."""
+        return value.region in self.regions
+
+    @contextmanager
+    def _region(self) -> Iterator[None]:
+        self.regions.append(self._label())
+        yield
+        self.regions.pop()
+
+    def _label(self) -> str:
+        return f"L{next(self._numbers)}"
+
+    def _continue_at(self, label: str, jump_to: str | None = None) -> None:
+        self._lines += [f"br label %{jump_to or label}", f"{label}:"]
+
+    def _leave_if(self, condition: Reg, label: str) -> None:
+        onward = self._label()
+        self._lines += [f"br {condition}, label %{label}, label %{onward}", f"{onward}:"]
+
+    def finish(self, result: Int | None = None) -> None:
+        """Return from the function."""
+        self._lines += [f"ret {'void' if result is None else self.integer(result)}", f"{self._label()}:"]
+
+    @contextmanager
+    def when(self, condition: Reg) -> Iterator[None]:
+        assert condition.type == BIT
+        end = self._label()
+        self._leave_if(~condition, end)
+        with self._region():
+            yield
+        self._continue_at(end)
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Reg], None]]:
+        """An endless loop. Gives a function that leaves it if a condition holds."""
+        start, end = self._label(), self._label()
+        self._continue_at(start)
+        with self._region():
+            yield lambda condition: self._leave_if(condition, end)
+        self._continue_at(end, jump_to=start)
+
+    def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Reg]:
+        counter = self.variable(start)
+        with self.repeat() as leave_if:
+            position = counter.value
+            leave_if(position >= stop)
+            yield position
+            counter.value = self.emit(I64, f"add nsw {position}, {self.integer(step).name}")
+
+    def switch(self, value: Reg, cases: Sequence[Case]) -> Iterator[Case]:
+        """Yields each case, for its code to be emitted. Any other value does nothing."""
+        labels, end = [self._label() for _ in cases], self._label()
+        table = " ".join(f"{value.type} {int(case)}, label %{label}" for case, label in zip(cases, labels))
+        self.do(f"switch {value}, label %{end} [{table}]")
+        for case, label in zip(cases, labels):
+            self.do(f"{label}:")
+            with self._region():
+                yield case
+            self.do(f"br label %{end}")
+        self.do(f"{end}:")
+
+
+Argument = Reg | Pointer | int | str
+"""A string is an argument already spelt in LLVM's syntax."""

@@ -1,0 +1,21 @@
+"""What compiling leaves, apart from the block of weights."""
+
+from dataclasses import dataclass
+
+from graphkiln.planner.ir.plan import Buffer, Plan
+from graphkiln.targets.cpu.llvm.object_code import MachineCode
+from graphkiln.targets.cpu.runtime.bytecode import Tape
+
+
+@dataclass(frozen=True)
+class Image:
+    """It is plain data with no address in it, so another process can run it just as well."""
+
+    plan: Plan
+    tape: Tape
+    kernels: MachineCode
+    player: MachineCode
+    offsets: dict[Buffer, int]
+    """Where each constant and packed buffer lies among the weights."""
+    extents: dict[Buffer, tuple[int, int]]
+    """Where its bytes start and stop. With a negative stride, they start before its first element."""

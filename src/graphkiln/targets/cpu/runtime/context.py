@@ -1,0 +1,184 @@
+"""What one call needs to itself: registers and memory. It also answers the player whenever that stops."""
+
+import ctypes
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.size import Shape, Symbol, evaluate
+from graphkiln.ir.types import Array, DType
+from graphkiln.ops.control import range_complaint
+from graphkiln.ops.interpreter import execute
+from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
+from graphkiln.room import SMALL_CHANGE, require_room
+from graphkiln.targets.cpu.runtime.binary import Image
+from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
+from graphkiln.targets.cpu.runtime.workers import Player
+from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from
+
+
+class Run:
+    """It is kept for a later call, which then finds its memory ready. One that raised must not be."""
+
+    def __init__(self, image: Image, weights: Array, player: Player, donated: Collection[int]) -> None:
+        self._plan, self._tape, self._play = image.plan, image.tape, player.play
+        self._weights, self._offsets = weights, image.offsets
+        self.registers = (ctypes.c_int64 * len(self._tape.initial))(*self._tape.initial)
+        self.registers[Fixed.POOL] = player.pool.address
+        for buffer, register in self._tape.addresses.items():
+            if buffer in self._offsets:
+                self.registers[register] = address_of(weights) + self._offsets[buffer]
+        self.arena_bytes = 0
+        self._memory: dict[int, Array] = {}
+        self._provide(Fixed.SCRATCH, SCRATCH_BYTES)
+
+        outputs = [buffer for buffer, _ in self._plan.outputs]
+        self._handed_over = {b for n, b in enumerate(outputs) if b.kind == "output" or n in donated}
+        positions = {buffer: n for n, buffer in enumerate(self._tape.arrays) if buffer in self._handed_over}
+        self._returned = [positions[b] for b in outputs] if positions.keys() >= set(outputs) else None
+        """Where the outputs are among a call's arrays, if they all are."""
+        self._sizes: Mapping[str, int] | None = None
+        self._to_allocate: list[tuple[int, tuple[int, ...], DType]] = []
+        """The number, shape and type of each output whose shape is known before the run starts."""
+        self._output_bytes = 0
+        self._arrays: dict[Buffer, Array] = {}
+        """This call's inputs and outputs, and the results of its host steps."""
+
+    def call(
+        self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
+    ) -> list[Array]:
+        """For a small model this is most of the time, so the usual case calls as little as it can."""
+        if sizes is not self._sizes:
+            self._bind(sizes)
+        if self._output_bytes > SMALL_CHANGE:
+            self._require_outputs(into)
+        results, registers = [], self.registers
+        for number, shape, dtype in self._to_allocate:
+            array = into[number]
+            if array is None or array.shape != shape or array.dtype != dtype:
+                array = allocate(shape, dtype)
+            results.append(array)
+        arrays = [*inputs, *results]
+        for register, array in zip(self._tape.arrays.values(), arrays):
+            registers[register] = id(array)
+        position = self._play(registers, 0)
+        if self._tape.reasons.get(position) == "end":
+            if len(results) == len(into):
+                return results
+            if self._returned is not None:
+                return list(map(arrays.__getitem__, self._returned))
+        self._arrays = dict(zip(self._tape.arrays, arrays))
+        self._finish(position)
+        results = [self._result(tensor) for tensor in self._plan.outputs]
+        self._arrays = {}
+        return results
+
+    def value_of(self, symbol: Symbol) -> int:
+        assert self._sizes is not None
+        return (
+            self._sizes[symbol.name]
+            if symbol.kind == "input"
+            else self.registers[self._tape.symbols[symbol.name]]
+        )
+
+    def shape_of(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(evaluate(size, self.value_of) for size in shape)
+
+    def _bind(self, sizes: Mapping[str, int]) -> None:
+        self._set_symbols(sizes)
+        self._to_allocate = [
+            (number, tuple(evaluate(size, lambda s: sizes[s.name]) for size in type_.shape), buffer.dtype)
+            for number, (buffer, type_) in enumerate(self._plan.outputs)
+            if buffer.kind == "output"
+        ]
+        self._output_bytes = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self._to_allocate)
+        self._sizes = sizes
+
+    def _require_outputs(self, into: Sequence[Array | None]) -> None:
+        require_room(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
+
+    def _set_symbols(self, sizes: Mapping[str, int]) -> None:
+        for name, value in sizes.items():
+            if name in self._tape.symbols:
+                self.registers[self._tape.symbols[name]] = value
+
+    def _finish(self, position: int) -> None:
+        """Answer the player, which has just returned this position, until it comes to the end."""
+        while (reason := self._tape.reasons.get(position)) != "end":
+            if position < 0:
+                position = ~position
+            elif reason == "arena":
+                position = self._grow_arena(position)
+            else:
+                self._answer(reason)
+                position += INSTRUCTION_WORDS
+            position = self._play(self.registers, position)
+
+    def _result(self, tensor: Tensor) -> Array:
+        buffer = tensor[0]
+        if buffer in self._handed_over and buffer in self._arrays:
+            return self._arrays[buffer]
+        array = self._fetch(tensor)
+        return array if array.flags.owndata else array.copy()
+
+    def _fetch(self, tensor: Tensor) -> Array:
+        """The array that a buffer is, or else a copy of what it holds."""
+        buffer, type_ = tensor
+        shape, array = self.shape_of(type_.shape), self._arrays.get(buffer, buffer.contents)
+        if buffer in self._offsets:
+            return np.ndarray(shape, buffer.dtype, self._weights, self._offsets[buffer])
+        if array is None:
+            return copy_from(self.registers[self._tape.addresses[buffer]], shape, buffer.dtype)
+        return array.reshape(shape)
+
+    def _provide(self, register: int, count: int) -> Array:
+        self._memory.pop(register, None)
+        if count > SMALL_CHANGE:
+            require_room(count + self._output_bytes)  # The outputs may be untouched yet, and so look free.
+        self._memory[register] = memory = aligned_bytes(count)
+        self.registers[register] = address_of(memory)
+        return memory
+
+    def _grow_arena(self, position: int) -> int:
+        """Returns where to go on."""
+        needed = self.registers[self._tape.arena_top] - self.registers[Fixed.ARENA]
+        self.registers[Fixed.ARENA_END] = address_of(self._provide(Fixed.ARENA, needed)) + needed
+        self.arena_bytes = needed
+        return 0
+
+    def _reserve(self, buffer: Buffer, count: int) -> None:
+        block = self._tape.blocks[self._plan.blocks[buffer]]
+        old = self._memory.get(block.address, aligned_bytes(0))
+        self.registers[block.capacity] = capacity = max(count, 2 * old.size)
+        self._provide(block.address, capacity)[: old.size] = old
+
+    def _answer(self, step: object) -> None:
+        match step:
+            case Reserve(buffer=buffer, count=count):
+                self._reserve(buffer, evaluate(count, self.value_of) * buffer.dtype.itemsize)
+            case HostStep():
+                started = time.perf_counter_ns()
+                self._host_step(step)
+                self.registers[self._tape.timers[step]] += time.perf_counter_ns() - started
+            case Launch():
+                raise InputError(step.complaint(*(self.registers[n] for n in FAULT_REGISTERS)))
+            case ReadSizes(symbols=symbols, instruction=instruction):
+                symbol = next(s for s in symbols if not s.low <= self.value_of(s) <= s.high)
+                raise InputError(instruction.blame(range_complaint(self.value_of(symbol), symbol)))
+            case Require(condition=condition, complaint=complaint):
+                raise InputError(condition.explain(complaint, self.value_of))
+            case _:
+                raise InputError("with these feeds, a size is too large for 64 bits")
+
+    def _host_step(self, step: HostStep) -> None:
+        assert self._sizes is not None
+        sizes = {name: self.registers[register] for name, register in self._tape.symbols.items()}
+        sizes |= self._sizes
+        results: Sequence[Array] = execute(step.instruction, [self._fetch(arg) for arg in step.args], sizes)
+        self._set_symbols(sizes)
+        for buffer, result in zip(step.results, results):
+            self._arrays[buffer] = np.require(result, requirements=["C", "A"])
+            self.registers[self._tape.addresses[buffer]] = address_of(self._arrays[buffer])

@@ -1,0 +1,111 @@
+"""The debug mode of `GRAPHKILN_GUARD`, which turns a kernel's stray access into a segmentation fault.
+
+The code is the same as ever, but each buffer is by itself, with one end against a protected page.
+What a kernel may only read is read-only, and what it has yet to write has every bit set, which makes a NaN.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.size import evaluate
+from graphkiln.ir.types import UINT8, Array
+from graphkiln.planner.ir.plan import Buffer, HostStep
+from graphkiln.room import no_room, require_room
+from graphkiln.targets.cpu.runtime.binary import Image
+from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
+from graphkiln.targets.cpu.runtime.context import Run
+from graphkiln.targets.cpu.runtime.workers import Player
+from graphkiln.targets.memory import address_of, allocate
+
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def fenced(array: Array, at_end: bool, writable: bool = False) -> Array:
+    """A copy whose last or first byte touches a protected page."""
+    if array.dtype.hasobject:
+        return array
+    page = mmap.PAGESIZE
+    room = array.nbytes + -array.nbytes % page
+    try:
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), UINT8)
+    except OSError:
+        raise no_room(room) from None
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, page + at_end * (room - array.nbytes))
+    copy[...] = array
+    access = mmap.PROT_READ | writable * mmap.PROT_WRITE
+    if _mprotect(address_of(memory), memory.size, 0) or _mprotect(address_of(memory) + page, room, access):
+        raise InputError("GRAPHKILN_GUARD needs more mappings than the system allows (vm.max_map_count)")
+    return copy
+
+
+class GuardedRun(Run):
+    def __init__(self, image: Image, weights: Array, player: Player, donated: Collection[int]) -> None:
+        side = os.environ["GRAPHKILN_GUARD"]
+        if side not in ("start", "end"):
+            raise InputError(f"GRAPHKILN_GUARD must be 'start' or 'end', not {side!r}")
+        self._at_end = side == "end"
+        super().__init__(image, weights, player, donated)
+        self._owners: dict[int, Buffer] = {}
+        """The buffer that last used each growable block."""
+        for buffer, register in self._tape.addresses.items():
+            if buffer in image.extents:
+                start, stop = image.extents[buffer]
+                self._memory[register] = copy = fenced(weights[start:stop], self._at_end)
+                self.registers[register] = address_of(copy) + image.offsets[buffer] - start
+
+    def call(
+        self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
+    ) -> list[Array]:
+        self._bind(sizes)
+        require_room(self._output_bytes)
+        self._provide(Fixed.SCRATCH, SCRATCH_BYTES)
+        self._owners.clear()
+        for register in Fixed.ARENA_END, *(block.capacity for block in self._tape.blocks.values()):
+            self.registers[register] = -1  # The player stops to ask for memory wherever it might need any.
+        relayouts = [
+            fenced(array, self._at_end, writable=buffer in self._handed_over)
+            for buffer, array in zip(self._plan.inputs, inputs)
+        ]
+        offers: list[Array | None] = [None] * len(into)
+        for number, shape, dtype in self._to_allocate:
+            offers[number] = self._poison(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        results = super().call(relayouts, sizes, offers)
+        donors = dict(zip(map(id, relayouts), inputs))
+        for number, result in enumerate(results):
+            results[number] = donors.get(id(result), allocate(result.shape, result.dtype))
+            results[number][...] = result
+        return results
+
+    def _poison(self, count: int) -> Array:
+        require_room(count)
+        return fenced(np.broadcast_to(np.uint8(0xFF), count), self._at_end, writable=True)
+
+    def _provide(self, register: int, count: int) -> Array:
+        self._memory[register] = memory = self._poison(count)
+        self.registers[register] = address_of(memory)
+        return memory
+
+    def _grow_arena(self, position: int) -> int:
+        self.arena_bytes = max(self.arena_bytes, self.registers[self._tape.arena_top])
+        for buffer in self._plan.arena:
+            self._provide(self._tape.addresses[buffer], max(evaluate(buffer.bytes, self.value_of), 0))
+        return position + INSTRUCTION_WORDS
+
+    def _reserve(self, buffer: Buffer, count: int) -> None:
+        register = self._tape.addresses[buffer]
+        kept = self._memory[register] if self._owners.get(register) is buffer else np.empty(0, UINT8)
+        self._provide(register, max(count, kept.size))[: kept.size] = kept
+        self._owners[register] = buffer
+
+    def _host_step(self, step: HostStep) -> None:
+        super()._host_step(step)
+        for buffer in step.results:
+            self._arrays[buffer] = copy = fenced(self._arrays[buffer], self._at_end)
+            self.registers[self._tape.addresses[buffer]] = address_of(copy)

@@ -1,0 +1,131 @@
+"""Products of bytes, of quantised blocks and of 16-bit floats, against NumPy's arithmetic."""
+
+import platform
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from support import assert_close, normal, parse
+from support.native import Checked, fenced
+from support.quantized import nbits_model, operand_types, products, random_codes, relative_error
+
+import graphkiln as gk
+from graphkiln.ir.narrow import BFLOAT16
+from graphkiln.ir.types import FLOAT32, INT32, UINT8
+from graphkiln.targets.cpu import target as isas
+from graphkiln.targets.cpu.llvm.object_code import assembly
+from graphkiln.targets.cpu.microkernels.loop import tile
+from graphkiln.targets.cpu.microkernels.steps import Dot
+
+PROCESSORS = {isa.name: isa for isa in isas.available_isas().values()}
+PROCESSORS |= {f"bare {name}": replace(isa, extras=()) for name, isa in PROCESSORS.items() if isa.extras}
+ROWS = 0, 1, 2, 7, 45
+
+
+@pytest.fixture(params=PROCESSORS.values(), ids=PROCESSORS)
+def processor(request, monkeypatch):
+    """Each instruction set that can run here, with and without its dot products."""
+    monkeypatch.delenv("GRAPHKILN_ISA", raising=False)
+    monkeypatch.setattr(isas, "available_isas", lambda: {request.param.name: request.param})
+
+
+def result(model, x):
+    return model.run({"x": fenced(x, at_end=True)})["y"]
+
+
+def test_sums_of_bytes_never_saturate(processor):
+    """The depth is odd, and longer than one slab."""
+    depth, weights = 4099, random_codes(np.int8, 4099, 21)
+    weights[:, :3] = -128, 127, -1
+    source = parse(f"(uint8[m, {depth}] x) => (y) {{ y = MatMulInteger(x, w) }}", w=weights)
+    assert operand_types(source) == ["uint8"]
+    model = gk.compile(source)
+    for rows in ROWS:
+        x = random_codes(np.uint8, rows, depth)
+        x[:1] = 255
+        assert_close(result(model, x), x.astype(np.int32) @ weights.astype(np.int32))
+
+
+def test_a_convolution_of_bytes_with_extreme_zero_points():
+    graph = """(int8[n, 10, h, w] x, int8 zero) => (y) {
+        y = ConvInteger<group = 2, pads = [1, 2, 0, 1], strides = [1, 2]>(x, filters, zero, zeros)
+    }"""
+    filters, zeros = random_codes(np.uint8, 6, 5, 2, 3), np.uint8([255, 0, 128, 1, 254, 7])
+    filters[:2] = [[[[0]]], [[[255]]]]
+    source = parse(graph, filters=filters, zeros=zeros)
+    assert operand_types(source) == ["uint8"]
+    model = Checked(source)
+    for zero, x in (-128, np.full((1, 10, 3, 3), 127, np.int8)), (127, random_codes(np.int8, 2, 10, 5, 9)):
+        model.run({"x": x, "zero": np.array(zero, np.int8)})
+
+
+def check_blocks(K, N, bits, size, level, zero_points, scale_type=np.float32):
+    """Whole numbers with a 127 in each block survive the rounding to bytes, so any level must be exact."""
+    source, weights = nbits_model(K, N, bits, size, level, zero_points, scale_type)
+    assert [kernel.blocks.in_bytes for kernel in products(source)] == [level == 4]
+    model = gk.compile(source)
+    for rows in ROWS:
+        x = random_codes(np.int8, rows, K).clip(-127).astype(np.float32)
+        x[:, ::size], x[1:2], x[2:3] = -127, 127, 0
+        assert_close(result(model, x), (x @ weights).astype(np.float32), atol=1e-3 * K**0.5)
+    x = normal(3, K)
+    assert relative_error(result(model, x), np.float32(x @ weights)) < (1e-2 if level == 4 else 1e-5)
+    x[1, -1] = np.nan
+    assert np.isnan(result(model, x)).mean(1).tolist() == [0, 1, 0]
+    return products(source)[0].blocks
+
+
+@pytest.mark.parametrize(
+    ("K", "bits", "zero_points", "in_step"),
+    [(192, 4, None, 2), (64, 8, None, 2), (96, 4, None, 1), (64, 4, "packed", 1)],
+)
+def test_scales_that_fit_bfloat16_share_a_word(isa, K, bits, zero_points, in_step):
+    assert check_blocks(K, 37, bits, 32, 4, zero_points, bfloat16).in_step == in_step
+
+
+@pytest.mark.parametrize(("bits", "level", "zeros"), [(4, 4, None), (8, 4, "packed"), (4, 0, "packed")])
+def test_blocks_on_every_processor(processor, bits, level, zeros):
+    check_blocks(77, 19, bits, 32, level, zeros)
+
+
+@pytest.mark.parametrize(
+    ("K", "N", "bits", "size", "level", "zeros"),
+    [
+        (16, 1, 4, 16, 4, "float"),
+        (2113, 67, 4, 64, 4, "packed"),
+        (129, 33, 8, 128, 1, None),
+        (5, 3, 8, 256, 4, None),
+        (256, 5, 2, 256, 3, "float"),
+    ],
+)
+def test_blocks_of_every_size(K, N, bits, size, level, zeros):
+    check_blocks(K, N, bits, size, level, zeros)
+
+
+def test_bfloat16_operands_are_summed_in_float32(processor):
+    weights = normal(1031, 21)
+    model = gk.compile(parse("(float[m, 1031] x) => (y) { y = MatMul(x, w) }", w=weights), precision="bf16")
+    for x in (normal(rows, 1031) for rows in ROWS):
+        expected = x.astype(bfloat16).astype(float) @ weights.astype(bfloat16).astype(float)
+        assert_close(result(model, x), np.float32(expected), atol=2e-4)
+
+
+def test_float16_weights_keep_their_largest_and_their_subnormal_values(processor):
+    weights = normal(9, 21)
+    weights[:, :2] = 65504, 2.0**-24
+    model = gk.compile(parse("(float[m, 9] x) => (y) { y = MatMul(x, w) }", w=weights), precision="fp16")
+    for x in (abs(normal(rows, 9)) for rows in ROWS):
+        expected = np.float32(x.astype(float) @ weights.astype(np.float16))
+        assert_close(result(model, x), expected)
+        assert_close(result(model, x)[:, 1], expected[:, 1], atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+@pytest.mark.parametrize(
+    ("types", "instruction"), [((UINT8, INT32), "dpbusd"), ((BFLOAT16, FLOAT32), "dpbf16")]
+)
+def test_dot_products_are_used_only_where_they_exist(types, instruction):
+    for isa in isas.ISAS[0], replace(isas.ISAS[0], extras=()):
+        assert bool(re.search(instruction, assembly(tile(Dot(isa, *types), 1), isa))) == bool(isa.extras)
