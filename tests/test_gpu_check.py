@@ -13,7 +13,7 @@ import graphkiln as gk
 from benchmarks.gpu import check, networks, verdicts
 from graphkiln.files import ModelFiles
 from graphkiln.runtime.options import Options
-from graphkiln.targets.gpu.arrays import to_device
+from graphkiln.targets.gpu.runtime.arrays import to_device
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ from benchmarks.gpu.verdicts import GOALS, HEADER, row
 from benchmarks.timing import check, in_turns, print_table
 from graphkiln.files import ModelFiles
 from graphkiln.runtime.options import Options
-from graphkiln.targets.gpu.context import open_device
-from graphkiln.targets.gpu.drivers import is_interpreted
+from graphkiln.targets.gpu.runtime.device import open_device
+from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 
 TOLERANCE = 2e-2
 TESTS = "tests/targets/gpu tests/generate/test_decoder.py -k gpu -p benchmarks.gpu -q"

@@ -8,9 +8,9 @@ from support import normal
 from support.language_model import write_folder
 
 import graphkiln as gk
-from graphkiln.targets.gpu import context
-from graphkiln.targets.gpu.arch import arch_named
-from graphkiln.targets.gpu.build import build
+from graphkiln.targets.gpu.runtime import device as context
+from graphkiln.targets.gpu.target import arch_named
+from graphkiln.targets.gpu.toolchain.build import build
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def test_a_file_for_a_card_that_is_not_here_holds_its_code_objects(graphkiln, no
 
 
 def test_perf_shows_what_ran_on_the_host(graphkiln, gpu, monkeypatch):
-    monkeypatch.setattr("graphkiln.targets.gpu.launcher.REPEATS", 1)
+    monkeypatch.setattr("graphkiln.targets.gpu.runtime.launcher.REPEATS", 1)
     steps = json.loads(graphkiln("perf model.onnx --gpu -n 1 --json").out)["steps"]
     assert [step["kind"] for step in steps] == ["matmul", "host", "pointwise"]
     assert all(step["ms"] > 0 for step in steps) and steps[0]["gflop_per_s"] > 0
@@ -56,7 +56,7 @@ def test_generate(graphkiln, gpu, tmp_path):
 
 def test_only_compiling_for_a_gpu_needs_triton(graphkiln):
     program = """if True:
-        import sys, graphkiln.cli, graphkiln.runtime.gpu, graphkiln.targets.gpu.compiler
+        import sys, graphkiln.cli, graphkiln.runtime.gpu, graphkiln.targets.gpu.compile
         assert not {"triton", "cuda", "hip"} & {*sys.modules}
         sys.modules["triton"] = None
         graphkiln.cli.main("compile model.onnx --gpu --arch sm_80".split())"""

@@ -24,7 +24,7 @@ from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.runtime import thread_pool, vm
 from graphkiln.targets.cpu.target import ISAS
 from graphkiln.targets.gpu import kernels as gpu_kernels
-from graphkiln.targets.gpu.arch import ARCHS
+from graphkiln.targets.gpu.target import ARCHS
 from graphkiln.targets.weights import Weights
 
 TARGETS = {"avx512+dots": ISAS[0]} | {isa.name: replace(isa, extras=()) for isa in ISAS}

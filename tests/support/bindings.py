@@ -10,9 +10,9 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
-from graphkiln.targets.gpu import build
-from graphkiln.targets.gpu.code import Binary
-from graphkiln.targets.gpu.interpret import interpreted
+from graphkiln.targets.gpu.source import Binary
+from graphkiln.targets.gpu.toolchain import build
+from graphkiln.targets.gpu.toolchain.interpret import interpreted
 from graphkiln.targets.memory import address_of, aligned_bytes
 
 Status = enum.IntEnum("Status", {"SUCCESS": 0, "OUT_OF_MEMORY": 2, "NO_DEVICE": 100, "ILLEGAL_ADDRESS": 700})

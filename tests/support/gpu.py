@@ -7,9 +7,9 @@ import numpy as np
 import graphkiln as gk
 from graphkiln.passes import lower
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.targets.gpu.arch import ARCHS
-from graphkiln.targets.gpu.build import assembly, best
 from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.target import ARCHS
+from graphkiln.targets.gpu.toolchain.build import assembly, best
 from support import assert_close
 from support.native import Checked
 from support.plans import launches

@@ -14,7 +14,7 @@ from graphkiln.cli.terminal import printable, say
 from graphkiln.errors import InputError
 from graphkiln.planner.ir.printer import print_plan
 from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.gpu.executable import GpuExecutable
+from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 
 
 def compile(

@@ -73,7 +73,7 @@ class Decoder:
         self._inputs = {spec.name: spec for spec in self.model.inputs}
         self._place: Callable[[Array], Any] = np.asarray
         if options.target == "gpu":
-            from graphkiln.targets.gpu.arrays import to_device
+            from graphkiln.targets.gpu.runtime.arrays import to_device
 
             self._place = to_device
 

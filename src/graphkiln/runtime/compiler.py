@@ -60,7 +60,7 @@ class Compiler:
         if options.target == "cpu":
             return NativeCode(*compile_module(*job), list(donations))
         from graphkiln.runtime.gpu import arch_for
-        from graphkiln.targets.gpu import compiler as gpu
+        from graphkiln.targets.gpu import compile as gpu
 
         made = gpu.compile_module(*job, arch_for(options), options.precision, options.tune)
         return NativeCode(*made, list(donations))

@@ -8,10 +8,10 @@ from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import dtype_name
 from graphkiln.runtime import feeds
 from graphkiln.runtime.options import Options
-from graphkiln.targets.gpu.arch import Arch, arch_named
-from graphkiln.targets.gpu.arrays import DeviceArray, borrow
-from graphkiln.targets.gpu.context import open_device
-from graphkiln.targets.gpu.drivers import is_interpreted
+from graphkiln.targets.gpu.runtime.arrays import DeviceArray, borrow
+from graphkiln.targets.gpu.runtime.device import open_device
+from graphkiln.targets.gpu.runtime.drivers import is_interpreted
+from graphkiln.targets.gpu.target import Arch, arch_named
 
 
 def arch_for(options: Options) -> Arch:

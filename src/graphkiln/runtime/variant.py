@@ -17,7 +17,7 @@ from graphkiln.runtime.feeds import from_box
 from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.runtime.binary import Image
-from graphkiln.targets.gpu.image import GpuImage
+from graphkiln.targets.gpu.runtime.binary import GpuImage
 from graphkiln.targets.ref import Reference
 
 Home: TypeAlias = Block | tuple[int, int] | Array
@@ -85,7 +85,7 @@ class Variant:
                 return Reference(code)
             assert isinstance(code.weights, np.ndarray)
             if isinstance(code.image, GpuImage):
-                from graphkiln.targets.gpu.executable import GpuExecutable
+                from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 
                 return GpuExecutable(code.image, code.weights, code.donated)
             return CpuExecutable(code.image, code.weights, threads, code.donated)

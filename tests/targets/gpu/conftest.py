@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from triton.runtime.interpreter import InterpreterBuilder
 
-from graphkiln.targets.gpu.drivers.interpreter import Interpreter
-from graphkiln.targets.gpu.launcher import Launcher
+from graphkiln.targets.gpu.runtime.drivers.interpreter import Interpreter
+from graphkiln.targets.gpu.runtime.launcher import Launcher
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from test_shared_cases import ABSENT, FOLDERS, run_case
 import graphkiln as gk
 from benchmarks import zoo
 from graphkiln.planner.ir.plan import HostStep
-from graphkiln.targets.gpu.arch import ARCHS
+from graphkiln.targets.gpu.target import ARCHS
 
 CASES = [folder for folder in FOLDERS if folder.parent.name in ("conv", "reduce", "gqa", "batched_gemm")]
 

@@ -14,7 +14,7 @@ from graphkiln.planner.ir.plan import Plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.tools.trace import Timeline, watch
-from graphkiln.targets.gpu.executable import GpuExecutable
+from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 from graphkiln.targets.steps import StepTime
 
 PERCENTILES = {"fastest": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99}

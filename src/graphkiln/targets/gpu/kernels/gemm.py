@@ -15,10 +15,10 @@ from graphkiln.ops.views import flatten
 from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, literal, position
 from graphkiln.planner.ir.kernels import BlockQuantization, Gemm, volume
-from graphkiln.targets.gpu.arch import Arch, Tile
-from graphkiln.targets.gpu.arithmetic import type_name
-from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.scope import Scope, block_for
+from graphkiln.targets.gpu.codegen.arithmetic import type_name
+from graphkiln.targets.gpu.codegen.scope import Scope, block_for
+from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.target import Arch, Tile
 
 SHORTEST_SIDE = 16
 """Of a tile that the matrix units take."""

@@ -11,11 +11,11 @@ from graphkiln.ir.module import Module
 from graphkiln.ir.types import UINT8
 from graphkiln.planner.ir.plan import Buffer, Launch
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.targets.gpu.arch import Arch
-from graphkiln.targets.gpu.code import Binary, Code
-from graphkiln.targets.gpu.drivers import is_interpreted
-from graphkiln.targets.gpu.image import GpuImage, Program
 from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.runtime.binary import GpuImage, Program
+from graphkiln.targets.gpu.runtime.drivers import is_interpreted
+from graphkiln.targets.gpu.source import Binary, Code
+from graphkiln.targets.gpu.target import Arch
 from graphkiln.targets.parallel import in_parallel
 from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights
@@ -57,7 +57,7 @@ def _programs(codes: Sequence[Code], arch: Arch, tune: bool) -> list[Program]:
     if is_interpreted():
         return [Program(code) for code in (codes if tune else codes[:1])]
     with needs_extra("gpu", "compiling for a GPU"):
-        from graphkiln.targets.gpu.build import best, build
+        from graphkiln.targets.gpu.toolchain.build import best, build
     default, binary = best(codes, arch)
     others = [(code, build(code, arch)) for code in codes if tune and code != default]
     fitting = [pair for pair in others if pair[1].shared_bytes <= arch.shared_bytes]

@@ -8,7 +8,7 @@ from support import assert_close, node_model, normal, parse
 
 import graphkiln as gk
 from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.targets.gpu.arrays import DeviceArray, borrow, to_device
+from graphkiln.targets.gpu.runtime.arrays import DeviceArray, borrow, to_device
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -9,7 +9,7 @@ from support.quantized import nbits_model, random_codes, relative_error, residua
 from targets.cpu.test_product import CONVOLUTIONS, TRANSPOSED
 
 import graphkiln as gk
-from graphkiln.targets.gpu import compiler
+from graphkiln.targets.gpu import compile as compiler
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -32,14 +32,14 @@ from graphkiln.ops.views import unflatten
 from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.planner.ir.kernels import Kernel, volume
-from graphkiln.targets.gpu import arithmetic
-from graphkiln.targets.gpu.code import Code
+from graphkiln.targets.gpu.codegen import arithmetic
+from graphkiln.targets.gpu.source import Code
 
 HEADER = """\
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from graphkiln.targets.gpu import device
+from graphkiln.targets.gpu.codegen import device_functions as device
 
 
 """

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
-from graphkiln.targets.gpu.arch import Arch
-from graphkiln.targets.gpu.attention import emit_attention
-from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.nest import emit_loop_nest
-from graphkiln.targets.gpu.product import emit_gemm
-from graphkiln.targets.gpu.sequential import emit_scan, emit_scatter, emit_sort
+from graphkiln.targets.gpu.kernels.attention import emit_attention
+from graphkiln.targets.gpu.kernels.gemm import emit_gemm
+from graphkiln.targets.gpu.kernels.loop_nest import emit_loop_nest
+from graphkiln.targets.gpu.kernels.sequential import emit_scan, emit_scatter, emit_sort
+from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.target import Arch
 
 _UNTILED: dict[type[Kernel], Callable[[Any], Code]] = {
     LoopNest: emit_loop_nest,

@@ -9,7 +9,7 @@ from support import assert_close, normal, parse
 from support.bindings import STREAM, Amd, Nvidia, Status
 
 import graphkiln as gk
-from graphkiln.targets.gpu import launcher
+from graphkiln.targets.gpu.runtime import launcher
 
 WEIGHTS = normal(8, 8)
 LAYERS = parse("(float[N, 8] x) => (y) { p = MatMul(x, w)  y = MatMul(p, w) }", w=WEIGHTS)
@@ -117,7 +117,7 @@ def test_the_model_outlives_a_refusal(card, functions, status, error, message):
 
 
 def test_a_producer_is_told_our_stream_and_a_consumer_is_waited_for(card):
-    from graphkiln.targets.gpu.arrays import to_device
+    from graphkiln.targets.gpu.runtime.arrays import to_device
 
     model, x = gk.compile(LAYERS, target="gpu"), to_device(normal(2, 8))
     assert x.__dlpack_device__() == (card.dlpack_type, 0)

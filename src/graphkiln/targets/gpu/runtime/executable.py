@@ -6,10 +6,10 @@ from typing import Any
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.types import Array
 from graphkiln.planner.ir.plan import HostStep, Launch, Step
-from graphkiln.targets.gpu.context import open_device
-from graphkiln.targets.gpu.drivers import is_interpreted
-from graphkiln.targets.gpu.image import GpuImage
-from graphkiln.targets.gpu.run import Run
+from graphkiln.targets.gpu.runtime.binary import GpuImage
+from graphkiln.targets.gpu.runtime.context import Run
+from graphkiln.targets.gpu.runtime.device import open_device
+from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.steps import StepTime, step_time
 
 

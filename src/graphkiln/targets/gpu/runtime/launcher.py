@@ -14,9 +14,9 @@ from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
 from graphkiln.planner.ir.overflow import launch_bounds
 from graphkiln.planner.ir.plan import Buffer, Launch, Step
-from graphkiln.targets.gpu.context import Device, Graph
-from graphkiln.targets.gpu.drivers import Call
-from graphkiln.targets.gpu.image import GpuImage, Program
+from graphkiln.targets.gpu.runtime.binary import GpuImage, Program
+from graphkiln.targets.gpu.runtime.device import Device, Graph
+from graphkiln.targets.gpu.runtime.drivers import Call
 
 MOST_GRAPHS = 32
 """Of one stretch. It drops the one that it has not needed for longest."""

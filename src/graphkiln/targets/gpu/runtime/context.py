@@ -29,10 +29,10 @@ from graphkiln.planner.ir.plan import (
     Tensor,
 )
 from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.targets.gpu.arrays import DeviceArray
-from graphkiln.targets.gpu.context import ALIGNMENT, Device, Memory
-from graphkiln.targets.gpu.image import GpuImage
-from graphkiln.targets.gpu.launcher import Launcher, Stretch, in_stretches, stored_slots
+from graphkiln.targets.gpu.runtime.arrays import DeviceArray
+from graphkiln.targets.gpu.runtime.binary import GpuImage
+from graphkiln.targets.gpu.runtime.device import ALIGNMENT, Device, Memory
+from graphkiln.targets.gpu.runtime.launcher import Launcher, Stretch, in_stretches, stored_slots
 
 KERNEL_ALIGNMENT = 16
 """Kernels count on every pointer being a multiple of this."""

@@ -12,11 +12,11 @@ from graphkiln.ir.types import FLOAT32
 from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import literal, position
 from graphkiln.planner.ir.kernels import TiledAttention, volume
-from graphkiln.targets.gpu.arch import Arch, Tile
-from graphkiln.targets.gpu.arithmetic import type_name
-from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.product import SHORTEST_SIDE, dot, fitted, operand
-from graphkiln.targets.gpu.scope import Scope
+from graphkiln.targets.gpu.codegen.arithmetic import type_name
+from graphkiln.targets.gpu.codegen.scope import Scope
+from graphkiln.targets.gpu.kernels.gemm import SHORTEST_SIDE, dot, fitted, operand
+from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.target import Arch, Tile
 
 NOTHING = "-float('inf')"
 MOST_WORK, MOST_EXACT_WORK = 4096, 512

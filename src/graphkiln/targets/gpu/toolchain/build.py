@@ -13,8 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.targets.gpu.arch import Arch
-from graphkiln.targets.gpu.code import Binary, Code
+from graphkiln.targets.gpu.source import Binary, Code
+from graphkiln.targets.gpu.target import Arch
 
 MOST_REGISTERS = 255
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}

@@ -5,10 +5,16 @@ from graphkiln.ir.types import INT64
 from graphkiln.planner.ir.expressions import rebuild
 from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sort, volume
 from graphkiln.planner.lower.loops import make_loop_nest
-from graphkiln.targets.gpu import arithmetic
-from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.nest import ELEMENTS, ROWS_ACROSS, emit_pointwise, start_reduction, width_for
-from graphkiln.targets.gpu.scope import Scope, block_for
+from graphkiln.targets.gpu.codegen import arithmetic
+from graphkiln.targets.gpu.codegen.scope import Scope, block_for
+from graphkiln.targets.gpu.kernels.loop_nest import (
+    ELEMENTS,
+    ROWS_ACROSS,
+    emit_pointwise,
+    start_reduction,
+    width_for,
+)
+from graphkiln.targets.gpu.source import Code
 
 RIVALS = 32
 """With how many others a sort compares an element at once."""

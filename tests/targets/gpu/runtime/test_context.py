@@ -9,7 +9,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.targets.gpu.context import open_device
+from graphkiln.targets.gpu.runtime.device import open_device
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

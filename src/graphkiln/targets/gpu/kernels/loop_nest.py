@@ -8,9 +8,9 @@ from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.planner.ir.expressions import Reduction
 from graphkiln.planner.ir.indices import leading_load, step_of
 from graphkiln.planner.ir.kernels import LoopNest, volume
-from graphkiln.targets.gpu import arithmetic
-from graphkiln.targets.gpu.code import Code
-from graphkiln.targets.gpu.scope import Scope, block_for
+from graphkiln.targets.gpu.codegen import arithmetic
+from graphkiln.targets.gpu.codegen.scope import Scope, block_for
+from graphkiln.targets.gpu.source import Code
 
 ELEMENTS = 1024
 """How many a program takes at once."""

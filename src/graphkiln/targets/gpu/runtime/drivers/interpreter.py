@@ -8,8 +8,8 @@ from typing import Any
 from graphkiln.errors import InputError, needs_extra
 from graphkiln.ir.types import Array
 from graphkiln.room import require_room
-from graphkiln.targets.gpu.drivers import Call, Driver, OutOfMemory
-from graphkiln.targets.gpu.image import Program
+from graphkiln.targets.gpu.runtime.binary import Program
+from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 from graphkiln.targets.memory import address_of, aligned_bytes
 
 
@@ -19,7 +19,7 @@ class Interpreter(Driver):
 
     def __init__(self) -> None:
         with needs_extra("gpu", "Triton's interpreter"):
-            from graphkiln.targets.gpu.interpret import interpreted
+            from graphkiln.targets.gpu.toolchain.interpret import interpreted
         self._interpreted = interpreted
         self._blocks: dict[int, Array] = {}
 

@@ -22,8 +22,8 @@ from triton.runtime import interpreter
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import FLOAT32, Array
 from graphkiln.ops.elementwise import FUNCTIONS
-from graphkiln.targets.gpu.build import define
-from graphkiln.targets.gpu.code import Code
+from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.toolchain.build import define
 
 _builder = interpreter.interpreter_builder
 _lock = threading.Lock()

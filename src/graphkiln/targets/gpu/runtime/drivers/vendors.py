@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphkiln.errors import Error, needs_extra
-from graphkiln.targets.gpu.drivers import Call, Driver, OutOfMemory
-from graphkiln.targets.gpu.image import Program
+from graphkiln.targets.gpu.runtime.binary import Program
+from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 
 OUT_OF_MEMORY = 2
 NON_BLOCKING = 1

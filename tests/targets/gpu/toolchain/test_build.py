@@ -11,9 +11,9 @@ from support.quantized import nbits_model, random_codes
 from targets.cpu.test_attention import with_boolean_mask
 
 import graphkiln as gk
-from graphkiln.targets.gpu.arch import ARCHS, Tile
-from graphkiln.targets.gpu.build import best, build
 from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.target import ARCHS, Tile
+from graphkiln.targets.gpu.toolchain.build import best, build
 
 
 def linear():

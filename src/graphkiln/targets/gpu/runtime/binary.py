@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer, Plan
-from graphkiln.targets.gpu.code import Code
+from graphkiln.targets.gpu.source import Code
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.types import Array, DType
 from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.targets.gpu.context import Device, Memory, open_device
+from graphkiln.targets.gpu.runtime.device import Device, Memory, open_device
 
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
 """DLPack's, by NumPy's kind. The only void among the types that kernels take is bfloat16."""

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from graphkiln.errors import Error, UnsupportedError
-from graphkiln.targets.gpu.image import Program
+from graphkiln.targets.gpu.runtime.binary import Program
 
 HIDDEN_ARGUMENTS = 0, 0
 """Triton gives each kernel two more pointers, to scratch memory that ours do not use."""
@@ -87,10 +87,10 @@ def is_interpreted() -> bool:
 def open_driver() -> Driver:
     """That of the first card which this process may see."""
     if is_interpreted():
-        from graphkiln.targets.gpu.drivers.interpreter import Interpreter
+        from graphkiln.targets.gpu.runtime.drivers.interpreter import Interpreter
 
         return Interpreter()
-    from graphkiln.targets.gpu.drivers.vendors import Cuda, Hip
+    from graphkiln.targets.gpu.runtime.drivers.vendors import Cuda, Hip
 
     reasons = []
     for vendor in Cuda, Hip:

@@ -20,9 +20,9 @@ from graphkiln.ops import Builder
 from graphkiln.ops.elementwise import FUNCTIONS
 from graphkiln.ops.interpreter import interpret
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.targets.gpu.compiler import compile_module
-from graphkiln.targets.gpu.context import open_device
-from graphkiln.targets.gpu.executable import GpuExecutable
+from graphkiln.targets.gpu.compile import compile_module
+from graphkiln.targets.gpu.runtime.device import open_device
+from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 from graphkiln.targets.weights import join
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")

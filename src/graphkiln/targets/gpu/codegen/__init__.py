@@ -1,0 +1,1 @@
+"""Emits the scalar expressions of a kernel as Triton source."""
