@@ -13,9 +13,9 @@ PARSING = "onnx.ModelProto.FromString"
 @pytest.mark.parametrize(
     ("step", "call"),
     [
-        ("graphkiln.files.ModelFiles.open", lambda path, model: gk.compile(LAYER)),
+        ("graphkiln.storage.files.ModelFiles.open", lambda path, model: gk.compile(LAYER)),
         ("graphkiln.runtime.compiler.lower", lambda path, model: gk.compile(LAYER)),
-        ("graphkiln.files.ModelFiles.open", lambda path, model: gk.parse_onnx(LAYER)),
+        ("graphkiln.storage.files.ModelFiles.open", lambda path, model: gk.parse_onnx(LAYER)),
         ("graphkiln.runtime.program.print_module", lambda path, model: str(gk.parse_onnx(LAYER))),
         ("graphkiln.quantizer.driver.upgraded", lambda path, model: gk.quantize(LAYER, "int4")),
         ("graphkiln.runtime.codec.encode", lambda path, model: model.save(path)),

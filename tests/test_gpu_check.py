@@ -11,8 +11,8 @@ import pytest
 
 import graphkiln as gk
 from benchmarks.gpu import check, networks, verdicts
-from graphkiln.files import ModelFiles
 from graphkiln.runtime.options import Options
+from graphkiln.storage.files import ModelFiles
 from graphkiln.targets.gpu.runtime.arrays import to_device
 
 

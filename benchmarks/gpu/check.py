@@ -21,8 +21,8 @@ import graphkiln as gk
 from benchmarks.gpu.networks import NETWORKS, Network
 from benchmarks.gpu.verdicts import GOALS, HEADER, row
 from benchmarks.timing import check, in_turns, print_table
-from graphkiln.files import ModelFiles
 from graphkiln.runtime.options import Options
+from graphkiln.storage.files import ModelFiles
 from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 

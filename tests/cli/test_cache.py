@@ -1,4 +1,4 @@
-from graphkiln import cache
+from graphkiln.storage import cache
 
 MODEL = "(float[2] x) => (float[2] y) { y = Relu(x) }"
 

@@ -8,8 +8,8 @@ from support import assert_close, normal, parse, run
 from support.plans import kinds, planned
 
 import graphkiln as gk
-from graphkiln import room
 from graphkiln.importer.support import DEEPEST_NESTING
+from graphkiln.system import memory as room
 
 
 def chain(step, count):

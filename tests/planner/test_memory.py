@@ -6,13 +6,13 @@ from support import normal, parse
 from support.native import Checked
 from support.plans import kinds, launches, planned
 
-from graphkiln.files import ModelFiles
 from graphkiln.ir.size import Symbol, evaluate
 from graphkiln.ir.types import UINT8
 from graphkiln.planner.ir.plan import Buffer, Jump, Label, Launch, Plan
 from graphkiln.planner.memory import plan_memory
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
+from graphkiln.storage.files import ModelFiles
 
 SYMBOLS = Symbol("m"), Symbol("n")
 

@@ -11,8 +11,8 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln import cache
 from graphkiln.runtime import compiler, supply
+from graphkiln.storage import cache
 from graphkiln.targets.cpu.target import available_isas
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -56,7 +56,7 @@ def modules_of(process):
 
 def test_processes_race_and_are_killed_and_the_next_imports_no_compiler(save):
     path = save(LAYER, external=True, w=W)
-    die_before_publishing = "graphkiln.cache._publish = lambda *_: __import__('os')._exit(9)"
+    die_before_publishing = "graphkiln.storage.cache._publish = lambda *_: __import__('os')._exit(9)"
     assert start_process(path, die_before_publishing).wait() == 9
     for process in [start_process(path), start_process(path)]:
         modules_of(process)

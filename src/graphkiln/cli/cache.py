@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cache import capacity, entries, folder
 from graphkiln.cli.terminal import printable, say, table
+from graphkiln.storage.cache import capacity, entries, folder
 
 
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove every entry.")] = False) -> None:

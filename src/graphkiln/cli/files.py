@@ -11,9 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.errors import InputError, ModelError
-from graphkiln.files import ExternalData, replacing
 from graphkiln.importer import Source
 from graphkiln.ir.types import FLOAT32, INT8, STRING, Array, is_float
+from graphkiln.storage.files import ExternalData, replacing
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, list[Array]]:

@@ -11,9 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError, needs_memory
-from graphkiln.files import Blob, ExternalData, ModelFiles
 from graphkiln.ir.types import Array, DType, shape_problem, show
-from graphkiln.room import require_room
+from graphkiln.storage.files import Blob, ExternalData, ModelFiles
+from graphkiln.system.memory import require_room
 
 
 def dtype_of(element_type: int) -> DType:

@@ -30,7 +30,7 @@ from graphkiln.ops.leaves import SMALL, Constant, Sizes
 from graphkiln.ops.reductions import Reduce
 from graphkiln.ops.rules import compact, integers
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, View
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 
 GROWTH = 1 << 18
 """Folding may add this many elements to what the operands hold. Beyond that, kernels do the work."""

@@ -12,7 +12,7 @@ from graphkiln.ir.types import Array, shape_problem
 from graphkiln.ops.control import Bind, Check, If, Loop, range_complaint
 from graphkiln.ops.leaves import Constant
 from graphkiln.ops.views import Reshape, View
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 
 Bindings = dict[str, int]
 """The value of each symbol, by name."""

@@ -10,7 +10,7 @@ from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import BOOL, FLOAT32, INT64, STRING, Array, TensorType
 from graphkiln.ops.rules import expect, expect_same_shape
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 
 
 def _expect_text(*types: TensorType) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.cache import Block
-from graphkiln.files import ModelFiles
 from graphkiln.importer import import_model, read_signature
 from graphkiln.ir.module import Module
 from graphkiln.ir.signature import TensorSpec
@@ -15,6 +13,8 @@ from graphkiln.passes import lower
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import inferred_outputs, parse_source
 from graphkiln.runtime.variant import Blueprint, Code, NativeCode
+from graphkiln.storage.cache import Block
+from graphkiln.storage.files import ModelFiles
 from graphkiln.targets.cpu.compile import compile_module
 from graphkiln.targets.weights import Weights
 

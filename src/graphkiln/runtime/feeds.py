@@ -22,7 +22,7 @@ from graphkiln.ir.types import (
     is_integer,
     show,
 )
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 
 
 def layout_of(feeds: Mapping[str, Any]) -> object:

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from graphkiln.errors import InputError, needs_memory
-from graphkiln.files import ModelFiles
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING, UINT64, Array, dtype_name, show
 from graphkiln.runtime import saved
 from graphkiln.runtime.feeds import check_shape, fed_inputs, layout_of, to_array
-from graphkiln.runtime.forks import new_lock
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.supply import Supply
 from graphkiln.runtime.variant import Variant
+from graphkiln.storage.files import ModelFiles
+from graphkiln.system.forks import new_lock
 
 if TYPE_CHECKING:
     from graphkiln.runtime.program import OnnxSource, Program

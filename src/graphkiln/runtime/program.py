@@ -7,14 +7,14 @@ from typing import TypeAlias
 import onnx
 
 from graphkiln.errors import needs_memory
-from graphkiln.files import ModelFiles
 from graphkiln.importer import Imported, Source, check_supported, import_model, read_signature
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.printer import print_module
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Expr, Size
 from graphkiln.ir.types import BoxType, TensorType
-from graphkiln.runtime.forks import new_lock
+from graphkiln.storage.files import ModelFiles
+from graphkiln.system.forks import new_lock
 
 OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.files import Blob, ExternalData, ModelFiles, open_file, replacing
 from graphkiln.ir.signature import Signature
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
-from graphkiln.runtime.container import Reader, Span, Writer
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.supply import describe_machine, release
 from graphkiln.runtime.variant import Blueprint
+from graphkiln.storage.container import Reader, Span, Writer
+from graphkiln.storage.files import Blob, ExternalData, ModelFiles, open_file, replacing
 from graphkiln.targets.memory import CACHE_LINE, address_of
 from graphkiln.targets.weights import join
 

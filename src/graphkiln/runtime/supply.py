@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphkiln import cache
-from graphkiln.files import LARGE, ModelFiles
 from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.variant import Blueprint, Variant
+from graphkiln.storage import cache
+from graphkiln.storage.files import LARGE, ModelFiles
 from graphkiln.targets.cpu.llvm.object_code import describe_processor
 from graphkiln.targets.cpu.target import chosen_isa
 from graphkiln.targets.weights import Weights, join
@@ -202,7 +202,7 @@ def _is_switch(variable: str) -> bool:
 @functools.cache
 def release() -> str:
     """A digest of our source."""
-    package = Path(cache.__file__).parent
+    package = Path(__file__).parents[1]
     digest = hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
         digest.update(f"{path.relative_to(package)} {path.stat().st_size}\n".encode() + path.read_bytes())

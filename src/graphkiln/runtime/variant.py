@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphkiln.cache import Block
 from graphkiln.errors import InputError
 from graphkiln.ir.facts import Guard
 from graphkiln.ir.module import Module
@@ -14,6 +13,7 @@ from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Symbol
 from graphkiln.ir.types import Array
 from graphkiln.runtime.feeds import from_box
+from graphkiln.storage.cache import Block
 from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.runtime.binary import Image

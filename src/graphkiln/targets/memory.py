@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkiln.ir.types import UINT8, Array, DType
-from graphkiln.room import no_room, require_room
+from graphkiln.system.memory import no_room, require_room
 
 CACHE_LINE = 64
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
-from graphkiln.room import no_room, require_room
+from graphkiln.system.memory import no_room, require_room
 
 
 class Reference:

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import byte_bounds
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.plan import Buffer
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
+from graphkiln.system.parallel import stop_if_abandoned
 from graphkiln.targets.memory import CACHE_LINE, address_of, aligned_bytes, allocate
-from graphkiln.targets.parallel import stop_if_abandoned
 
 PIECE_BYTES = 32 << 20
 MOST_PIECES = 32

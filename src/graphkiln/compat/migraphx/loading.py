@@ -12,9 +12,9 @@ from typing import Any
 from graphkiln.compat.migraphx.programs import Notes, program
 from graphkiln.compat.migraphx.shapes import dynamic_dimension
 from graphkiln.errors import InputError, ModelError, needs_memory
-from graphkiln.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
 from graphkiln.runtime import model
 from graphkiln.runtime.program import parse_source
+from graphkiln.storage.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
 
 
 def parse_onnx(

@@ -5,11 +5,11 @@ from typing import Any
 
 from graphkiln.compat.migraphx.programs import program, target
 from graphkiln.errors import UnsupportedError
-from graphkiln.files import ModelFiles
 from graphkiln.importer import Source
 from graphkiln.importer.support import node_name
 from graphkiln.quantizer import quantize
 from graphkiln.quantizer.editing import all_graphs
+from graphkiln.storage.files import ModelFiles
 
 OPERATORS = {"dot": ("MatMul", "Gemm"), "convolution": ("Conv", "ConvTranspose")}
 """For each of MIGraphX's instructions that we can narrow, the ONNX operators that give it."""

@@ -24,11 +24,11 @@ from graphkiln.compat.onnxruntime.options import (
 )
 from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue
 from graphkiln.errors import Error, ModelError
-from graphkiln.files import ExternalData, ModelFiles, replacing
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options
+from graphkiln.storage.files import ExternalData, ModelFiles, replacing
 
 if TYPE_CHECKING:
     from graphkiln.importer import Source

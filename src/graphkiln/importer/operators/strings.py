@@ -14,7 +14,7 @@ from graphkiln.ir.types import FLOAT32, STRING, is_integer
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import expect
 from graphkiln.ops.text import CountGrams, JoinText, Matches, NormalizeText, SplitText
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 
 
 @operator("StringConcat")

@@ -7,13 +7,13 @@ from typing import TypeVar
 from graphkiln.ir.module import Module
 from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
+from graphkiln.system.parallel import in_parallel
 from graphkiln.targets.cpu.assembler import assemble
 from graphkiln.targets.cpu.kernels import emit
 from graphkiln.targets.cpu.llvm.object_code import MachineCode, translate
 from graphkiln.targets.cpu.runtime import thread_pool, vm
 from graphkiln.targets.cpu.runtime.binary import Image
 from graphkiln.targets.cpu.target import ISAS, chosen_isa
-from graphkiln.targets.parallel import in_parallel
 from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights
 

@@ -11,12 +11,12 @@ from graphkiln.ir.module import Module
 from graphkiln.ir.types import UINT8
 from graphkiln.planner.ir.plan import Buffer, Launch
 from graphkiln.planner.scheduler import make_plan
+from graphkiln.system.parallel import in_parallel
 from graphkiln.targets.gpu.kernels import emit
 from graphkiln.targets.gpu.runtime.binary import GpuImage, Program
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.gpu.source import Binary, Code
 from graphkiln.targets.gpu.target import Arch
-from graphkiln.targets.parallel import in_parallel
 from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights
 

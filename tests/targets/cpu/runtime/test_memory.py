@@ -5,7 +5,7 @@ import pytest
 from support import parse
 
 import graphkiln as gk
-from graphkiln import room
+from graphkiln.system import memory as room
 
 SQUARE = "t = Transpose(x) p = MatMul(x, t)"
 GREEDY = {

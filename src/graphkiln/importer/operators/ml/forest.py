@@ -19,7 +19,7 @@ from graphkiln.ops import Builder, Gather
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.ops.rules import expect
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 
 Aggregate: TypeAlias = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 

@@ -14,11 +14,11 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from graphkiln import cache
+from graphkiln.storage import cache
+from graphkiln.system.parallel import in_parallel
 from graphkiln.targets.cpu.llvm.function import ZERO_BYTES, Function
 from graphkiln.targets.cpu.target import Isa, chosen_isa
 from graphkiln.targets.memory import address_of, aligned_bytes
-from graphkiln.targets.parallel import in_parallel
 
 MOST_COMPILERS = 8
 

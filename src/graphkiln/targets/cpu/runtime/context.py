@@ -13,7 +13,7 @@ from graphkiln.ir.types import Array, DType
 from graphkiln.ops.control import range_complaint
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
-from graphkiln.room import SMALL_CHANGE, require_room
+from graphkiln.system.memory import SMALL_CHANGE, require_room
 from graphkiln.targets.cpu.runtime.binary import Image
 from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
 from graphkiln.targets.cpu.runtime.workers import Player

@@ -16,7 +16,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep
-from graphkiln.room import no_room, require_room
+from graphkiln.system.memory import no_room, require_room
 from graphkiln.targets.cpu.runtime.binary import Image
 from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
 from graphkiln.targets.cpu.runtime.context import Run

@@ -14,7 +14,7 @@ from typing import Any
 from graphkiln.errors import Error, InputError, UnsupportedError
 from graphkiln.ir.size import LONGEST_AXIS
 from graphkiln.ir.types import Array, DType
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory, open_driver
 from graphkiln.targets.memory import address_of, allocate
 

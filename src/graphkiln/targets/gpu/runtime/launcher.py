@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from graphkiln import cache
 from graphkiln.errors import InputError
 from graphkiln.ir.size import Size, evaluate
 from graphkiln.ir.types import Array
@@ -14,6 +13,7 @@ from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
 from graphkiln.planner.ir.overflow import launch_bounds
 from graphkiln.planner.ir.plan import Buffer, Launch, Step
+from graphkiln.storage import cache
 from graphkiln.targets.gpu.runtime.binary import GpuImage, Program
 from graphkiln.targets.gpu.runtime.device import Device, Graph
 from graphkiln.targets.gpu.runtime.drivers import Call

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphkiln.errors import InputError, needs_extra
 from graphkiln.ir.types import Array
-from graphkiln.room import require_room
+from graphkiln.system.memory import require_room
 from graphkiln.targets.gpu.runtime.binary import Program
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 from graphkiln.targets.memory import address_of, aligned_bytes

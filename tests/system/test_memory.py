@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from graphkiln.room import available_bytes
+from graphkiln.system.memory import available_bytes
 
 MACHINE = {
     "proc/meminfo": "MemTotal:  900 kB\nMemAvailable:  500 kB\nSwapFree:  100 kB\n",

@@ -17,9 +17,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from graphkiln import cache, links
 from graphkiln.errors import InputError, ModelError
-from graphkiln.mapping import FileMapping
+from graphkiln.storage import cache, links
+from graphkiln.system.mapping import FileMapping
 
 LARGE = 1 << 20
 """A file of this many bytes is mapped, and a smaller one is read."""

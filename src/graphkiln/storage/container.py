@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, BinaryIO, TypeAlias
 
-from graphkiln import cache
 from graphkiln.errors import ModelError, UnsupportedError
-from graphkiln.files import SAVED_MAGIC, Blob
-from graphkiln.targets.parallel import in_parallel
+from graphkiln.storage import cache
+from graphkiln.storage.files import SAVED_MAGIC, Blob
+from graphkiln.system.parallel import in_parallel
 
 VERSION = 1
 HEADER = struct.Struct("<8sQ")

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from graphkiln import cache
+from graphkiln.storage import cache
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

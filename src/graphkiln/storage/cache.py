@@ -23,7 +23,7 @@ from typing import BinaryIO, NamedTuple
 import platformdirs
 
 from graphkiln.errors import InputError
-from graphkiln.mapping import FileMapping
+from graphkiln.system.mapping import FileMapping
 
 DEFAULT_MEGABYTES = 8000
 MOST_ENTRIES = 20_000

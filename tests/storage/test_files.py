@@ -18,8 +18,8 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln import cache, files
-from graphkiln.files import LARGE, ModelFiles
+from graphkiln.storage import cache, files
+from graphkiln.storage.files import LARGE, ModelFiles
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -161,7 +161,7 @@ def test_a_live_model_holds_no_descriptor_and_a_dropped_one_no_mapping(tmp_path,
 
 KILLED_WRITER = """
 import os, pathlib, signal, sys
-from graphkiln.files import replacing
+from graphkiln.storage.files import replacing
 with replacing(pathlib.Path(sys.argv[1])):
     os.kill(os.getpid(), signal.SIGKILL)
 """

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from graphkiln.targets.parallel import in_parallel, stop_if_abandoned
+from graphkiln.system.parallel import in_parallel, stop_if_abandoned
 
 
 @pytest.mark.parametrize("threads", [1, 3, 20])
