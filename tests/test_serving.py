@@ -24,7 +24,7 @@ from support.serving import EVERY_KERNEL, bits
 import graphkiln as gk
 from graphkiln.runtime import compiler
 from graphkiln.runtime.options import Options
-from graphkiln.targets.cpu.llvm import object_code as jit
+from graphkiln.targets.cpu.llvm import object_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -76,7 +76,7 @@ def test_a_child_that_is_forked_during_a_run_runs_and_compiles(model):
     assert bits(model, 5, 131) == expected
 
 
-@pytest.mark.parametrize(("module", "stage"), [(compiler, "import_model"), (jit, "_object_file")])
+@pytest.mark.parametrize(("module", "stage"), [(compiler, "import_model"), (object_code, "_object_file")])
 def test_so_does_one_that_is_forked_while_its_model_compiles(monkeypatch, module, stage):
     model, reached, original = gk.compile(parse(TWO_VARIANTS)), threading.Event(), getattr(module, stage)
 
@@ -218,7 +218,7 @@ def test_an_interruption_at_any_line_of_a_run_does_no_harm():
         assert_close(model.run(large)["y"], -np.arange(5000))
 
 
-@pytest.mark.parametrize(("module", "stage"), [(compiler, "lower"), (jit, "_object_file")])
+@pytest.mark.parametrize(("module", "stage"), [(compiler, "lower"), (object_code, "_object_file")])
 def test_a_model_whose_compilation_was_interrupted_compiles_again(monkeypatch, module, stage):
     model, resume = gk.compile(parse(TWO_VARIANTS)), threading.Event()
 

@@ -8,7 +8,7 @@ from support import normal
 from support.language_model import write_folder
 
 import graphkiln as gk
-from graphkiln.targets.gpu.runtime import device as context
+from graphkiln.targets.gpu.runtime import device
 from graphkiln.targets.gpu.target import arch_named
 from graphkiln.targets.gpu.toolchain.build import build
 
@@ -51,7 +51,7 @@ def test_generate(graphkiln, gpu, tmp_path):
     folder = write_folder(tmp_path)
     expected = "".join(token.text for token in gk.Generator(folder).stream("a", max_tokens=2))
     assert graphkiln("generate . a --raw --max-tokens 2 --gpu")[:2] == (0, expected + "\n")
-    assert context._device is not None
+    assert device._device is not None
 
 
 def test_only_compiling_for_a_gpu_needs_triton(graphkiln):

@@ -75,7 +75,7 @@ def hashes(path, precision):
 
 
 def main():
-    for name, function in ("vm", vm.play()), ("worker", thread_pool.worker()):
+    for name, function in ("vm", vm.interpret()), ("worker", thread_pool.worker()):
         print("runtime", name, function_hash(function, ISAS[-1]))
     for path, precisions in json.load(sys.stdin):
         name = Path(path).parent.name if Path(path).stem == "model" else Path(path).stem

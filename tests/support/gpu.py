@@ -46,9 +46,9 @@ def compiled(plan, arch, precision="fp32"):
     """Each distinct kernel with its assembly. Whatever is chosen must fit the card, without spills."""
     found = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches(plan)):
-        code, binary = best(emit(kernel, ARCHS[arch], precision), ARCHS[arch])
-        assert binary.image.startswith(b"\x7fELF")
-        assert binary.stack_bytes == 0 and binary.shared_bytes <= ARCHS[arch].shared_bytes, code.source
+        code, built = best(emit(kernel, ARCHS[arch], precision), ARCHS[arch])
+        assert built.contents.startswith(b"\x7fELF")
+        assert built.stack_bytes == 0 and built.shared_bytes <= ARCHS[arch].shared_bytes, code.source
         found[kernel] = assembly(code, ARCHS[arch])
     return found
 

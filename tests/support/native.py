@@ -10,7 +10,7 @@ from graphkiln.ir.types import INT32, TensorType
 from graphkiln.ops import Builder
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.compile import compile_module
-from graphkiln.targets.cpu.tools.guard_pages import fenced
+from graphkiln.targets.cpu.tools.guard_pages import between_guard_pages
 from graphkiln.targets.weights import join
 from support import assert_close, assert_native, normal
 
@@ -41,8 +41,13 @@ class Checked:
     def run(self, feeds):
         expected = self.reference.run(feeds)
         for at_end in (False, True):
-            into = {name: fenced(poisoned(array), at_end, writable=True) for name, array in expected.items()}
-            self.native.run({name: fenced(array, at_end) for name, array in feeds.items()}, into=into)
+            into = {
+                name: between_guard_pages(poisoned(array), at_end, writable=True)
+                for name, array in expected.items()
+            }
+            self.native.run(
+                {name: between_guard_pages(array, at_end) for name, array in feeds.items()}, into=into
+            )
             for name, array in into.items():
                 assert_close(array, expected[name], **self.tolerance)
         return expected
@@ -73,12 +78,15 @@ def chooser(build, *dtypes):
     chosen, *others = results.values()
     for number, result in enumerate(others, 1):
         chosen = b.select(b.eq(b.broadcast(choice, result.shape), number), result, chosen)
-    image, weights = compile_module(b.finish([chosen]), {}, lambda w: join(w.size, w.pieces()))
-    executable = CpuExecutable(image, weights, 1, {})
+    binary, weights = compile_module(b.finish([chosen]), {}, lambda w: join(w.size, w.pieces()))
+    executable = CpuExecutable(binary, weights, 1, {})
     assert executable.host_steps == 0
 
     def compute(key, *arrays):
-        inputs = [np.array(list(results).index(key), INT32), *(fenced(array, True) for array in arrays)]
+        inputs = [
+            np.array(list(results).index(key), INT32),
+            *(between_guard_pages(array, True) for array in arrays),
+        ]
         return executable.run(inputs, {"n": len(arrays[0])}, [None])[0]
 
     return compute

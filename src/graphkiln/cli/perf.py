@@ -53,7 +53,7 @@ def perf(
         _show(profile)
     if trace:
         write_text(trace, render_trace(profile, model))
-        if not profile.timeline.is_complete:
+        if not profile.trace.is_complete:
             note(f"The trace holds only the first {MOST_SPANS:,} events of the run")
     if html:
         with progress("Measuring the machine"):

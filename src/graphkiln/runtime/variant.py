@@ -16,8 +16,8 @@ from graphkiln.runtime.feeds import from_box
 from graphkiln.storage.cache import Block
 from graphkiln.targets import Executable
 from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.runtime.binary import Image
-from graphkiln.targets.gpu.runtime.binary import GpuImage
+from graphkiln.targets.cpu.runtime.binary import CpuBinary
+from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.ref import Reference
 
 Home: TypeAlias = Block | tuple[int, int] | Array
@@ -26,7 +26,7 @@ Home: TypeAlias = Block | tuple[int, int] | Array
 
 @dataclass(frozen=True)
 class NativeCode:
-    image: Image | GpuImage
+    binary: CpuBinary | GpuBinary
     weights: Home
     donated: list[int]
 
@@ -84,11 +84,11 @@ class Variant:
             if isinstance(code, Module):
                 return Reference(code)
             assert isinstance(code.weights, np.ndarray)
-            if isinstance(code.image, GpuImage):
+            if isinstance(code.binary, GpuBinary):
                 from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 
-                return GpuExecutable(code.image, code.weights, code.donated)
-            return CpuExecutable(code.image, code.weights, threads, code.donated)
+                return GpuExecutable(code.binary, code.weights, code.donated)
+            return CpuExecutable(code.binary, code.weights, threads, code.donated)
 
         self.guards, self.outputs, self.is_random = blueprint.guards, blueprint.outputs, blueprint.is_random
         self.blueprint, self.bind = blueprint, blueprint.bind

@@ -16,9 +16,9 @@ def _no_stray_accesses(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: look(*args) or original(*args))
 
     def extent_of(launcher, buffer):
-        start, image = launcher._addresses[buffer], launcher._image
-        if buffer in image.extents:
-            return [start - image.offsets[buffer] + edge for edge in image.extents[buffer]]
+        start, binary = launcher._addresses[buffer], launcher._binary
+        if buffer in binary.extents:
+            return [start - binary.offsets[buffer] + edge for edge in binary.extents[buffer]]
         return start, start + launcher._value(buffer.bytes)
 
     def make_call(launcher, launch, program, original=Launcher._call):

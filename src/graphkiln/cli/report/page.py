@@ -20,7 +20,7 @@ OPERATORS_SHOWN = 6
 
 def measure_ceilings(profile: Profile, threads: int) -> charts.Ceilings:
     """There is one for each type that the model multiplies. Those are taken twice, since a machine drifts."""
-    types = dict.fromkeys([FLOAT32, *map(_operands, profile.timeline.steps)])
+    types = dict.fromkeys([FLOAT32, *map(_operands, profile.trace.steps)])
     first = {dtype: peak_flops(threads, dtype) for dtype in types}
     reads = {"cache": cache_bandwidth(threads) / 1e9, "memory": memory_bandwidth(threads) / 1e9}
     flops = {dtype_name(dtype): max(rate, peak_flops(threads, dtype)) / 1e9 for dtype, rate in first.items()}
@@ -81,19 +81,19 @@ def _section(heading: str, remark: str, *contents: Element) -> Element:
 
 def _tiles(profile: Profile, ceilings: charts.Ceilings) -> Element:
     ms, steps = profile.runs.milliseconds, profile.steps
-    peaks = [ceilings.flops[dtype_name(_operands(step))] for step in profile.timeline.steps]
+    peaks = [ceilings.flops[dtype_name(_operands(step))] for step in profile.trace.steps]
     floor = sum(step.flops / peak for step, peak in zip(steps, peaks)) / 1e6
     rate = sum(step.flops for step in steps) / ms["median"] / 1e6
     nodes = len({origin for step in steps for origin in step.origins})
     on_host = sum(step.kind == "host" for step in steps)
-    size = max(profile.arena_bytes, *(place.stop for place in profile.timeline.places.values()), 0)
+    size = max(profile.arena_bytes, *(place.stop for place in profile.trace.places.values()), 0)
     unit, scale = charts.byte_unit(size)
     tiles = [
         (_figure(ms["median"]), "ms", f"median; fastest {_figure(ms['fastest'])}, p99 {_figure(ms['p99'])}"),
         (_figure(profile.runs.rate), "runs/s", f"over {len(profile.runs.seconds):,} runs"),
         (_figure(rate), "GFLOP/s", f"{floor / ms['median']:.0%} of the ceiling"),
         (f"{len(steps) - on_host:,}", "kernels", f"from {nodes:,} nodes; {on_host or 'no'} host steps"),
-        (_figure(size / scale), unit, f"of arena, for {len(profile.timeline.places):,} buffers"),
+        (_figure(size / scale), unit, f"of arena, for {len(profile.trace.places):,} buffers"),
     ]
     return tag(
         "div.tiles", *(tag("div", tag("b", n), f" {unit}", tag("small", more)) for n, unit, more in tiles)

@@ -13,7 +13,7 @@ from graphkiln.ir.module import Origin
 from graphkiln.planner.ir.plan import Plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.tools.trace import Timeline, watch
+from graphkiln.targets.cpu.tools.trace import Trace, trace_call
 from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 from graphkiln.targets.steps import StepTime
 
@@ -77,14 +77,14 @@ class Profile:
     steps: list[StepTime]
     """Each has its median time. Within a loop, time and work cover all the trips."""
     plan: Plan
-    watched: Timeline | None
+    traced: Trace | None
     """Only the CPU has threads to watch."""
     arena_bytes: int
 
     @property
-    def timeline(self) -> Timeline:
-        assert self.watched is not None
-        return self.watched
+    def trace(self) -> Trace:
+        assert self.traced is not None
+        return self.traced
 
     def grouped(self, key: Callable[[StepTime], Hashable]) -> list[Group]:
         """The slowest first."""
@@ -124,10 +124,10 @@ def profile_model(model: Model, feeds: Mapping[str, Any], count: int | None) -> 
     executable = variant.executable
     assert isinstance(executable, CpuExecutable | GpuExecutable)
     profiles = [executable.profile(arrays, sizes) for _ in runs.seconds]
-    timeline = watch(executable, arrays, sizes) if isinstance(executable, CpuExecutable) else None
-    all_trips = timeline.trips if timeline else itertools.repeat(1)  # A GPU's profile has counted them.
+    trace = trace_call(executable, arrays, sizes) if isinstance(executable, CpuExecutable) else None
+    all_trips = trace.trips if trace else itertools.repeat(1)  # A GPU's profile has counted them.
     steps = [_typical(times, trips) for times, trips in zip(zip(*profiles), all_trips)]
-    return Profile(runs, steps, executable.plan, timeline, model.stats.arena_bytes)
+    return Profile(runs, steps, executable.plan, trace, model.stats.arena_bytes)
 
 
 def _typical(times: Sequence[StepTime], trips: int) -> StepTime:

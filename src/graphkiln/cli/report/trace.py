@@ -9,12 +9,12 @@ NODES_SHOWN = 20
 
 
 def render_trace(profile: Profile, title: str) -> str:
-    spans = profile.timeline.spans
+    spans = profile.trace.spans
     nodes = [name_nodes(step.origins, NODES_SHOWN) for step in profile.steps]
     events = [_event("M", "process_name", 0, name=title)]
     for thread in sorted({0, *(span.thread for span in spans)}):
         events.append(_event("M", "thread_name", thread, name=f"worker {thread}" if thread else "caller"))
-    events.append(_event("X", "run", 0) | _between(0, profile.timeline.nanoseconds))
+    events.append(_event("X", "run", 0) | _between(0, profile.trace.nanoseconds))
     for start, end, thread, number, units in spans:
         step = profile.steps[number]
         event = _event(

@@ -4,7 +4,7 @@ import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -78,20 +78,19 @@ _BUFFER_ARGUMENTS = (
 def parse_onnx_buffer(*args: Any, **keywords: Any) -> program:
     """Takes the model's bytes, and then its arguments in MIGraphX's order or in that of `parse_onnx`."""
     later = args[3:]
-    if len(later) <= len(_BUFFER_ARGUMENTS) and _is_in_buffer_order(later):
+    named: dict[str, Any] = {}
+    if len(later) <= len(_BUFFER_ARGUMENTS) and _is_in_buffer_order(*later):
         args, named = args[:3], dict(zip(_BUFFER_ARGUMENTS, later))
-    else:
-        named = {}
-    return parse_onnx(*args, **named, **keywords)
+    parse: Callable[..., program] = parse_onnx
+    return parse(*args, **named, **keywords)
 
 
-def _is_in_buffer_order(later: tuple[Any, ...]) -> bool:
+def _is_in_buffer_order(fourth: Any = None, fifth: Any = None, sixth: Any = None, *others: Any) -> bool:
     """The two orders have another type in each of these places. Where all are empty, both mean the same."""
-    fourth, fifth, sixth = (*later, {}, {}, {})[:3]
-    has_shapes = any(isinstance(shape, Iterable) for shape in fourth.values())
-    sizes = (size for shape in fifth.values() if isinstance(shape, Iterable) for size in shape)
+    has_shapes = any(isinstance(shape, Iterable) for shape in (fourth or {}).values())
+    sizes = (size for shape in (fifth or {}).values() if isinstance(shape, Iterable) for size in shape)
     has_ranges = not fourth and any(isinstance(size, dynamic_dimension) for size in sizes)
-    return has_shapes or has_ranges or not isinstance(sixth, Mapping)
+    return has_shapes or has_ranges or not isinstance(sixth, Mapping | None)
 
 
 def _check_sizes(dim_params: Mapping[str, object], shapes: Mapping[str, object]) -> None:

@@ -98,12 +98,12 @@ class Load(ScalarExpr):
     slot: int
     offset: Size
     mask: Mask
-    picks: tuple[tuple[Symbol, ScalarExpr], ...]
+    indirect: tuple[tuple[Symbol, ScalarExpr], ...]
     """Symbols in the offset that stand for indices that come from data."""
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
-        return tuple(symbol for symbol, _ in self.picks)
+        return tuple(symbol for symbol, _ in self.indirect)
 
     def stride(self, loop: Symbol) -> Size:
         """How far one step of a loop moves. The kind of kernel must promise that every step moves as far."""
@@ -171,11 +171,11 @@ class Store(ScalarExpr):
     offset: Size
     value: ScalarExpr
     mask: Mask
-    picks: tuple[tuple[Symbol, ScalarExpr], ...]
+    indirect: tuple[tuple[Symbol, ScalarExpr], ...]
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
-        return tuple(symbol for symbol, _ in self.picks)
+        return tuple(symbol for symbol, _ in self.indirect)
 
 
 def _flatten(item: object) -> Iterator[object]:

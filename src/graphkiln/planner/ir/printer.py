@@ -97,8 +97,10 @@ class _BodyPrinter:
         return [*lines, *(self._texts[root] for root in kernel.roots if isinstance(root, expressions.Store))]
 
     def _element(self, access: expressions.Load | expressions.Store) -> str:
-        picks = ", ".join(f"{symbol} = {self._texts[index]}" for symbol, index in access.picks)
-        clauses = (f" with {picks}" if picks else "") + (f" if {_mask(access.mask)}" if access.mask else "")
+        indirect = ", ".join(f"{symbol} = {self._texts[index]}" for symbol, index in access.indirect)
+        clauses = (f" with {indirect}" if indirect else "") + (
+            f" if {_mask(access.mask)}" if access.mask else ""
+        )
         return f"{self._buffers[access.slot]}[{access.offset}{clauses}]"
 
     def _text(self, node: expressions.ScalarExpr) -> str:

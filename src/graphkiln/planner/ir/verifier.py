@@ -61,7 +61,7 @@ def _stride(load: Load, name: str, loop: Symbol) -> Size:
     """A kernel works out one address, and then steps from it."""
     stride = stride_of(load.offset, loop)
     is_even = stride is not None and all(symbol.kind != "index" for symbol in symbols_of(stride))
-    _require(is_even and not load.picks, f"the offset of {name}, {load.offset}, is not linear in {loop}")
+    _require(is_even and not load.indirect, f"the offset of {name}, {load.offset}, is not linear in {loop}")
     _require(loop not in symbols_of(*load.mask), f"the mask of {name} depends on {loop}")
     assert stride is not None
     return stride
@@ -81,7 +81,7 @@ def _check_gemm(kernel: Gemm, in_words: bool) -> None:
         _check_dense(lhs, "the lhs", last, max(4 // lhs.dtype.itemsize, 1) if in_words else 1)
     if kernel.panel:
         _check_loops([rhs], "the packed rhs", *kernel.batch)
-        _require(not rhs.mask and not rhs.picks, "the packed rhs has a mask or a gather")
+        _require(not rhs.mask and not rhs.indirect, "the packed rhs has a mask or a gather")
     else:
         _require(not in_words, "the rhs is not packed")
         _check_loops([rhs], "the rhs", *kernel.batch, kernel.n, *kernel.k)

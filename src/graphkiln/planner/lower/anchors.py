@@ -43,8 +43,8 @@ def plan_scatter(builder: PlanBuilder, value: Value, op: ops.Scatter, in_place: 
         builder.locations[data] if in_place else builder.write(data, lambda s: builder.allocate(value, s))
     )
     writer, index = builder.writer(value.instruction), loop_index(updates.shape)
-    target, picks = writer.pick(value.instruction, op.axes, indices, index)
-    store = writer.store(location, target, writer.read(updates, index), picks=picks)
+    target, indirect = writer.indirect_index(value.instruction, op.axes, indices, index)
+    store = writer.store(location, target, writer.read(updates, index), indirect=indirect)
     # Updates that differ in a coordinate which passes straight through cannot collide.
     loops = loops_in(*index)
     rows = tuple(loop for loop in loops if loop in target)

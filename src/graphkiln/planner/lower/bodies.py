@@ -27,7 +27,7 @@ from graphkiln.planner.ir.indices import reduction_index
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer, BufferView, Launch
 
-Picks = tuple[tuple[Symbol, ScalarExpr], ...]
+IndirectIndices = tuple[tuple[Symbol, ScalarExpr], ...]
 
 
 def narrowed(mask: Mask, *sizes: Size) -> Mask:
@@ -62,10 +62,15 @@ class BodyWriter:
         return self.slots.index(buffer)
 
     def store(
-        self, location: BufferView, index: Index, value: ScalarExpr, mask: Mask = (), picks: Picks = ()
+        self,
+        location: BufferView,
+        index: Index,
+        value: ScalarExpr,
+        mask: Mask = (),
+        indirect: IndirectIndices = (),
     ) -> Store:
         return Store(
-            location.buffer.dtype, self.slot(location.buffer), location.offset(index), value, mask, picks
+            location.buffer.dtype, self.slot(location.buffer), location.offset(index), value, mask, indirect
         )
 
     def define(self, value: Value, index: Index, mask: Mask, node: ScalarExpr) -> None:
@@ -84,10 +89,10 @@ class BodyWriter:
                 self._nodes[key] = self._compute(value, index, mask)
         return self._nodes[key]
 
-    def load(self, value: Value, index: Index, mask: Mask = (), picks: Picks = ()) -> Load:
+    def load(self, value: Value, index: Index, mask: Mask = (), indirect: IndirectIndices = ()) -> Load:
         """Read a value that is in memory, or is a view of one that is."""
         buffer, offset = self.locate(value, index)
-        return Load(value.dtype, self.slot(buffer), offset, mask, picks)
+        return Load(value.dtype, self.slot(buffer), offset, mask, indirect)
 
     def locate(self, value: Value, index: Index) -> tuple[Buffer, Size]:
         while (location := self._location_of(value, index)) is None:
@@ -96,29 +101,29 @@ class BodyWriter:
             value, index = value.args[0], view.source_index(index, value.args[0].shape)
         return location.buffer, location.offset(index)
 
-    def pick(
+    def indirect_index(
         self, instruction: Instruction, axes: Axes, indices: Sequence[Value], index: Index, mask: Mask = ()
-    ) -> tuple[Index, Picks]:
+    ) -> tuple[Index, IndirectIndices]:
         """The position in the data that a gather or scatter reaches at `index`."""
         check = self._checks.setdefault(instruction, len(self._checks))
         remaining = iter(indices)
         found: list[Size] = []
-        picks = []
+        indirect = []
         for axis, (source, length) in enumerate(zip(axes, instruction.args[0].shape)):
             if source is None:
                 symbol = index_symbol(f"p{check}.{axis}", length)
-                picks.append(
+                indirect.append(
                     (symbol, Checked(INT64, self.read(next(remaining), index, mask), length, mask, check))
                 )
                 found.append(symbol)
                 continue
             if not never_negative(length - indices[0].shape[source]):
                 symbol = index_symbol(f"p{check}.{axis}", length)
-                picks.append((symbol, Checked(INT64, position(index[source]), length, mask, check)))
+                indirect.append((symbol, Checked(INT64, position(index[source]), length, mask, check)))
                 found.append(symbol)
             else:
                 found.append(index[source])
-        return tuple(found), tuple(picks)
+        return tuple(found), tuple(indirect)
 
     def _credit(self, instruction: Instruction) -> None:
         self._origins.update(dict.fromkeys(instruction.origins))
@@ -149,9 +154,11 @@ class BodyWriter:
                     element if not inside or is_zero_outside else select(Inside(BOOL, inside), element, fill)
                 )
             case ops.Gather(axes):
-                source, picks = self.pick(value.instruction, axes, args[1:], index, mask)
+                source, indirect = self.indirect_index(value.instruction, axes, args[1:], index, mask)
                 # A bad index becomes 0, and in an empty tensor not even that may be read.
-                return self.load(args[0], source, narrowed(mask, *(s.extent - 1 for s, _ in picks)), picks)
+                return self.load(
+                    args[0], source, narrowed(mask, *(s.extent - 1 for s, _ in indirect)), indirect
+                )
             case ops.Reduce(combine) as reduce:
                 source, loops = reduction_index(reduce, args[0].shape, index)
                 element = self.read(args[0], source, mask)

@@ -29,7 +29,7 @@ def preferred_order(value: ScalarExpr, index: Sequence[Size]) -> list[int]:
 
     Axes that the load does not move along keep their places.
     """
-    if (load := leading_load(value)) is None or load.picks:
+    if (load := leading_load(value)) is None or load.indirect:
         return list(range(len(index)))
     return ordered_axes([step_of(load.offset, loop) if isinstance(loop, Symbol) else 0 for loop in index])
 

@@ -29,17 +29,17 @@ from graphkiln.planner.ir.plan import (
     Reserve,
     Step,
 )
-from graphkiln.targets.cpu.codegen.frame import Code
-from graphkiln.targets.cpu.runtime.bytecode import Block, Fixed, Reason, Tape, Verb
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel
+from graphkiln.targets.cpu.runtime.bytecode import Bytecode, Exit, GrowableBlock, Opcode, Reserved
 from graphkiln.targets.memory import CACHE_LINE, DATA_FIELD
 
 
-def assemble(plan: Plan, codes: Mapping[Kernel, Code]) -> Tape:
+def assemble(plan: Plan, codes: Mapping[Kernel, EmittedKernel]) -> Bytecode:
     done = _Assembler(plan, codes)
-    return Tape(
+    return Bytecode(
         words=done.words,
         initial=done.initial,
-        reasons=done.reasons,
+        exits=done.exits,
         kernels=list(done.kernels.values()),
         symbols=done.symbols,
         addresses=done.addresses,
@@ -62,15 +62,17 @@ def _next_weights(plan: Plan) -> dict[Launch, Buffer | None]:
 
 
 class _Assembler:
-    def __init__(self, plan: Plan, codes: Mapping[Kernel, Code]) -> None:
+    def __init__(self, plan: Plan, codes: Mapping[Kernel, EmittedKernel]) -> None:
         self.words: list[int] = []
-        self.initial = [0] * (max(Fixed) + 1)
-        self.reasons: dict[int, Reason] = {}
+        self.initial = [0] * (max(Reserved) + 1)
+        self.exits: dict[int, Exit] = {}
         self.symbols: dict[str, int] = {}
         self.addresses: dict[Buffer, int] = {}
         self.kernels = {kernel: self._register() for kernel in codes}
         self.timers: dict[Launch | HostStep, int] = {}
-        self.blocks = {n: Block(self._register(), self._register()) for n in set(plan.blocks.values())}
+        self.blocks = {
+            n: GrowableBlock(self._register(), self._register()) for n in set(plan.blocks.values())
+        }
         self.addresses |= {buffer: self.blocks[number].address for buffer, number in plan.blocks.items()}
 
         self._plan, self._codes = plan, codes
@@ -84,7 +86,7 @@ class _Assembler:
         outputs = [buffer for buffer, _ in plan.outputs if buffer.kind == "output"]
         self.arrays = {buffer: self._register() for buffer in (*plan.inputs, *outputs)}
         for buffer, array in self.arrays.items():
-            self._emit(Verb.LOAD, self.address(buffer), array, self._size(DATA_FIELD))
+            self._emit(Opcode.LOAD, self.address(buffer), array, self._size(DATA_FIELD))
         self.arena_top = self._place_arena()
         for step in plan.steps:
             self._step(step)
@@ -120,55 +122,57 @@ class _Assembler:
 
     def _calculate(self, size: Expr) -> int:
         if isinstance(size, Binary):
-            verb = {"//": Verb.DIV, "min": Verb.MIN, "max": Verb.MAX}[size.operation]
-            return self._combine(verb, self._size(size.left), self._size(size.right))
+            opcode = {"//": Opcode.DIV, "min": Opcode.MIN, "max": Opcode.MAX}[size.operation]
+            return self._combine(opcode, self._size(size.left), self._size(size.right))
         terms = []
         for monomial, coefficient in size.terms.items():
             factors: list[Size] = (
                 [*monomial, coefficient] if coefficient != 1 or not monomial else [*monomial]
             )
-            terms.append(self._combine(Verb.MUL, *map(self._size, factors)))
-        return self._combine(Verb.ADD, *terms)
+            terms.append(self._combine(Opcode.MUL, *map(self._size, factors)))
+        return self._combine(Opcode.ADD, *terms)
 
-    def _combine(self, verb: Verb, *registers: int) -> int:
-        return functools.reduce(lambda a, b: self._emit(verb, self._register(), a, b), registers)
+    def _combine(self, opcode: Opcode, *registers: int) -> int:
+        return functools.reduce(lambda a, b: self._emit(opcode, self._register(), a, b), registers)
 
     # ------------------------------------------------------------ instructions
 
-    def _emit(self, verb: Verb, a: int, b: int, c: int) -> int:
-        self.words += [verb, a, b, c]
+    def _emit(self, opcode: Opcode, a: int, b: int, c: int) -> int:
+        self.words += [opcode, a, b, c]
         return a
 
-    def _stop_if_less(self, left: int, right: int, reason: Reason) -> None:
-        self.reasons[len(self.words)] = reason
-        self._emit(Verb.STOP_IF, 0, left, right)
+    def _stop_if_less(self, left: int, right: int, exit_: Exit) -> None:
+        self.exits[len(self.words)] = exit_
+        self._emit(Opcode.STOP_IF, 0, left, right)
 
-    def _stop(self, reason: Reason) -> None:
-        self._stop_if_less(self._size(0), self._size(1), reason)
+    def _stop(self, exit_: Exit) -> None:
+        self._stop_if_less(self._size(0), self._size(1), exit_)
 
     def _truth(self, condition: Condition) -> int:
         """A register that is positive where the condition holds."""
         left, right = self._size(condition.left), self._size(condition.right)
-        gap = self._combine(Verb.ADD, right, self._combine(Verb.MUL, left, self._size(-1)))
+        gap = self._combine(Opcode.ADD, right, self._combine(Opcode.MUL, left, self._size(-1)))
         if condition.relation == "<=":
-            return self._combine(Verb.ADD, self._combine(Verb.MIN, gap, self._size(0)), self._size(1))
-        distance = self._combine(Verb.MAX, gap, self._combine(Verb.MUL, gap, self._size(-1)))
+            return self._combine(Opcode.ADD, self._combine(Opcode.MIN, gap, self._size(0)), self._size(1))
+        distance = self._combine(Opcode.MAX, gap, self._combine(Opcode.MUL, gap, self._size(-1)))
         if condition.relation == "!=":
             return distance
-        return self._combine(Verb.ADD, self._size(1), self._combine(Verb.MUL, distance, self._size(-1)))
+        return self._combine(Opcode.ADD, self._size(1), self._combine(Opcode.MUL, distance, self._size(-1)))
 
     def _place_arena(self) -> int:
         """Each buffer starts where the highest of those beneath it ends. Returns where the arena ends."""
         ends: dict[Buffer, int] = {}
         for buffer, beneath in self._plan.arena.items():
-            floors = [ends[other] for other in beneath] or [Fixed.ARENA]
-            start = self._combine(Verb.MAX, Fixed.ARENA, *floors)  # A guarded run needs a register for each.
+            floors = [ends[other] for other in beneath] or [Reserved.ARENA]
+            start = self._combine(
+                Opcode.MAX, Reserved.ARENA, *floors
+            )  # A guarded run needs a register for each.
             lines = ceil_div(maximum(buffer.bytes, 0), CACHE_LINE)
             self.addresses[buffer] = start
-            ends[buffer] = self._combine(Verb.ADD, start, self._size(lines * CACHE_LINE))
+            ends[buffer] = self._combine(Opcode.ADD, start, self._size(lines * CACHE_LINE))
         covered = {other for beneath in self._plan.arena.values() for other in beneath}
-        top = self._combine(Verb.MAX, Fixed.ARENA, *(end for b, end in ends.items() if b not in covered))
-        self._stop_if_less(Fixed.ARENA_END, top, "arena")
+        top = self._combine(Opcode.MAX, Reserved.ARENA, *(end for b, end in ends.items() if b not in covered))
+        self._stop_if_less(Reserved.ARENA_END, top, "arena")
         return top
 
     def _step(self, step: Step) -> None:
@@ -179,11 +183,11 @@ class _Assembler:
                     self._size(size)
                 sizes = map(self._size, (code.units, code.work, *kernel.symbols))
                 operands = [self.kernels[kernel], *sizes, *map(self.address, slots)]
-                self.reasons[len(self.words)], self._mentions[len(self.words) + 2] = step, operands
+                self.exits[len(self.words)], self._mentions[len(self.words) + 2] = step, operands
                 weights = self._next_weights[step]
                 ahead = (self.address(weights), self._size(weights.bytes)) if weights else [self._size(0)] * 2
                 self._mentions[len(self.words) + 3] = list(ahead)
-                self.timers[step] = self._emit(Verb.LAUNCH, self._register(), 0, 0)
+                self.timers[step] = self._emit(Opcode.LAUNCH, self._register(), 0, 0)
             case HostStep(instruction=instruction):
                 for buffer in step.buffers:
                     self.address(buffer)
@@ -192,13 +196,15 @@ class _Assembler:
                 self._rebind(*instruction.op.binds)
             case ReadSizes(source=source, symbols=symbols):
                 for number, (symbol, register) in enumerate(zip(symbols, self._rebind(*symbols))):
-                    self._emit(Verb.LOAD, register, self.address(source), self._size(8 * number))
+                    self._emit(Opcode.LOAD, register, self.address(source), self._size(8 * number))
                     self._stop_if_less(register, self._size(symbol.low), step)
                     self._stop_if_less(self._size(symbol.high), register, step)
             case Assign(sizes=sizes):
-                values = [self._combine(Verb.ADD, self._size(size), self._size(0)) for size in sizes.values()]
+                values = [
+                    self._combine(Opcode.ADD, self._size(size), self._size(0)) for size in sizes.values()
+                ]
                 for register, value in zip(self._rebind(*sizes), values):
-                    self._emit(Verb.ADD, register, value, self._size(0))
+                    self._emit(Opcode.ADD, register, value, self._size(0))
             case Require(condition=condition):
                 self._stop_if_less(self._truth(condition), self._size(1), step)
             case Reserve(buffer=buffer, count=count):
@@ -210,11 +216,11 @@ class _Assembler:
             case Jump(target=target, unless=unless):
                 truth = zero = self._size(0)
                 if isinstance(unless, Buffer):
-                    truth = self._emit(Verb.LOAD_BYTE, self._register(), self.address(unless), zero)
+                    truth = self._emit(Opcode.LOAD_BYTE, self._register(), self.address(unless), zero)
                 elif unless is not None:
                     truth = self._truth(unless)
                 self._mentions[len(self.words) + 1] = target
-                self._emit(Verb.JUMP_IF, 0, truth, zero)
+                self._emit(Opcode.JUMP_IF, 0, truth, zero)
 
     def _rebind(self, *symbols: Symbol) -> list[int]:
         self._calculated = {

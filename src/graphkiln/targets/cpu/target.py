@@ -13,7 +13,7 @@ from graphkiln.ir.types import DType
 
 IS_X86 = platform.machine() == "x86_64"
 
-TALLEST_TILE = 8
+MAX_MR = 8
 """Each row of a product tile keeps a pointer in a general register."""
 
 
@@ -42,7 +42,7 @@ class Isa:
 
     def tile_height(self, vectors: int) -> int:
         """The rows whose sums fit in registers, beside one row of the right side and one left element."""
-        return min((self.registers - vectors - 1) // vectors, TALLEST_TILE)
+        return min((self.registers - vectors - 1) // vectors, MAX_MR)
 
     def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
         """The widest tile does the fewest loads for each product, but a narrower one may waste less.

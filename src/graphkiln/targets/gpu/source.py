@@ -6,7 +6,7 @@ from graphkiln.ir.size import Size
 
 
 @dataclass(frozen=True)
-class Code:
+class TritonSource:
     """A Triton function. Programs are numbered along one axis, and every pointer is aligned to 16 bytes.
 
     Its arguments are `kernel.symbols` as int64, a pointer for each of `slots`, and a pointer to three int64,
@@ -25,11 +25,11 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Binary:
+class CodeObject:
     """Triton gives the function two more parameters, for scratch memory. These kernels use none."""
 
     name: str
-    image: bytes
+    contents: bytes
     """A cubin or an hsaco."""
     threads: int
     shared_bytes: int

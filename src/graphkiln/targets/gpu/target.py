@@ -26,7 +26,7 @@ class Arch:
     warp_size: int
     shared_bytes: int
     """The most that one program may use."""
-    processors: int
+    sms: int
     """How many programs it takes to keep a typical card of this kind busy."""
     gemm_tiles: tuple[Tile, ...]
     """The largest first, here and for attention."""
@@ -46,7 +46,7 @@ _NVIDIA = Arch(
     "cuda",
     warp_size=32,
     shared_bytes=227 << 10,
-    processors=132,
+    sms=132,
     gemm_tiles=(
         Tile(128, 128, 64, 8, 3),
         Tile(64, 128, 64, 4, 4),
@@ -66,7 +66,7 @@ _AMD = Arch(
     "hip",
     warp_size=64,
     shared_bytes=64 << 10,
-    processors=304,
+    sms=304,
     gemm_tiles=(
         Tile(128, 128, 64, 8, 2),
         Tile(64, 128, 64, 4, 2),
@@ -85,15 +85,15 @@ _AMD = Arch(
 ARCHS = {
     arch.name: arch
     for arch in (
-        replace(_NVIDIA, name="sm_80", shared_bytes=163 << 10, processors=108),
-        replace(_NVIDIA, name="sm_86", shared_bytes=99 << 10, processors=72),
-        replace(_NVIDIA, name="sm_89", shared_bytes=99 << 10, processors=128),
+        replace(_NVIDIA, name="sm_80", shared_bytes=163 << 10, sms=108),
+        replace(_NVIDIA, name="sm_86", shared_bytes=99 << 10, sms=72),
+        replace(_NVIDIA, name="sm_89", shared_bytes=99 << 10, sms=128),
         _NVIDIA,
-        replace(_NVIDIA, name="sm_100", processors=148),
-        replace(_NVIDIA, name="sm_120", shared_bytes=99 << 10, processors=170),
-        replace(_AMD, name="gfx90a", processors=104, has_tf32=False),
+        replace(_NVIDIA, name="sm_100", sms=148),
+        replace(_NVIDIA, name="sm_120", shared_bytes=99 << 10, sms=170),
+        replace(_AMD, name="gfx90a", sms=104, has_tf32=False),
         _AMD,
-        replace(_AMD, name="gfx950", shared_bytes=160 << 10, processors=256, has_tf32=False),
+        replace(_AMD, name="gfx950", shared_bytes=160 << 10, sms=256, has_tf32=False),
     )
 }
 

@@ -7,7 +7,7 @@ from support.native import Checked
 from support.plans import launches, planned
 
 from graphkiln.planner.ir.kernels import LoopNest
-from graphkiln.targets.cpu.kernels.depthwise import slides
+from graphkiln.targets.cpu.kernels.depthwise import is_depthwise
 
 WINDOWS = {
     "3 by 3": ("Conv<group = 19, pads = [1, 1, 1, 1]>(wide, weights)", (3, 3)),
@@ -24,7 +24,9 @@ def sliding(name, width):
         wide = Conv(x, widening)  slid = {node}  active = Relu(slid)  y = Conv(active, narrowing) }}"""
     weights = {"widening": normal(19, 8, 1, 1), "narrowing": np.eye(19, dtype=np.float32)[..., None, None]}
     model = parse(graph, weights=normal(19, 1, *window), **weights)
-    assert any(isinstance(step.kernel, LoopNest) and slides(step.kernel) for step in launches(planned(model)))
+    assert any(
+        isinstance(step.kernel, LoopNest) and is_depthwise(step.kernel) for step in launches(planned(model))
+    )
     return Checked(model, atol=1e-4)
 
 

@@ -14,7 +14,7 @@ MULTIPLIES = {"avx512": r"vfmadd\d+ps.*%zmm", "avx2": r"vfmadd\d+ps.*%ymm", "gen
 TOO_NEW = {"avx512": "%tmm", "avx2": r"%zmm|%k\d", "generic": "%[yz]mm|fmadd"}
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+@pytest.mark.skipif(platform.machine() != "x86_64", exit_="it reads x86 assembly")
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_a_tile_multiplies_whole_vectors_and_keeps_its_sums_in_registers(isa):
     text = assembly(tile(Dot(isa), isa.widest_tile), isa)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support import assert_close, normal, parse
-from support.native import Checked, fenced
+from support.native import Checked, between_guard_pages
 from support.quantized import nbits_model, operand_types, products, random_codes, relative_error
 
 import graphkiln as gk
@@ -32,7 +32,7 @@ def processor(request, monkeypatch):
 
 
 def result(model, x):
-    return model.run({"x": fenced(x, at_end=True)})["y"]
+    return model.run({"x": between_guard_pages(x, at_end=True)})["y"]
 
 
 def test_sums_of_bytes_never_saturate(processor):
@@ -122,7 +122,7 @@ def test_float16_weights_keep_their_largest_and_their_subnormal_values(processor
         assert_close(result(model, x)[:, 1], expected[:, 1], atol=0)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+@pytest.mark.skipif(platform.machine() != "x86_64", exit_="it reads x86 assembly")
 @pytest.mark.parametrize(
     ("types", "instruction"), [((UINT8, INT32), "dpbusd"), ((BFLOAT16, FLOAT32), "dpbf16")]
 )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import normal, parse
-from support.native import Checked, fenced, made_up_feeds
+from support.native import Checked, between_guard_pages, made_up_feeds
 
 import graphkiln as gk
 
@@ -18,7 +18,7 @@ def refused(model, complaint, given, **sizes):
     feeds = made_up_feeds(model.native, **sizes) | given
     for at_end in (False, True):
         with pytest.raises(gk.InputError, match=complaint):
-            model.native.run({name: fenced(array, at_end) for name, array in feeds.items()})
+            model.native.run({name: between_guard_pages(array, at_end) for name, array in feeds.items()})
 
 
 @pytest.mark.parametrize("node", INDEXED)

@@ -5,7 +5,7 @@ import pytest
 from support import parse
 
 import graphkiln as gk
-from graphkiln.system import memory as room
+from graphkiln.system import memory
 
 SQUARE = "t = Transpose(x) p = MatMul(x, t)"
 GREEDY = {
@@ -21,7 +21,7 @@ GREEDY = {
 @pytest.mark.parametrize("graph", GREEDY.values(), ids=GREEDY)
 def test_it_is_refused_and_the_next_is_served(monkeypatch, graph):
     model = gk.compile(parse(f"(float[n, 1] x) {graph}", zero=0, both=[0, 1], all=[-1], rows=[0, 0]))
-    monkeypatch.setattr(room, "available_bytes", lambda: 10**8)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**8)
     with pytest.raises(gk.InputError, match=r"takes [\d,]{11} bytes, which is more memory"):
         model.run({"x": np.ones((6000, 1), np.float32)})
     assert all(array.size for array in model.run({"x": np.ones((6, 1), np.float32)}).values())
@@ -29,7 +29,7 @@ def test_it_is_refused_and_the_next_is_served(monkeypatch, graph):
 
 def test_outputs_that_fit_one_by_one_do_not_fit_together(monkeypatch):
     model = gk.compile(parse(f"(float[n, 1] x) => (p, q) {{ {SQUARE} q = Add(x, t) }}"))
-    monkeypatch.setattr(room, "available_bytes", lambda: 10**8)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**8)
     with pytest.raises(gk.InputError, match="takes 128,000,000 bytes"):
         model.run({"x": np.ones((4000, 1), np.float32)})
 

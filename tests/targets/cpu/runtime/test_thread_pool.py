@@ -11,7 +11,7 @@ from support.serving import EVERY_KERNEL, bits
 
 import graphkiln as gk
 from graphkiln.targets.cpu import compile as compiler
-from graphkiln.targets.cpu.runtime import vm as player
+from graphkiln.targets.cpu.runtime import vm
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +35,9 @@ def test_callers_at_once_get_what_each_would_alone(model):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_launch_in_instalments_gives_the_same_bits(model, threads, monkeypatch):
-    monkeypatch.setattr(player, "INSTALMENT_WORK", 7001)
-    monkeypatch.setattr(player, "SLICE_NANOSECONDS", 0)
-    monkeypatch.setattr(compiler, "_player_code", cache(compiler._player_code.__wrapped__))
+    monkeypatch.setattr(vm, "INSTALMENT_WORK", 7001)
+    monkeypatch.setattr(vm, "SLICE_NANOSECONDS", 0)
+    monkeypatch.setattr(compiler, "_player_code", cache(compiler._vm_code.__wrapped__))
     assert bits(gk.compile(EVERY_KERNEL, threads=threads), 37, 131) == bits(model, 37, 131)
 
 

@@ -11,7 +11,7 @@ from support.serving import EVERY_KERNEL
 
 import graphkiln as gk
 from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS
-from graphkiln.targets.cpu.tools.guard_pages import fenced
+from graphkiln.targets.cpu.tools.guard_pages import between_guard_pages
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -46,7 +46,7 @@ def tampered(kind, change):
     model = gk.compile(parse(graph, w=normal(5, 64), bias=normal(64), axis=1), threads=1)
     model.run({"x": normal(1, 5)})
     (run,) = model._variants[0].executable._idle
-    buffer = next(buffer for buffer in run._tape.addresses if buffer.kind == kind)
+    buffer = next(buffer for buffer in run._bytecode.addresses if buffer.kind == kind)
     change(run, buffer)
     return model.run({"x": normal(1, 5)})["y"]
 
@@ -54,14 +54,14 @@ def tampered(kind, change):
 @pytest.mark.parametrize("kind", ["input", "output", "constant", "packed", "arena"])
 def test_one_step_outside_a_buffer_is_a_fault(side, kind):
     def shift(run, buffer):
-        play, distance = run._play, 4 if side == "end" else -4
+        interpret, distance = run._interpret, 4 if side == "end" else -4
 
         def shifted(registers, position):
             if position:
-                registers[run._tape.addresses[buffer]] += distance
-            return play(registers, position)
+                registers[run._bytecode.addresses[buffer]] += distance
+            return interpret(registers, position)
 
-        run._play = shifted
+        run._interpret = shifted
 
     def child():
         signal.signal(signal.SIGSEGV, signal.SIG_DFL)
@@ -75,15 +75,17 @@ def test_one_step_outside_a_buffer_is_a_fault(side, kind):
 
 def test_a_buffer_that_was_not_written_shows_as_nan(side):
     def skip_first_launch(run, _):
-        play = run._play
-        run._play = lambda registers, position: play(registers, position and position + INSTRUCTION_WORDS)
+        interpret = run._interpret
+        run._interpret = lambda registers, position: interpret(
+            registers, position and position + INSTRUCTION_WORDS
+        )
 
     assert np.isnan(tampered("arena", skip_first_launch)).all()
 
 
 def test_a_mapping_that_the_system_refuses_is_an_error_of_ours():
     with pytest.raises(gk.InputError, match="more memory than there is"):
-        fenced(np.broadcast_to(np.uint8(0), 2**60), at_end=True)
+        between_guard_pages(np.broadcast_to(np.uint8(0), 2**60), at_end=True)
 
 
 def test_the_variable_is_checked(monkeypatch):

@@ -47,10 +47,10 @@ def results(write, x, y):
     """For each of the values written, its name, what the GPU makes of it, and what NumPy does."""
     b, values = written(write, x.dtype)
     module, arch = b.finish(list(values.values())), ARCHS[open_device().driver.arch]
-    image, weights = compile_module(
+    binary, weights = compile_module(
         module, {}, lambda w: join(w.size, w.pieces()), 8, None, arch, "fp32", False
     )
-    executable, job = GpuExecutable(image, weights, ()), ([np.arange(len(x)) % 3 == 0, x, y], {"n": len(x)})
+    executable, job = GpuExecutable(binary, weights, ()), ([np.arange(len(x)) % 3 == 0, x, y], {"n": len(x)})
     assert executable.host_steps == 0
     return zip(values, executable.run(*job, [None] * len(values)), interpret(module, *job))
 
@@ -88,4 +88,4 @@ def test_all_of_them_compile(arch, dtype):
     for x in bits[1:]:
         total = b.add(total, b.cast(x, UINT64))
     for launch in launches(make_plan(b.finish([total]), ARCHS[arch])):
-        assert best(emit(launch.kernel, ARCHS[arch]), ARCHS[arch])[1].image.startswith(b"\x7fELF")
+        assert best(emit(launch.kernel, ARCHS[arch]), ARCHS[arch])[1].contents.startswith(b"\x7fELF")

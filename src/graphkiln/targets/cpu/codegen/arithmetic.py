@@ -22,12 +22,12 @@ def apply(function: str, *args: Reg) -> Reg:
     return _FLOAT.get(function, partial(_from_c_library, function))(x, *others)
 
 
-def across_lanes(function: str, vector: Reg) -> Reg:
+def reduce_lanes(function: str, vector: Reg) -> Reg:
     """Combine the lanes of a vector, half with half."""
     if (half := vector.lanes // 2) == 0:
         return vector
     halves = apply(function, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    combined = across_lanes(function, halves)
+    combined = reduce_lanes(function, halves)
     return apply(function, combined, vector.shuffle([2 * half])) if vector.lanes % 2 else combined
 
 
@@ -43,7 +43,7 @@ def _extreme(limited: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
 def _quotient(x: Reg, y: Reg) -> Reg:
     """The processor traps on a division by 0, and on that of the lowest integer by -1."""
     if x.type.kind == "uint":
-        return y.eq(0).select(0, x / y.at_least(1))
+        return y.eq(0).select(0, x / y.max(1))
     traps = y.eq(0) | y.eq(-1)
     return traps.select(x * y, x / traps.select(1, y))
 
@@ -116,9 +116,9 @@ _ANY_TYPE: Table = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "fma": Reg.times_plus,
-    "min": partial(_extreme, Reg.at_most),
-    "max": partial(_extreme, Reg.at_least),
+    "fma": Reg.fma,
+    "min": partial(_extreme, Reg.min),
+    "max": partial(_extreme, Reg.max),
     "eq": Reg.eq,
     "lt": operator.lt,
     "le": operator.le,

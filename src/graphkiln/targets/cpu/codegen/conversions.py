@@ -12,7 +12,7 @@ import numpy as np
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import BOOL, FLOAT16, INT32, DType, is_float
 from graphkiln.ops.elementwise import integer_step
-from graphkiln.targets.cpu.llvm.values import BIT, F16, F32, F64, I32, U8, U16, U32, Reg, Type, joined
+from graphkiln.targets.cpu.llvm.values import BIT, F16, F32, F64, I32, U8, U16, U32, Reg, Type, concatenate
 from graphkiln.targets.cpu.target import IS_X86, Isa
 
 
@@ -30,9 +30,9 @@ def decode(stored: Reg, dtype: DType, isa: Isa) -> Reg:
     if dtype == BOOL:
         return stored.ne(0)
     if dtype == BFLOAT16:
-        return (stored.to(U32) << 16).bits_as(F32)
+        return (stored.to(U32) << 16).bitcast(F32)
     if dtype == FLOAT16:
-        return stored.bits_as(F16).to(F32) if isa.converts_halves else _from_half(stored.to(U32))
+        return stored.bitcast(F16).to(F32) if isa.converts_halves else _from_half(stored.to(U32))
     return stored
 
 
@@ -40,10 +40,10 @@ def encode(value: Reg, dtype: DType, isa: Isa) -> Reg:
     if dtype == BOOL:
         return value.to(U8)
     if dtype == BFLOAT16:
-        bits = value.bits_as(U32)
+        bits = value.bitcast(U32)
         return value.ne(value).select(bits >> 16 | 0x40, _shift_to_even(bits, 16)).to(U16)
     if dtype == FLOAT16:
-        return value.to(F16).bits_as(U16) if isa.converts_halves else _to_half(value).to(U16)
+        return value.to(F16).bitcast(U16) if isa.converts_halves else _to_half(value).to(U16)
     return value
 
 
@@ -79,9 +79,9 @@ def to_int32(value: Reg, isa: Isa, rounding: bool = False) -> Reg:
     )
     if lanes == 16:
         unmasked = fn.constant(0, vector), "i16 -1", "i32 4"
-        return joined([fn.call(f"llvm.x86.avx512.mask.{name}.512", vector, x, *unmasked) for x in parts])
+        return concatenate([fn.call(f"llvm.x86.avx512.mask.{name}.512", vector, x, *unmasked) for x in parts])
     name = f"avx.{name.replace('ps', '.ps')}.256" if lanes == 8 else f"sse2.{name}"
-    return joined([fn.call(f"llvm.x86.{name}", vector, x) for x in parts])
+    return concatenate([fn.call(f"llvm.x86.{name}", vector, x) for x in parts])
 
 
 def _shift_to_even(bits: Reg, places: int) -> Reg:
@@ -101,8 +101,8 @@ def _round_to_odd(wide: Reg) -> Reg:
     """The float32 that rounds to the same 16-bit float as the double would have."""
     narrow = wide.to(F32)
     back = narrow.to(F64)
-    towards_zero = narrow.bits_as(U32) - (abs(back) > abs(wide)).to(U32)
-    return (towards_zero | back.ne(wide).to(U32)).bits_as(F32)
+    towards_zero = narrow.bitcast(U32) - (abs(back) > abs(wide)).to(U32)
+    return (towards_zero | back.ne(wide).to(U32)).bitcast(F32)
 
 
 _REBIAS = 127 - 15 << 23
@@ -112,14 +112,14 @@ _REBIAS = 127 - 15 << 23
 def _from_half(bits: Reg) -> Reg:
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + _REBIAS
-    subnormal = (magnitude.to(F32) * 2.0**-24).bits_as(U32)
+    subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(U32)
     finite = (magnitude < 0x400).select(subnormal, normal)
-    return ((magnitude < 0x7C00).select(finite, normal + _REBIAS) | (bits & 0x8000) << 16).bits_as(F32)
+    return ((magnitude < 0x7C00).select(finite, normal + _REBIAS) | (bits & 0x8000) << 16).bitcast(F32)
 
 
 def _to_half(value: Reg) -> Reg:
     magnitude = abs(value)
-    normal = _shift_to_even(magnitude.bits_as(U32) - _REBIAS, 13).at_most(0x7C00)
-    subnormal = (magnitude + 0.5).bits_as(U32) & 0x7FF  # Beside 0.5, a float32 counts in steps of 2**-24.
+    normal = _shift_to_even(magnitude.bitcast(U32) - _REBIAS, 13).min(0x7C00)
+    subnormal = (magnitude + 0.5).bitcast(U32) & 0x7FF  # Beside 0.5, a float32 counts in steps of 2**-24.
     number = (magnitude < 2.0**-14).select(subnormal, normal)
-    return (magnitude <= math.inf).select(number, 0x7E00) | value.bits_as(U32) >> 16 & 0x8000
+    return (magnitude <= math.inf).select(number, 0x7E00) | value.bitcast(U32) >> 16 & 0x8000

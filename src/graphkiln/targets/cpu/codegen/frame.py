@@ -25,7 +25,7 @@ FLUSHING_MODE = 0x9FE0
 
 
 @dataclass(frozen=True)
-class Code:
+class EmittedKernel:
     function: Function
     units: Size
     work: Size
@@ -47,7 +47,7 @@ class Frame:
         self.buffers: dict[int, Pointer] = {}
         for node in walk(*kernel.roots):
             if isinstance(node, Load | Store) and node.slot not in self.buffers:
-                address = operand(len(self.sizes) + node.slot).bits_as(PTR)
+                address = operand(len(self.sizes) + node.slot).bitcast(PTR)
                 is_input = node.slot != kernel.store.slot
                 self.buffers[node.slot] = Pointer(address, U8, constant=is_input)
 
@@ -58,7 +58,7 @@ class Frame:
         return (self._scratch + start).cast(element)
 
     def report_fault(self, check: int, index: Reg, length: Reg) -> None:
-        with self.fn.when(self._registers.swap_if(0, check + 1)):
+        with self.fn.when(self._registers.compare_exchange(0, check + 1)):
             self._registers[1], self._registers[2] = index, length
 
     @contextmanager
@@ -88,7 +88,7 @@ class Frame:
             digits.append(fn.variable(rest % count))
             rest //= count
         with fn.repeat() as leave_if:
-            stop = (first.value + left.value).at_most(length)
+            stop = (first.value + left.value).min(length)
             yield [digit.value for digit in reversed(digits)], first.value, stop
             left.value -= stop - first.value
             leave_if(left.value <= 0)

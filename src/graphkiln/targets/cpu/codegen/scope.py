@@ -30,19 +30,19 @@ from graphkiln.ir.types import FLOAT32, INT32
 from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.targets.cpu.codegen import conversions
-from graphkiln.targets.cpu.codegen.arithmetic import across_lanes, apply, floor_quotient
+from graphkiln.targets.cpu.codegen.arithmetic import apply, floor_quotient, reduce_lanes
 from graphkiln.targets.cpu.codegen.frame import Frame
 from graphkiln.targets.cpu.llvm.values import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg, interleaved
 from graphkiln.targets.memory import CACHE_LINE
 
-READ_AHEAD = 2048
+PREFETCH_BYTES = 2048
 """In bytes."""
 
 LONGEST_STEP = 8
 """Up to this step, whole vectors and a shuffle are quicker than an access for each lane."""
 
 
-class Scope:
+class VectorScope:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.fn, self.isa = frame, frame.fn, frame.isa
         self.lanes = 1
@@ -54,13 +54,13 @@ class Scope:
 
     # ------------------------------------------------------------ loops
 
-    def at(self, values: Mapping[Any, Int]) -> Scope:
+    def at(self, values: Mapping[Any, Int]) -> VectorScope:
         """A scope within this one, in which more loops or nodes have values."""
         inner = copy.copy(self)
         inner._known = self._known.new_child({key: self.fn.integer(value) for key, value in values.items()})
         return inner
 
-    def nest(self, loops: Sequence[Symbol], unroll: bool = False) -> Iterator[Scope]:
+    def nest(self, loops: Sequence[Symbol], unroll: bool = False) -> Iterator[VectorScope]:
         if not loops:
             yield self
             return
@@ -69,7 +69,7 @@ class Scope:
         for position in steps:
             yield from self.at({loops[0]: position}).nest(loops[1:], unroll)
 
-    def vector(self, loop: Symbol, lanes: int, number: Int, whole: bool = False) -> Scope:
+    def vector(self, loop: Symbol, lanes: int, number: Int, whole: bool = False) -> VectorScope:
         """The scope of one vector of a loop's steps. With `whole`, it is known to lie within the loop."""
         if lanes == 1:
             return self.at({loop: number})
@@ -81,13 +81,15 @@ class Scope:
             inner.active = inner._not_negative(loop.extent - 1 - loop)
         return inner
 
-    def vectors(self, loop: Symbol, lanes: int, first: Int, stop: Int, peel: bool = False) -> Iterator[Scope]:
+    def vectors(
+        self, loop: Symbol, lanes: int, first: Int, stop: Int, peel: bool = False
+    ) -> Iterator[VectorScope]:
         """Loop over some of a loop's vectors. With `peel`, or where masks are slow, only the last has one."""
         if (self.isa.cheap_masks and not peel) or loop.extent % lanes == 0:
             for number in self.fn.range(first, stop):
                 yield self.vector(loop, lanes, number)
             return
-        whole = (self.size(loop.extent) // lanes).at_most(stop)
+        whole = (self.size(loop.extent) // lanes).min(stop)
         if bounds(loop.extent)[1] >= lanes:
             for number in self.fn.range(first, whole):
                 yield self.vector(loop, lanes, number, whole=True)
@@ -145,7 +147,7 @@ class Scope:
         match self._linear(size):
             case first, step if 0 < abs(step) * self.lanes < 2**30:
                 steps = self.fn.vector([-step * lane for lane in range(self.lanes)], I32)
-                return steps <= first.at_least(-(2**30)).at_most(2**30).to(I32)
+                return steps <= first.max(-(2**30)).min(2**30).to(I32)
         return self.size(size) >= 0
 
     def holds(self, mask: Mask, *more: Reg | None) -> Reg | None:
@@ -159,7 +161,9 @@ class Scope:
     def pointer(self, access: expressions.Load | expressions.Store) -> tuple[Pointer, int]:
         """Where an access starts and its step from lane to lane, or else an address for each lane."""
         scope = (
-            self.at({symbol: self.value(index) for symbol, index in access.picks}) if access.picks else self
+            self.at({symbol: self.value(index) for symbol, index in access.indirect})
+            if access.indirect
+            else self
         )
         buffer = self.frame.buffers[access.slot].cast(conversions.stored_type(access.dtype))
         match scope._linear(access.offset):
@@ -178,14 +182,14 @@ class Scope:
         wanted = self.holds((), inside, self.active)
         if step > 1 or (step and wanted is not None and wanted.lanes > 1):
             # The processor's own prefetcher may not follow masked loads. On Zen that halves the speed.
-            self.read_ahead(access)
+            self.prefetch_ahead(access)
         return pointer.load_every(step, self.lanes, wanted)
 
-    def read_ahead(self, access: expressions.Load | expressions.Store) -> None:
+    def prefetch_ahead(self, access: expressions.Load | expressions.Store) -> None:
         """Prefetch what an access that runs along memory will come to soon."""
         pointer, step = self.pointer(access)
         for line in range(0, step * self.lanes * access.dtype.itemsize, CACHE_LINE):
-            (pointer.cast(U8) + (READ_AHEAD + line)).prefetch()
+            (pointer.cast(U8) + (PREFETCH_BYTES + line)).prefetch()
 
     def write(self, store: expressions.Store, value: Reg | None = None) -> None:
         """Where an index is out of range, nothing is written."""
@@ -193,20 +197,22 @@ class Scope:
             self._bits(store.value) if value is None else conversions.encode(value, store.dtype, self.isa)
         )
         pointer, step = self.pointer(store)
-        valid = [self._in_range(index) for _, index in store.picks if isinstance(index, expressions.Checked)]
+        valid = [
+            self._in_range(index) for _, index in store.indirect if isinstance(index, expressions.Checked)
+        ]
         if pointer.address.lanes == 1 and step == 0:
             # A vector has just one address if its loop has just one step.
             single = stored if stored.lanes == 1 else stored.shuffle([0])
             pointer.store(single, self.holds(store.mask, *valid))
         else:
-            pointer.store_every(step, stored.spread(self.lanes), self.holds(store.mask, *valid, self.active))
+            pointer.store_every(step, stored.splat(self.lanes), self.holds(store.mask, *valid, self.active))
 
     def write_interleaved(self, stores: Sequence[expressions.Store]) -> None:
         """Each store writes the element after that of the one before, and together they leave no gaps."""
         linear = self._linear(stores[0].offset)
         assert linear is not None
         buffer = self.frame.buffers[stores[0].slot].cast(conversions.stored_type(stores[0].dtype))
-        values = interleaved([self._bits(store.value).spread(self.lanes) for store in stores])
+        values = interleaved([self._bits(store.value).splat(self.lanes) for store in stores])
         mask = None if self.active is None else interleaved([self.active] * len(stores))
         (buffer + linear[0]).store(values, mask)
 
@@ -250,7 +256,7 @@ class Scope:
             case expressions.Load(mask=mask):
                 return self._load(node, mask)
             case expressions.Apply(function="bitcast", args=[x]):
-                return self._bits(x).bits_as(conversions.stored_type(node.dtype))
+                return self._bits(x).bitcast(conversions.stored_type(node.dtype))
         return conversions.encode(self.value(node), node.dtype, self.isa)
 
     def _in_range(self, node: expressions.Checked) -> Reg:
@@ -262,7 +268,7 @@ class Scope:
         faulty = self.holds(node.mask, ~valid, self.active)
         assert faulty is not None
         with self.fn.when(faulty.any()):
-            culprit = across_lanes("max", faulty.select(index, -(2**63)))
+            culprit = reduce_lanes("max", faulty.select(index, -(2**63)))
             self.frame.report_fault(node.check, culprit, length)
         return valid.select((index < 0).select(index + length, index), 0)
 

@@ -19,48 +19,48 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        result = result.times_plus(x, coefficient)
+        result = result.fma(x, coefficient)
     return result
 
 
 def _power_of_two(exponent: Reg) -> Reg:
     """Reads only the low nine bits of the exponent. -127 gives zero."""
-    return (exponent + 127 << 23).bits_as(F32)
+    return (exponent + 127 << 23).bitcast(F32)
 
 
 def _split_exp(x: Reg) -> tuple[Reg, Reg]:
     """`exp(x)` as a number near 1, and a power of two plus `_ROUNDER`."""
-    shifted = x.times_plus(1 / math.log(2), _ROUNDER)
+    shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
-    rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))  # Within ±ln(2) / 2.
+    rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))  # Within ±ln(2) / 2.
     terms = (1, 1, 0.49999994, 0.166665196, 0.0416683964, 0.00836879946, 0.00138144428)
     return _polynomial(rest, terms), shifted
 
 
 def exp(x: Reg) -> Reg:
     """Within 2 ULP."""
-    near_one, shifted = _split_exp(x.at_least(-104).at_most(89))
-    exponent = shifted.bits_as(I32) - shifted.like(_ROUNDER).bits_as(I32)
+    near_one, shifted = _split_exp(x.max(-104).min(89))
+    exponent = shifted.bitcast(I32) - shifted.like(_ROUNDER).bitcast(I32)
     half = exponent >> 1  # In two steps, the result can overflow or be subnormal.
     return near_one * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def decay(x: Reg) -> Reg:
     """`exp` of a number that is not positive. It is quicker, and gives zero below about 1e-38."""
-    near_one, shifted = _split_exp(x.at_least(-88))
-    return near_one * _power_of_two(shifted.bits_as(I32))
+    near_one, shifted = _split_exp(x.max(-88))
+    return near_one * _power_of_two(shifted.bitcast(I32))
 
 
 def softmax_weight(x: Reg) -> Reg:
     """Quicker still. Its relative error grows with `-x`, where the result hardly counts."""
-    return _exp2(x.at_least(-88), 1 / math.log(2))
+    return _exp2(x.max(-88), 1 / math.log(2))
 
 
 def _exp2(x: Reg, factor: float = 1) -> Reg:
     """Two to the power of `x * factor`, which must lie within ±127."""
-    shifted = x.times_plus(factor, _ROUNDER)
+    shifted = x.fma(factor, _ROUNDER)
     terms = (1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151765, 0.00132647424)  # Within ±1/2.
-    return _polynomial(x.times_plus(factor, _ROUNDER - shifted), terms) * _power_of_two(shifted.bits_as(I32))
+    return _polynomial(x.fma(factor, _ROUNDER - shifted), terms) * _power_of_two(shifted.bitcast(I32))
 
 
 def expm1(x: Reg) -> Reg:
@@ -72,14 +72,14 @@ def expm1(x: Reg) -> Reg:
 def log(x: Reg) -> Reg:
     """Within 3 ULP."""
     is_subnormal = x < 2.0**-126
-    bits = is_subnormal.select(x * 2.0**23, x).bits_as(I32)
-    exponent = bits - x.like(math.sqrt(0.5)).bits_as(I32) >> 23
-    near_one = (bits - (exponent << 23)).bits_as(F32)  # Between sqrt(1/2) and sqrt(2).
+    bits = is_subnormal.select(x * 2.0**23, x).bitcast(I32)
+    exponent = bits - x.like(math.sqrt(0.5)).bitcast(I32) >> 23
+    near_one = (bits - (exponent << 23)).bitcast(F32)  # Between sqrt(1/2) and sqrt(2).
     whole = is_subnormal.select(exponent - 23, exponent).to(F32)
     ratio = (near_one - 1) / (near_one + 1)
     square = ratio * ratio
     tail = ratio * square * _polynomial(square, (0.666667759, 0.399775237, 0.298722237))
-    finite = whole.times_plus(_LN2_HIGH, ratio.times_plus(2, whole.times_plus(_LN2_LOW, tail)))
+    finite = whole.fma(_LN2_HIGH, ratio.fma(2, whole.fma(_LN2_LOW, tail)))
     return (x > 0).select(x.eq(math.inf).select(x, finite), x.eq(0).select(x.like(-math.inf), math.nan))
 
 
@@ -107,9 +107,9 @@ def erf(x: Reg) -> Reg:
     """Within 3 ULP."""
     near = (0.128379166, -0.37612626, 0.112835854, -0.026853811, 0.00518832589, -8.01017624e-4, 7.85379962e-5)
     far = (-2.66841674, -3.8072226, -1.21638727, -0.0597629808, 0.014065315, -0.00247222255, 2.22508752e-4)
-    complement = _exp2(_polynomial(abs(x).at_most(4) - 1, far))
+    complement = _exp2(_polynomial(abs(x).min(4) - 1, far))
     large = x.fn.intrinsic("copysign", 1 - complement, x)
-    return (abs(x) < 1).select(x.times_plus(_polynomial(x * x, near), x), large)
+    return (abs(x) < 1).select(x.fma(_polynomial(x * x, near), x), large)
 
 
 def gelu(x: Reg) -> Reg:
@@ -126,14 +126,14 @@ LARGEST_ANGLE = 1e6
 def sine(x: Reg, quarter_turns: int) -> Reg:
     """The sine of `x` plus some quarter turns. Within 2 ULP, up to `LARGEST_ANGLE`."""
     wide = x.to(F64)
-    shifted = wide.times_plus(2 / math.pi, 1.5 * 2**52)
+    shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
     quarters = shifted - 1.5 * 2**52
-    rest = quarters.times_plus(-6.077100506506192e-11, quarters.times_plus(-1.5707963267341256, wide)).to(F32)
+    rest = quarters.fma(-6.077100506506192e-11, quarters.fma(-1.5707963267341256, wide)).to(F32)
     square = rest * rest  # `rest` is within ±π/4, where Taylor's series will do.
     odd, even = ([(-1) ** n / math.factorial(2 * n + first) for n in range(1, 6 - first)] for first in (1, 0))
-    quadrant = shifted.bits_as(I64).to(I32) + quarter_turns
-    rising = (rest * square).times_plus(_polynomial(square, odd), rest)
-    value = (quadrant & 1).eq(0).select(rising, square.times_plus(_polynomial(square, even), 1))
+    quadrant = shifted.bitcast(I64).to(I32) + quarter_turns
+    rising = (rest * square).fma(_polynomial(square, odd), rest)
+    value = (quadrant & 1).eq(0).select(rising, square.fma(_polynomial(square, even), 1))
     return (quadrant & 2).eq(0).select(value, -value)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
-from graphkiln.targets.cpu.codegen.frame import Code
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel
 from graphkiln.targets.cpu.kernels.attention import emit_attention
 from graphkiln.targets.cpu.kernels.gemm import emit_gemm
 from graphkiln.targets.cpu.kernels.loop_nest import emit_loop_nest
@@ -13,7 +13,7 @@ from graphkiln.targets.cpu.kernels.scatter import emit_scatter
 from graphkiln.targets.cpu.kernels.sort import emit_sort
 from graphkiln.targets.cpu.target import Isa
 
-_GENERATORS: dict[type[Kernel], Callable[[Any, Isa], Code]] = {
+_GENERATORS: dict[type[Kernel], Callable[[Any, Isa], EmittedKernel]] = {
     LoopNest: emit_loop_nest,
     Gemm: emit_gemm,
     TiledAttention: emit_attention,
@@ -23,5 +23,5 @@ _GENERATORS: dict[type[Kernel], Callable[[Any, Isa], Code]] = {
 }
 
 
-def emit(kernel: Kernel, isa: Isa) -> Code:
+def emit(kernel: Kernel, isa: Isa) -> EmittedKernel:
     return _GENERATORS[type(kernel)](kernel, isa)

@@ -26,9 +26,9 @@ from graphkiln.planner.ir.expressions import Reduction, rebuild, walk
 from graphkiln.planner.ir.indices import leading_load, step_of
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.cpu.codegen.conversions import register_type
-from graphkiln.targets.cpu.codegen.frame import Code, Frame
-from graphkiln.targets.cpu.codegen.scope import Scope
-from graphkiln.targets.cpu.kernels.reduce import SUM_BLOCK, combined, emit_reduction, weighing
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.scope import VectorScope
+from graphkiln.targets.cpu.kernels.reduce import SUM_BLOCK, combined, emit_reduction, float_mode
 from graphkiln.targets.cpu.llvm.values import Reg
 from graphkiln.targets.cpu.target import Isa
 
@@ -39,7 +39,7 @@ LARGEST_STEP = 6
 """In nodes. With more work for each element than this, loads are not what takes the time."""
 
 
-def slides(kernel: LoopNest) -> bool:
+def is_depthwise(kernel: LoopNest) -> bool:
     if not kernel.across_rows or kernel.inner or len(kernel.rows) < 2 or len(kernel.reductions) != 1:
         return False
     (reduction,), pixel, steps = kernel.reductions, kernel.rows[-2], volume(*kernel.reductions[0].loops)
@@ -48,7 +48,7 @@ def slides(kernel: LoopNest) -> bool:
     load = leading_load(reduction)
     return (
         load is not None
-        and not load.picks
+        and not load.indirect
         and stride_of(load.offset, kernel.rows[-1]) == 1
         and {pixel, reduction.loops[-1]} <= symbols_of(load.offset)
         and step_of(load.offset, pixel) < steps * step_of(load.offset, reduction.loops[-1])
@@ -56,19 +56,19 @@ def slides(kernel: LoopNest) -> bool:
     )
 
 
-def emit_sliding(kernel: LoopNest, isa: Isa) -> Code:
+def emit_depthwise(kernel: LoopNest, isa: Isa) -> EmittedKernel:
     """A unit of work is one vector of a run's channels."""
-    root = Scope(Frame(kernel, isa))
+    root = VectorScope(Frame(kernel, isa))
     fn, (*outer, pixel, channel), (reduction,) = root.fn, kernel.rows, kernel.reductions
     lengths = range(max(isa.registers // 4, 6), SHORTEST_RUN - 1, -1)
     length = min(lengths, key=lambda n: pixel.extent % n if isinstance(pixel.extent, int) else 0)
     runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, isa.lanes)
     counts = (*(loop.extent for loop in outer), runs, vectors)
     results = fn.array(register_type(reduction.dtype).times(isa.lanes), length)
-    with weighing(root.frame, kernel):
+    with float_mode(root.frame, kernel):
         for (*positions, run), first, stop in root.frame.runs(*map(root.size, counts)):
             start = run * length
-            count = (root.size(pixel.extent) - start).at_most(length)
+            count = (root.size(pixel.extent) - start).min(length)
             for scope in root.at(dict(zip(outer, positions))).vectors(channel, isa.lanes, first, stop):
                 with fn.when(count.eq(length)):
                     for number, result in enumerate(_reduce_run(scope, reduction, pixel, start, length)):
@@ -78,10 +78,12 @@ def emit_sliding(kernel: LoopNest, isa: Isa) -> Code:
                         results[at] = emit_reduction(scope.at({pixel: start + at}), reduction)
                 for at in fn.range(0, count):
                     scope.at({pixel: start + at, reduction: results[at]}).write(kernel.store)
-    return Code(fn, product(counts), kernel.cost // isa.lanes)
+    return EmittedKernel(fn, product(counts), kernel.cost // isa.lanes)
 
 
-def _reduce_run(scope: Scope, reduction: Reduction, pixel: Symbol, start: Reg, length: int) -> list[Reg]:
+def _reduce_run(
+    scope: VectorScope, reduction: Reduction, pixel: Symbol, start: Reg, length: int
+) -> list[Reg]:
     fn, tap, load = scope.fn, reduction.loops[-1], leading_load(reduction)
     assert load is not None and isinstance(tap.extent, int)
     rows, taps = (
@@ -93,7 +95,7 @@ def _reduce_run(scope: Scope, reduction: Reduction, pixel: Symbol, start: Reg, l
 
     first = index_symbol("first", pixel.extent - length + 1)
     identity = fn.constant(identity_of(reduction.combine, reduction.dtype), register_type(reduction.dtype))
-    sums = [fn.variable(identity.spread(scope.lanes)) for _ in range(length)]
+    sums = [fn.variable(identity.splat(scope.lanes)) for _ in range(length)]
     scope = scope.at({first: start})
     # The processor cannot foresee this order, so the next run's share of the newest rows is prefetched.
     for back in range(2 if len(reduction.loops) > 1 and across > along else 1):

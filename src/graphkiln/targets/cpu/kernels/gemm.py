@@ -26,12 +26,12 @@ from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.views import unflatten
 from graphkiln.planner.ir.expressions import Accumulator
 from graphkiln.planner.ir.kernels import Gemm, volume
-from graphkiln.targets.cpu.codegen.frame import Code, Frame
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.llvm.values import F32, I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.microkernels.loop import Left, Stream, multiply, tile
 from graphkiln.targets.cpu.microkernels.steps import Dot
-from graphkiln.targets.cpu.target import TALLEST_TILE, Isa
+from graphkiln.targets.cpu.target import MAX_MR, Isa
 
 BLOCK_TILES = 40
 SMALL_WEIGHTS, SMALL_BLOCK_TILES = 600_000, 8
@@ -44,7 +44,7 @@ STREAM_AHEAD = 4096
 """How many bytes ahead to prefetch weights that are used just once."""
 
 
-def emit_gemm(kernel: Gemm, isa: Isa) -> Code:
+def emit_gemm(kernel: Gemm, isa: Isa) -> EmittedKernel:
     return _Product(kernel, isa).emit()
 
 
@@ -57,7 +57,7 @@ def _even_share(count: Size, most: Size) -> Size:
 class _Product:
     def __init__(self, kernel: Gemm, isa: Isa) -> None:
         self.kernel, self.frame = kernel, Frame(kernel, isa)
-        self.fn, self.root = self.frame.fn, Scope(self.frame)
+        self.fn, self.root = self.frame.fn, VectorScope(self.frame)
         self.dot = Dot(isa, kernel.lhs.dtype, kernel.rhs.dtype, kernel.blocks)
         self.vectors = kernel.panel // self.dot.lanes
         self.step_bytes = self.dot.step_bytes(self.vectors)
@@ -75,9 +75,9 @@ class _Product:
         self.is_one_slab = (self.slab_taps, self.slab_length) == (volume(*self.taps), self.channel.extent)
 
         self.sums = self.frame.scratch(self.dot.sum, BLOCK_TILES * self.height * kernel.panel)
-        self.starts = self.frame.scratch(PTR, SLAB_TAPS * TALLEST_TILE)
+        self.starts = self.frame.scratch(PTR, SLAB_TAPS * MAX_MR)
 
-    def emit(self) -> Code:
+    def emit(self) -> EmittedKernel:
         kernel, root = self.kernel, self.root
         panels = ceil_div(kernel.n.extent, kernel.panel)
         counts = (*(loop.extent for loop in kernel.batch), self.blocks, panels, self.block_tiles)
@@ -90,9 +90,9 @@ class _Product:
         steps = (
             volume(*kernel.batch, *kernel.k) * panels * ceil_div(self.step_bytes, self.dot.isa.vector_bytes)
         )
-        return Code(self.fn, product(counts), (steps + 1) * (kernel.m.extent + 4))
+        return EmittedKernel(self.fn, product(counts), (steps + 1) * (kernel.m.extent + 4))
 
-    def _tiles(self, scope: Scope, panel: Reg, first_tile: Reg, count: Reg) -> None:
+    def _tiles(self, scope: VectorScope, panel: Reg, first_tile: Reg, count: Reg) -> None:
         kernel, fn = self.kernel, self.fn
         rows, tiles = scope.size(kernel.m.extent), scope.size(self.blocks * self.block_tiles)
         channels, depth = scope.size(self.channel.extent), scope.size(volume(*kernel.k))
@@ -118,34 +118,34 @@ class _Product:
                 with fn.when(done + steps >= depth):
                     self._epilogue(scope, panel, top, bottom, sums)
 
-    def _slabs(self, scope: Scope) -> Iterator[tuple[Reg, Reg, Reg, Reg]]:
+    def _slabs(self, scope: VectorScope) -> Iterator[tuple[Reg, Reg, Reg, Reg]]:
         """Several whole taps, or a part of one. Even an empty depth has a slab, which zeroes the sums."""
         taps, channels = scope.size(volume(*self.taps)), scope.size(self.channel.extent)
         slab_taps, slab_length = scope.size(self.slab_taps), scope.size(self.slab_length)
-        for tap in self.fn.range(0, taps.at_least(1), slab_taps):
-            for channel in self.fn.range(0, channels.at_least(1), slab_length):
-                yield tap, slab_taps.at_most(taps - tap), channel, slab_length.at_most(channels - channel)
+        for tap in self.fn.range(0, taps.max(1), slab_taps):
+            for channel in self.fn.range(0, channels.max(1), slab_length):
+                yield tap, slab_taps.min(taps - tap), channel, slab_length.min(channels - channel)
 
-    def _find_rows(self, scope: Scope, top: Reg, first_tap: Reg, taps: Int) -> None:
+    def _find_rows(self, scope: VectorScope, top: Reg, first_tap: Reg, taps: Int) -> None:
         """Note where each row of a tile starts for each tap. A row in the padding reads zeros."""
         left, flat = self.kernel.lhs, index_symbol("tap", volume(*self.taps))
-        pixels = scope.at({self.kernel.m: top + self.fn.vector(range(TALLEST_TILE), I64)})
+        pixels = scope.at({self.kernel.m: top + self.fn.vector(range(MAX_MR), I64)})
         for number in self.fn.range(0, taps):
             counted = pixels.at({flat: first_tap + number})
             positions = unflatten(flat, tuple(tap.extent for tap in self.taps))
             tap = counted.at({loop: counted.size(at) for loop, at in zip(self.taps, positions)})
             start, inside = tap.pointer(left)[0], tap.holds(left.mask)
             start = start if inside is None else start.or_zeros(inside)
-            (self.starts + number * TALLEST_TILE).store(start.address.spread(TALLEST_TILE))
+            (self.starts + number * MAX_MR).store(start.address.splat(MAX_MR))
 
-    def _rows_from(self, scope: Scope, top: Reg) -> Stream:
+    def _rows_from(self, scope: VectorScope, top: Reg) -> Stream:
         """The rows of a tile at its last tap, which no earlier tile has read. They usually lie end to end."""
         last_tap = {tap: scope.size(tap.extent - 1) for tap in self.taps}
         start, _ = scope.at({self.kernel.m: top, **last_tap}).pointer(self.kernel.lhs)
         words = blocks.in_step * blocks.lhs_words if (blocks := self.kernel.blocks) else 1
         return Stream(start, self.height * words * self.dot.sum.bits // 8)
 
-    def _epilogue(self, scope: Scope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
+    def _epilogue(self, scope: VectorScope, panel: Reg, top: Reg, bottom: Reg, sums: Pointer) -> None:
         kernel = self.kernel
         dtype = FLOAT32 if self.dot.sum == F32 else kernel.rhs.dtype
         for columns in scope.vectors(kernel.n, kernel.panel, panel, panel + 1):

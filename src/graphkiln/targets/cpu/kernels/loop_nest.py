@@ -7,49 +7,49 @@ from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.expressions import rebuild
 from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.lower.loops import SHORT_LOOP
-from graphkiln.targets.cpu.codegen.frame import Code, Frame
-from graphkiln.targets.cpu.codegen.scope import Scope
-from graphkiln.targets.cpu.kernels.depthwise import emit_sliding, slides
-from graphkiln.targets.cpu.kernels.reduce import emit_reduction, reduction_lanes, weighing, wide_vectors
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.scope import VectorScope
+from graphkiln.targets.cpu.kernels.depthwise import emit_depthwise, is_depthwise
+from graphkiln.targets.cpu.kernels.reduce import emit_reduction, float_mode, reduction_lanes, wide_vectors
 from graphkiln.targets.cpu.target import Isa
 
 
-def emit_loop_nest(kernel: LoopNest, isa: Isa) -> Code:
-    if slides(kernel):
-        return emit_sliding(kernel, isa)
-    root = Scope(Frame(kernel, isa))
+def emit_loop_nest(kernel: LoopNest, isa: Isa) -> EmittedKernel:
+    if is_depthwise(kernel):
+        return emit_depthwise(kernel, isa)
+    root = VectorScope(Frame(kernel, isa))
     if _interleaves(kernel):
         *outer, short, long = kernel.rows
         stores = [rebuild(kernel.store, {short: step}) for step in range(*integers([short.extent]))]
         for row in each_row(root, [*outer, long], isa.lanes):
             row.write_interleaved(stores)
-        return Code(root.fn, row_units([*outer, long], isa.lanes), kernel.cost // isa.lanes)
+        return EmittedKernel(root.fn, row_units([*outer, long], isa.lanes), kernel.cost // isa.lanes)
     lanes = 1
     if kernel.across_rows and kernel.rows:
         lanes = (
             reduction_lanes(kernel.rows[-1], *kernel.reductions, isa=isa) if kernel.reductions else isa.lanes
         )
-    with weighing(root.frame, kernel):
+    with float_mode(root.frame, kernel):
         for row in each_row(root, kernel.rows, lanes):
             for reduction in kernel.reductions:
                 row = row.at({reduction: emit_reduction(row, reduction)})
             for element in _each_element(row, kernel.inner):
                 for store in kernel.roots:
                     element.write(store)
-    return Code(root.fn, row_units(kernel.rows, lanes), kernel.cost // isa.lanes)
+    return EmittedKernel(root.fn, row_units(kernel.rows, lanes), kernel.cost // isa.lanes)
 
 
 def _interleaves(kernel: LoopNest) -> bool:
     """Whether vectors run across short groups of elements, such as the colours of pixels, and fill them."""
     store = kernel.store
-    if kernel.reductions or kernel.more_stores or len(kernel.rows) < 2 or store.mask or store.picks:
+    if kernel.reductions or kernel.more_stores or len(kernel.rows) < 2 or store.mask or store.indirect:
         return False
     short, long = kernel.rows[-2:]
     steps = stride_of(store.offset, short), stride_of(store.offset, long)
     return isinstance(short.extent, int) and 1 < short.extent <= SHORT_LOOP and steps == (1, short.extent)
 
 
-def _each_element(row: Scope, loops: Sequence[Symbol]) -> Iterator[Scope]:
+def _each_element(row: VectorScope, loops: Sequence[Symbol]) -> Iterator[VectorScope]:
     """Vectors run along the last loop, unless they already run across rows."""
     if row.lanes > 1 or not loops:
         yield from row.nest(loops)
@@ -67,7 +67,7 @@ def row_units(rows: Sequence[Symbol], lanes: int) -> Size:
     return product(_row_counts(rows, lanes))
 
 
-def each_row(root: Scope, rows: Sequence[Symbol], lanes: int) -> Iterator[Scope]:
+def each_row(root: VectorScope, rows: Sequence[Symbol], lanes: int) -> Iterator[VectorScope]:
     """Loop over this call's share of the rows. A unit is one vector of the last loop."""
     if not rows:
         yield root

@@ -9,10 +9,10 @@ from graphkiln.ops.reductions import identity_of
 from graphkiln.planner.ir.expressions import Reduction, ScalarExpr, walk
 from graphkiln.planner.ir.indices import leading_load
 from graphkiln.planner.ir.kernels import LoopNest, volume
-from graphkiln.targets.cpu.codegen.arithmetic import across_lanes, apply
+from graphkiln.targets.cpu.codegen.arithmetic import apply, reduce_lanes
 from graphkiln.targets.cpu.codegen.conversions import register_type
 from graphkiln.targets.cpu.codegen.frame import Frame
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.llvm.values import F64, Int, Reg
 from graphkiln.targets.cpu.target import Isa
 
@@ -26,7 +26,7 @@ UNROLLED_NODES = 64
 LONG_ROW = 4096
 
 
-def weighing(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
+def float_mode(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
     """A sum of products treats subnormal numbers as any other product does."""
     has_weights = any(
         len(set(reduction.factors)) == 2 and reduction.dtype == FLOAT32 for reduction in kernel.reductions
@@ -34,7 +34,9 @@ def weighing(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
     return frame.flushing_subnormals() if has_weights else nullcontext()
 
 
-def wide_vectors(scope: Scope, loop: Symbol, lanes: int, first: Int, stop: Int) -> Iterator[Scope]:
+def wide_vectors(
+    scope: VectorScope, loop: Symbol, lanes: int, first: Int, stop: Int
+) -> Iterator[VectorScope]:
     """Only a short body gets several chains. Masks would be much of its work, and a second copy is cheap."""
     return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
 
@@ -49,7 +51,7 @@ def reduction_lanes(loop: Symbol, *reductions: Reduction, isa: Isa) -> int:
     return chains * isa.lanes
 
 
-def emit_reduction(scope: Scope, reduction: Reduction) -> Reg:
+def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
     """Vectors run along the fold's last loop, unless they already run across rows."""
     fn, type_, rows = scope.fn, register_type(reduction.dtype), scope.lanes
     steps = bounds(volume(*reduction.loops))[1]
@@ -73,19 +75,19 @@ def emit_reduction(scope: Scope, reduction: Reduction) -> Reg:
         block = SUM_BLOCK if may_drift else vectors
         for start in fn.range(0, vectors, block):
             partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
-            for step in wide_vectors(line, last, lanes, start, (start + block).at_most(vectors)):
-                if lanes > 1 and steps > LONG_ROW and (load := leading_load(reduction)) and not load.picks:
-                    step.read_ahead(load)
+            for step in wide_vectors(line, last, lanes, start, (start + block).min(vectors)):
+                if lanes > 1 and steps > LONG_ROW and (load := leading_load(reduction)) and not load.indirect:
+                    step.prefetch_ahead(load)
                 result = combined(step, reduction, partial.value)
                 if lanes > 1 and step.active is not None:
                     result = step.active.select(result, partial.value)
                 partial.value = result
-            part = across_lanes(reduction.combine, partial.value) if lanes > 1 else partial.value
+            part = reduce_lanes(reduction.combine, partial.value) if lanes > 1 else partial.value
             total.value = apply(reduction.combine, total.value, part.to(total.element))
     return total.value.to(type_)
 
 
-def combined(scope: Scope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
+def combined(scope: VectorScope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
     """`element` stands in for the fold's own."""
     element = element or reduction.value
     if reduction.factors:

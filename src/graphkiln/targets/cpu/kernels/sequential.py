@@ -2,8 +2,8 @@
 
 from graphkiln.ir.size import stride_of
 from graphkiln.planner.ir.kernels import Sequential, volume
-from graphkiln.targets.cpu.codegen.frame import Code
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.loop_nest import row_units
 from graphkiln.targets.cpu.target import Isa
 
@@ -15,6 +15,6 @@ def lanes_for(kernel: Sequential, isa: Isa) -> int:
     return isa.lanes if kernel.rows and stride_of(kernel.store.offset, kernel.rows[-1]) == 1 else 1
 
 
-def code_for(root: Scope, kernel: Sequential, lanes: int, work: int) -> Code:
+def code_for(root: VectorScope, kernel: Sequential, lanes: int, work: int) -> EmittedKernel:
     units = row_units(kernel.rows, lanes)
-    return Code(root.fn, units, units * volume(*kernel.steps) * work)
+    return EmittedKernel(root.fn, units, units * volume(*kernel.steps) * work)

@@ -3,8 +3,8 @@
 from functools import cache
 
 from graphkiln.planner.ir.kernels import Sort
-from graphkiln.targets.cpu.codegen.frame import Code, Frame
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.loop_nest import each_row
 from graphkiln.targets.cpu.kernels.sequential import code_for
 from graphkiln.targets.cpu.llvm.function import Function
@@ -14,8 +14,8 @@ from graphkiln.targets.cpu.target import Isa
 SORT_WORK = 100
 
 
-def emit_sort(kernel: Sort, isa: Isa) -> Code:
-    root, (loop,) = Scope(Frame(kernel, isa)), kernel.steps
+def emit_sort(kernel: Sort, isa: Isa) -> EmittedKernel:
+    root, (loop,) = VectorScope(Frame(kernel, isa)), kernel.steps
     for row in each_row(root, kernel.rows, 1):
         pairs, _ = row.pointer(kernel.room)
         pairs.constant = False
@@ -32,7 +32,7 @@ def _as_ordered_integer(key: Reg) -> Reg:
     """An int64 that sorts as the key does. The two zeros are equal, and NaN comes last."""
     if key.type.kind != "float":
         return key.to(I64) ^ (-(2**63) if key.type == U64 else 0)
-    magnitude = abs(key).to(F64).bits_as(I64)
+    magnitude = abs(key).to(F64).bitcast(I64)
     return key.ne(key).select(2**63 - 1, (key < 0).select(-magnitude, magnitude))
 
 
@@ -47,10 +47,10 @@ def _merge_sort() -> Function:
         leave_if(width.value >= count)
         source, target = filled.value.pointing_at(I64), spare.value.pointing_at(I64)
         for start in fn.range(0, count, 2 * width.value):
-            middle, stop = (start + width.value).at_most(count), (start + 2 * width.value).at_most(count)
+            middle, stop = (start + width.value).min(count), (start + 2 * width.value).min(count)
             left, right = fn.variable(start), fn.variable(middle)
             for position in fn.range(start, stop):
-                is_lower = source[2 * right.value.at_most(stop - 1)] < source[2 * left.value]
+                is_lower = source[2 * right.value.min(stop - 1)] < source[2 * left.value]
                 from_right = (right.value < stop) & ((left.value >= middle) | is_lower)
                 chosen = source + 2 * from_right.select(right.value, left.value)
                 (target + 2 * position).store(chosen.load(2))

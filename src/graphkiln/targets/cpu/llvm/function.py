@@ -71,7 +71,7 @@ class Function:
         """The operands as registers of one type."""
         types = [operand.type for operand in operands if isinstance(operand, Reg)] or [I64]
         common = types[0].times(max(lanes, *(type_.lanes for type_ in types)))
-        return [x.spread(common.lanes) if isinstance(x, Reg) else self.constant(x, common) for x in operands]
+        return [x.splat(common.lanes) if isinstance(x, Reg) else self.constant(x, common) for x in operands]
 
     def zeros(self) -> Reg:
         self._declarations[f"@zeros = external constant [{ZERO_BYTES} x i8], align 64"] = None

@@ -37,7 +37,7 @@ class MachineCode:
     """The names of the functions that were asked for. The other objects are for what those call."""
 
 
-def translate(
+def compile_functions(
     functions: Sequence[Function],
     isa: Isa,
     threads: int = 1,

@@ -148,7 +148,7 @@ class Reg:
             self.fn.intrinsic("fabs", self) if self.type.kind == "float" else (self < 0).select(-self, self)
         )
 
-    def times_plus(self, factor: Operand, addend: Operand) -> Reg:
+    def fma(self, factor: Operand, addend: Operand) -> Reg:
         """Rounded once where the processor has an instruction for it."""
         if self.type.kind != "float":
             return self * factor + addend
@@ -178,11 +178,11 @@ class Reg:
         yes, no = self.fn.matched(chosen, otherwise, lanes=self.lanes)
         return self.fn.emit(yes.type, f"select {self}, {yes}, {no}")
 
-    def at_most(self, limit: Operand) -> Reg:
+    def min(self, limit: Operand) -> Reg:
         """A NaN here stays, and one in `limit` is ignored. That takes one instruction."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: Operand) -> Reg:
+    def max(self, limit: Operand) -> Reg:
         return (self < limit).select(limit, self)
 
     # ------------------------------------------------------------ conversions
@@ -202,7 +202,7 @@ class Reg:
             return Reg(self.fn, target, self.name)
         return self.fn.emit(target, f"{opcode} {self} to {target}")
 
-    def bits_as(self, scalar: Type) -> Reg:
+    def bitcast(self, scalar: Type) -> Reg:
         target = scalar.times(self.lanes)
         opcode = "inttoptr" if target.kind == "ptr" else "ptrtoint" if self.type.kind == "ptr" else "bitcast"
         return self.fn.emit(target, f"{opcode} {self} to {target}")
@@ -213,11 +213,11 @@ class Reg:
         return self.fn.emit(target, f"bitcast {self} to {target}")
 
     def pointing_at(self, element: Type) -> Pointer:
-        return Pointer(self if self.type.kind == "ptr" else self.bits_as(PTR), element)
+        return Pointer(self if self.type.kind == "ptr" else self.bitcast(PTR), element)
 
     # ------------------------------------------------------------ lanes
 
-    def spread(self, lanes: int) -> Reg:
+    def splat(self, lanes: int) -> Reg:
         if self.lanes == lanes:
             return self
         if self.number is not None:
@@ -245,19 +245,21 @@ class Reg:
         return self.fn.call(f"llvm.vector.reduce.or.{self.type.suffix}", BIT, self)
 
 
-def joined(vectors: Sequence[Reg]) -> Reg:
+def concatenate(vectors: Sequence[Reg]) -> Reg:
     """Vectors of one length, end to end."""
     if len(vectors) == 1:
         return vectors[0]
     half = (len(vectors) + 1) // 2
-    front, back = joined(vectors[:half]), joined([*vectors[half:], vectors[-1]][:half])
+    front, back = concatenate(vectors[:half]), concatenate([*vectors[half:], vectors[-1]][:half])
     return front.shuffle(range(len(vectors) * vectors[0].lanes), back)
 
 
 def interleaved(vectors: Sequence[Reg]) -> Reg:
     """The first lane of each vector, then the second of each, and so on."""
     lanes = vectors[0].lanes
-    return joined(vectors).shuffle([lane + n * lanes for lane in range(lanes) for n in range(len(vectors))])
+    return concatenate(vectors).shuffle(
+        [lane + n * lanes for lane in range(lanes) for n in range(len(vectors))]
+    )
 
 
 class Pointer:
@@ -310,7 +312,7 @@ class Pointer:
 
     def store(self, value: Operand, mask: Reg | None = None) -> None:
         value = value if isinstance(value, Reg) else self.fn.constant(value, self.element)
-        value = value.spread(max(value.lanes, self.address.lanes))
+        value = value.splat(max(value.lanes, self.address.lanes))
         if self.address.lanes == 1 and mask is None:
             self.fn.do(f"store {value}, {self.address}, {self._aligned}")
         elif self.address.lanes == 1 and mask is not None and mask.lanes == 1:
@@ -333,7 +335,7 @@ class Pointer:
             self.store(value.spaced(step), self._mask(mask, value.type).spaced(step))
 
     def _mask(self, mask: Reg | None, vector: Type) -> Reg:
-        return (self.fn.constant(True, BIT) if mask is None else mask).spread(vector.lanes)
+        return (self.fn.constant(True, BIT) if mask is None else mask).splat(vector.lanes)
 
     def prefetch(self, level: int = 1) -> None:
         """Start to bring this address into the first or the second cache. It need not be valid."""
@@ -345,21 +347,21 @@ class Pointer:
 
     @value.setter
     def value(self, value: Operand) -> None:
-        self.store(value.spread(self.element.lanes) if isinstance(value, Reg) else value)
+        self.store(value.splat(self.element.lanes) if isinstance(value, Reg) else value)
 
     # ------------------------------------------------------------ shared between threads
 
-    def read_shared(self) -> Reg:
+    def atomic_load(self) -> Reg:
         return self.fn.emit(self.element, f"load atomic {self.element}, {self.address} seq_cst, align 8")
 
-    def publish(self, value: Int, order: str = "release") -> None:
+    def atomic_store(self, value: Int, order: str = "release") -> None:
         """Whoever reads this value also sees all that was written before it."""
         self.fn.do(f"store atomic {self.fn.integer(value)}, {self.address} {order}, align 8")
 
-    def add_shared(self, amount: Int) -> Reg:
+    def atomic_add(self, amount: Int) -> Reg:
         return self.fn.emit(self.element, f"atomicrmw add {self.address}, {self.fn.integer(amount)} seq_cst")
 
-    def swap_if(self, expected: Int, value: Int) -> Reg:
+    def compare_exchange(self, expected: Int, value: Int) -> Reg:
         """Whether the old value was the one expected, and has been replaced."""
         old, new = self.fn.integer(expected), self.fn.integer(value)
         pair = self.fn.emit(BIT, f"cmpxchg {self.address}, {old}, {new} seq_cst seq_cst")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.microkernels.steps import Dot
-from graphkiln.targets.cpu.target import TALLEST_TILE
+from graphkiln.targets.cpu.target import MAX_MR
 from graphkiln.targets.memory import CACHE_LINE
 
 
@@ -20,7 +20,7 @@ class Left:
     """The left side is read where it lies. Its depth comes in `segments`, such as the taps of a window."""
 
     starts: Pointer
-    """`[segments][TALLEST_TILE]`: where each segment of each row starts."""
+    """`[segments][MAX_MR]`: where each segment of each row starts."""
     height: Int
     segments: Int
     length: Int
@@ -65,7 +65,7 @@ def tile(dot: Dot, vectors: int) -> Function:
             for total, place in zip(sums, places):
                 total.value = place.value if is_adding else 0
         for segment in fn.range(0, segments):
-            table = starts.pointing_at(PTR) + segment * TALLEST_TILE
+            table = starts.pointing_at(PTR) + segment * MAX_MR
             left = [table[row].pointing_at(U8) for row in range(rows)]
             for k in fn.range(0, length):
                 step = segment * length + k

@@ -58,7 +58,7 @@ class Dot:
             ]
 
         if self.blocks is None:
-            multiply = {UINT8: self._bytes, BFLOAT16: self._bfloat16_pairs}.get(self.left, Reg.times_plus)
+            multiply = {UINT8: self._bytes, BFLOAT16: self._bfloat16_pairs}.get(self.left, Reg.fma)
             _accumulate(multiply, [row.cast(self.sum) for row in rows], line(0), sums)
         elif self.blocks.in_bytes:
             for block in right.fn.range(0, self.blocks.in_step):
@@ -84,11 +84,11 @@ class Dot:
         return total
 
     def _bfloat16_pairs(self, left: Reg, right: Reg, total: Reg) -> Reg:
-        left, right = left.bits_as(U32), right.bits_as(U32)
+        left, right = left.bitcast(U32), right.bitcast(U32)
         if "avx512bf16" in self.isa.extras:
             return total.fn.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, left, right)
-        total = (left & 0xFFFF0000).bits_as(F32).times_plus((right & 0xFFFF0000).bits_as(F32), total)
-        return (left << 16).bits_as(F32).times_plus((right << 16).bits_as(F32), total)
+        total = (left & 0xFFFF0000).bitcast(F32).fma((right & 0xFFFF0000).bitcast(F32), total)
+        return (left << 16).bitcast(F32).fma((right << 16).bitcast(F32), total)
 
     def _block_in_bytes(
         self, blocks: BlockQuantization, block: Reg, rows: Sequence[Pointer], line: Lines, sums: Sums
@@ -96,11 +96,11 @@ class Dot:
         """The codes are multiplied as they are. Their zero point times the left bytes' sum comes off."""
         fn, fields, at = rows[0].fn, 8 // blocks.bits, blocks.size // 4
         usual = 0 if blocks.has_zero_points else -(2 ** (blocks.bits - 1))
-        exact = [[fn.variable((row[at + 1] * usual).spread(self.lanes)) for _ in sums[0]] for row in rows]
+        exact = [[fn.variable((row[at + 1] * usual).splat(self.lanes)) for _ in sums[0]] for row in rows]
         for word in fn.range(0, blocks.code_words):
             for field in range(fields):
                 codes = [
-                    c.bits_as(I32) >> field * blocks.bits & (2**blocks.bits - 1) * 0x01010101
+                    c.bitcast(I32) >> field * blocks.bits & (2**blocks.bits - 1) * 0x01010101
                     for c in line(word + block * blocks.code_words)
                 ]
                 left = [row + (word * fields + field) for row in rows]
@@ -108,14 +108,14 @@ class Dot:
         scales = line(blocks.in_step * blocks.code_words)
         if blocks.in_step == 2:
             shift = (16 - 16 * block).to(U32)
-            scales = [(pair.bits_as(U32) << shift & 0xFFFF0000).bits_as(F32) for pair in scales]
+            scales = [(pair.bitcast(U32) << shift & 0xFFFF0000).bitcast(F32) for pair in scales]
         for row, integers, totals in zip(rows, exact, sums):
-            scale = row[at].bits_as(F32)
+            scale = row[at].bitcast(F32)
             for n, (integer, total) in enumerate(zip(integers, totals)):
                 part = integer.value.to(F32) * scales[n]
                 if blocks.has_zero_points:
-                    part = row[at + 1].to(F32).times_plus(line(blocks.code_words + 1)[n], part)
-                total.value = part.times_plus(scale, total.value)
+                    part = row[at + 1].to(F32).fma(line(blocks.code_words + 1)[n], part)
+                total.value = part.fma(scale, total.value)
 
 
 def _block_in_floats(blocks: BlockQuantization, rows: Sequence[Pointer], line: Lines, sums: Sums) -> None:
@@ -123,21 +123,19 @@ def _block_in_floats(blocks: BlockQuantization, rows: Sequence[Pointer], line: L
     for group in fn.range(0, blocks.size // 4):
         for byte in fn.range(0, 4):
             shift = (8 * byte + group % fields * blocks.bits).to(I32)
-            codes = [(word.bits_as(I32) >> shift & 2**blocks.bits - 1) for word in line(group // fields)]
+            codes = [(word.bitcast(I32) >> shift & 2**blocks.bits - 1) for word in line(group // fields)]
             scales = line(blocks.code_words)
             if blocks.has_zero_points:
-                weights = [
-                    c.to(F32).times_plus(s, z) for c, s, z in zip(codes, scales, line(blocks.code_words + 1))
-                ]
+                weights = [c.to(F32).fma(s, z) for c, s, z in zip(codes, scales, line(blocks.code_words + 1))]
             else:
                 weights = [(c - 2 ** (blocks.bits - 1)).to(F32) * s for c, s in zip(codes, scales)]
-            _accumulate(Reg.times_plus, [row + (4 * group + byte) for row in rows], weights, sums)
+            _accumulate(Reg.fma, [row + (4 * group + byte) for row in rows], weights, sums)
 
 
 def _accumulate(
     multiply: Callable[[Reg, Reg, Reg], Reg], rows: Sequence[Pointer], columns: Sequence[Reg], sums: Sums
 ) -> None:
     for row, totals in zip(rows, sums):
-        factor = row.load().spread(columns[0].lanes)
+        factor = row.load().splat(columns[0].lanes)
         for column, total in zip(columns, totals):
             total.value = multiply(factor, column, total.value)

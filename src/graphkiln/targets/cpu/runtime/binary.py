@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from graphkiln.planner.ir.plan import Buffer, Plan
 from graphkiln.targets.cpu.llvm.object_code import MachineCode
-from graphkiln.targets.cpu.runtime.bytecode import Tape
+from graphkiln.targets.cpu.runtime.bytecode import Bytecode
 
 
 @dataclass(frozen=True)
-class Image:
+class CpuBinary:
     """It is plain data with no address in it, so another process can run it just as well."""
 
     plan: Plan
-    tape: Tape
+    bytecode: Bytecode
     kernels: MachineCode
-    player: MachineCode
+    vm: MachineCode
     offsets: dict[Buffer, int]
     """Where each constant and packed buffer lies among the weights."""
     extents: dict[Buffer, tuple[int, int]]

@@ -5,7 +5,7 @@ table says otherwise. Registers hold sizes, addresses and constants alike.
 
 | verb                     | meaning                                                                     |
 |--------------------------|-----------------------------------------------------------------------------|
-| ADD, MUL, DIV, MIN, MAX  | `a = b <verb> c`. It stops if the result overflows                          |
+| ADD, MUL, DIV, MIN, MAX  | `a = b <opcode> c`. It stops if the result overflows                          |
 | LOAD                     | `a` = the int64 at the address `b + c`                                      |
 | LOAD_BYTE                | the same for one byte                                                       |
 | JUMP_IF                  | go to the word number `a` if `b <= c`                                       |
@@ -34,35 +34,35 @@ FAULT_REGISTERS = range(3)
 """The first kernel that meets a bad index leaves here its check's number plus 1, the index and the length."""
 
 
-class Verb(IntEnum):
+class Opcode(IntEnum):
     ADD, MUL, DIV, MIN, MAX, LOAD, LOAD_BYTE, JUMP_IF, STOP_IF, LAUNCH = range(10)
 
 
-class Fixed(IntEnum):
+class Reserved(IntEnum):
     """The registers that mean the same on every tape."""
 
-    TAPE, POOL, THREADS, SCRATCH, ARENA, ARENA_END = range(len(FAULT_REGISTERS), len(FAULT_REGISTERS) + 6)
+    BYTECODE, POOL, THREADS, SCRATCH, ARENA, ARENA_END = range(len(FAULT_REGISTERS), len(FAULT_REGISTERS) + 6)
     UNITS_DONE = ARENA_END + 1
     """How far a long launch has come."""
 
 
 @dataclass(frozen=True)
-class Block:
+class GrowableBlock:
     """The registers of a block that growable buffers share."""
 
     address: int
     capacity: int
 
 
-Reason: TypeAlias = Step | Literal["arena", "end"]
+Exit: TypeAlias = Step | Literal["arena", "end"]
 
 
 @dataclass(frozen=True)
-class Tape:
+class Bytecode:
     words: list[int]
     initial: list[int]
     """What each register holds at first."""
-    reasons: dict[int, Reason]
+    exits: dict[int, Exit]
     """Why the player stops at each word. Where none is listed, a size has overflowed."""
 
     # The rest says which register holds what.
@@ -71,6 +71,6 @@ class Tape:
     addresses: dict[Buffer, int]
     arrays: dict[Buffer, int]
     """For each call's own buffers, the register that is given the NumPy array itself."""
-    blocks: dict[int, Block]
+    blocks: dict[int, GrowableBlock]
     timers: dict[Launch | HostStep, int]
     arena_top: int

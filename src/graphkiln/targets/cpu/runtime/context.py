@@ -14,30 +14,34 @@ from graphkiln.ops.control import range_complaint
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.system.memory import SMALL_CHANGE, require_room
-from graphkiln.targets.cpu.runtime.binary import Image
-from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
-from graphkiln.targets.cpu.runtime.workers import Player
+from graphkiln.targets.cpu.runtime.binary import CpuBinary
+from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
+from graphkiln.targets.cpu.runtime.workers import VirtualMachine
 from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from
 
 
-class Run:
+class CpuContext:
     """It is kept for a later call, which then finds its memory ready. One that raised must not be."""
 
-    def __init__(self, image: Image, weights: Array, player: Player, donated: Collection[int]) -> None:
-        self._plan, self._tape, self._play = image.plan, image.tape, player.play
-        self._weights, self._offsets = weights, image.offsets
-        self.registers = (ctypes.c_int64 * len(self._tape.initial))(*self._tape.initial)
-        self.registers[Fixed.POOL] = player.pool.address
-        for buffer, register in self._tape.addresses.items():
+    def __init__(
+        self, binary: CpuBinary, weights: Array, vm: VirtualMachine, donated: Collection[int]
+    ) -> None:
+        self._plan, self._bytecode, self._interpret = binary.plan, binary.bytecode, vm.interpret
+        self._weights, self._offsets = weights, binary.offsets
+        self.registers = (ctypes.c_int64 * len(self._bytecode.initial))(*self._bytecode.initial)
+        self.registers[Reserved.POOL] = vm.pool.address
+        for buffer, register in self._bytecode.addresses.items():
             if buffer in self._offsets:
                 self.registers[register] = address_of(weights) + self._offsets[buffer]
         self.arena_bytes = 0
         self._memory: dict[int, Array] = {}
-        self._provide(Fixed.SCRATCH, SCRATCH_BYTES)
+        self._provide(Reserved.SCRATCH, SCRATCH_BYTES)
 
         outputs = [buffer for buffer, _ in self._plan.outputs]
         self._handed_over = {b for n, b in enumerate(outputs) if b.kind == "output" or n in donated}
-        positions = {buffer: n for n, buffer in enumerate(self._tape.arrays) if buffer in self._handed_over}
+        positions = {
+            buffer: n for n, buffer in enumerate(self._bytecode.arrays) if buffer in self._handed_over
+        }
         self._returned = [positions[b] for b in outputs] if positions.keys() >= set(outputs) else None
         """Where the outputs are among a call's arrays, if they all are."""
         self._sizes: Mapping[str, int] | None = None
@@ -62,15 +66,15 @@ class Run:
                 array = allocate(shape, dtype)
             results.append(array)
         arrays = [*inputs, *results]
-        for register, array in zip(self._tape.arrays.values(), arrays):
+        for register, array in zip(self._bytecode.arrays.values(), arrays):
             registers[register] = id(array)
-        position = self._play(registers, 0)
-        if self._tape.reasons.get(position) == "end":
+        position = self._interpret(registers, 0)
+        if self._bytecode.exits.get(position) == "end":
             if len(results) == len(into):
                 return results
             if self._returned is not None:
                 return list(map(arrays.__getitem__, self._returned))
-        self._arrays = dict(zip(self._tape.arrays, arrays))
+        self._arrays = dict(zip(self._bytecode.arrays, arrays))
         self._finish(position)
         results = [self._result(tensor) for tensor in self._plan.outputs]
         self._arrays = {}
@@ -81,7 +85,7 @@ class Run:
         return (
             self._sizes[symbol.name]
             if symbol.kind == "input"
-            else self.registers[self._tape.symbols[symbol.name]]
+            else self.registers[self._bytecode.symbols[symbol.name]]
         )
 
     def shape_of(self, shape: Shape) -> tuple[int, ...]:
@@ -102,20 +106,20 @@ class Run:
 
     def _set_symbols(self, sizes: Mapping[str, int]) -> None:
         for name, value in sizes.items():
-            if name in self._tape.symbols:
-                self.registers[self._tape.symbols[name]] = value
+            if name in self._bytecode.symbols:
+                self.registers[self._bytecode.symbols[name]] = value
 
     def _finish(self, position: int) -> None:
         """Answer the player, which has just returned this position, until it comes to the end."""
-        while (reason := self._tape.reasons.get(position)) != "end":
+        while (exit_ := self._bytecode.exits.get(position)) != "end":
             if position < 0:
                 position = ~position
-            elif reason == "arena":
+            elif exit_ == "arena":
                 position = self._grow_arena(position)
             else:
-                self._answer(reason)
+                self._answer(exit_)
                 position += INSTRUCTION_WORDS
-            position = self._play(self.registers, position)
+            position = self._interpret(self.registers, position)
 
     def _result(self, tensor: Tensor) -> Array:
         buffer = tensor[0]
@@ -131,7 +135,7 @@ class Run:
         if buffer in self._offsets:
             return np.ndarray(shape, buffer.dtype, self._weights, self._offsets[buffer])
         if array is None:
-            return copy_from(self.registers[self._tape.addresses[buffer]], shape, buffer.dtype)
+            return copy_from(self.registers[self._bytecode.addresses[buffer]], shape, buffer.dtype)
         return array.reshape(shape)
 
     def _provide(self, register: int, count: int) -> Array:
@@ -144,13 +148,13 @@ class Run:
 
     def _grow_arena(self, position: int) -> int:
         """Returns where to go on."""
-        needed = self.registers[self._tape.arena_top] - self.registers[Fixed.ARENA]
-        self.registers[Fixed.ARENA_END] = address_of(self._provide(Fixed.ARENA, needed)) + needed
+        needed = self.registers[self._bytecode.arena_top] - self.registers[Reserved.ARENA]
+        self.registers[Reserved.ARENA_END] = address_of(self._provide(Reserved.ARENA, needed)) + needed
         self.arena_bytes = needed
         return 0
 
     def _reserve(self, buffer: Buffer, count: int) -> None:
-        block = self._tape.blocks[self._plan.blocks[buffer]]
+        block = self._bytecode.blocks[self._plan.blocks[buffer]]
         old = self._memory.get(block.address, aligned_bytes(0))
         self.registers[block.capacity] = capacity = max(count, 2 * old.size)
         self._provide(block.address, capacity)[: old.size] = old
@@ -162,7 +166,7 @@ class Run:
             case HostStep():
                 started = time.perf_counter_ns()
                 self._host_step(step)
-                self.registers[self._tape.timers[step]] += time.perf_counter_ns() - started
+                self.registers[self._bytecode.timers[step]] += time.perf_counter_ns() - started
             case Launch():
                 raise InputError(step.complaint(*(self.registers[n] for n in FAULT_REGISTERS)))
             case ReadSizes(symbols=symbols, instruction=instruction):
@@ -175,10 +179,10 @@ class Run:
 
     def _host_step(self, step: HostStep) -> None:
         assert self._sizes is not None
-        sizes = {name: self.registers[register] for name, register in self._tape.symbols.items()}
+        sizes = {name: self.registers[register] for name, register in self._bytecode.symbols.items()}
         sizes |= self._sizes
         results: Sequence[Array] = execute(step.instruction, [self._fetch(arg) for arg in step.args], sizes)
         self._set_symbols(sizes)
         for buffer, result in zip(step.results, results):
             self._arrays[buffer] = np.require(result, requirements=["C", "A"])
-            self.registers[self._tape.addresses[buffer]] = address_of(self._arrays[buffer])
+            self.registers[self._bytecode.addresses[buffer]] = address_of(self._arrays[buffer])

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I32, I64, PTR, Int, Pointer, Reg
-from graphkiln.targets.cpu.runtime.bytecode import Fixed
-from graphkiln.targets.cpu.runtime.workers import Job, Seat
+from graphkiln.targets.cpu.runtime.bytecode import Reserved
+from graphkiln.targets.cpu.runtime.workers import Job, WorkerSlot
 from graphkiln.targets.cpu.target import ISAS
 from graphkiln.targets.memory import CACHE_LINE
 
 TASKS_PER_THREAD = 16
 SMALLEST_TASK = 3000
 """In vector instructions. Handing over less work than this takes longer than doing it."""
-MOST_AHEAD = 256 << 10
+MAX_PREFETCH_BYTES = 256 << 10
 """How many bytes a waiting thread may prefetch."""
-LINES_A_LOOK = 8
+LINES_PER_POLL = 8
 SPIN_NANOSECONDS = 2_000_000
 YIELD_NANOSECONDS = 20_000
 """A worker that has spun for this long offers its core to others, among whom may be one with a task."""
@@ -35,8 +35,8 @@ def now(fn: Function) -> Reg:
     return parts[0] * 10**9 + parts[1]
 
 
-def _seat(pool: Pointer, number: Reg) -> Pointer:
-    return pool + (number * Seat.SIZE + Job.SEATS)
+def _worker_slot(pool: Pointer, number: Reg) -> Pointer:
+    return pool + (number * WorkerSlot.SIZE + Job.SLOTS)
 
 
 def _pause(fn: Function) -> None:
@@ -44,27 +44,27 @@ def _pause(fn: Function) -> None:
         fn.run("llvm.x86.sse2.pause")
 
 
-class Ahead(NamedTuple):
+class NextWeights(NamedTuple):
     """The weights that the next product will read."""
 
     address: Reg
     size: Reg
 
 
-def _waiting(ahead: Ahead, me: Int, threads: Reg) -> Callable[[], None]:
+def _waiting(ahead: NextWeights, me: Int, threads: Reg) -> Callable[[], None]:
     """Gives what to do between two looks at a flag: fetch this thread's likely share of the next weights.
 
     Where memory sets the pace, it then goes on working through barriers and through the small kernels.
     """
     fn, share = threads.fn, ahead.size // threads
     start = ahead.address + share * me
-    position, stop = fn.variable(start), start + share.at_most(MOST_AHEAD)
+    position, stop = fn.variable(start), start + share.min(MAX_PREFETCH_BYTES)
 
     def wait() -> None:
         with fn.when(position.value < stop):
-            for line in range(LINES_A_LOOK):
+            for line in range(LINES_PER_POLL):
                 (position.value + line * CACHE_LINE).pointing_at(I64).prefetch(2)
-            position.value += LINES_A_LOOK * CACHE_LINE
+            position.value += LINES_PER_POLL * CACHE_LINE
         _pause(fn)
 
     return wait
@@ -79,23 +79,23 @@ def _take_tasks() -> Function:
     fn = Function("take_tasks", [PTR, I64, PTR])
     address, me, scratch = fn.parameters
     pool, done = address.pointing_at(I64), fn.variable(0)
-    threads = (pool + Job.THREADS).read_shared()
+    threads = (pool + Job.THREADS).atomic_load()
     for distance in fn.range(0, threads):
-        run, is_mine = _seat(pool, (me + distance) % threads) + Seat.TASKS, distance.eq(0)
+        run, is_mine = _worker_slot(pool, (me + distance) % threads) + WorkerSlot.TASKS, distance.eq(0)
         with fn.repeat() as leave_if:
-            seen = run.read_shared()
+            seen = run.atomic_load()
             first, stop = seen & 0xFFFFFFFF, seen >> 32
             leave_if(first >= stop)
             count = is_mine.select((stop - first + 1) // 2, 1)
-            with fn.when(run.swap_if(seen, seen + is_mine.select(count, -(1 << 32)))):
+            with fn.when(run.compare_exchange(seen, seen + is_mine.select(count, -(1 << 32)))):
                 task = is_mine.select(first, stop - 1)
                 share, extra = pool[Job.UNITS] // pool[Job.TASKS], pool[Job.UNITS] % pool[Job.TASKS]
                 begin, end = (n * share + n * extra // pool[Job.TASKS] for n in (task, task + count))
-                kernel, *tables = (pool[n].bits_as(PTR) for n in (Job.KERNEL, Job.REGISTERS, Job.OPERANDS))
+                kernel, *tables = (pool[n].bitcast(PTR) for n in (Job.KERNEL, Job.REGISTERS, Job.OPERANDS))
                 fn.run(kernel, *tables, pool[Job.START] + begin, pool[Job.START] + end, scratch)
                 done.value += count
     with fn.when(done.value > 0):
-        (pool + Job.DONE).add_shared(done.value)
+        (pool + Job.DONE).atomic_add(done.value)
     return fn
 
 
@@ -103,74 +103,74 @@ def _take_tasks() -> Function:
 def worker() -> Function:
     """Waits for each new round: at first by spinning, which answers quickly, and then asleep."""
     fn = Function("worker", [PTR])
-    seat = fn.parameters[0].pointing_at(I64)
-    rounds, mutex, seen = seat + Seat.ROUND, seat + Seat.MUTEX, fn.variable(0)
+    slot = fn.parameters[0].pointing_at(I64)
+    rounds, mutex, seen = slot + WorkerSlot.ROUND, slot + WorkerSlot.MUTEX, fn.variable(0)
     with fn.repeat():
-        idle_since, pool = now(fn), seat[Seat.POOL].pointing_at(I64)
+        idle_since, pool = now(fn), slot[WorkerSlot.POOL].pointing_at(I64)
         # The next launch may be changing these, but a wrong prefetch does no harm.
-        *ahead, threads = ((pool + n).read_shared() for n in (Job.AHEAD, Job.AHEAD_BYTES, Job.THREADS))
-        wait = _waiting(Ahead(*ahead), seat[Seat.NUMBER], threads.at_least(1))
+        *ahead, threads = ((pool + n).atomic_load() for n in (Job.AHEAD, Job.AHEAD_BYTES, Job.THREADS))
+        wait = _waiting(NextWeights(*ahead), slot[WorkerSlot.NUMBER], threads.max(1))
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 64):
-                leave_if(rounds.read_shared().ne(seen.value))
+                leave_if(rounds.atomic_load().ne(seen.value))
                 wait()
             waited = now(fn) - idle_since
             with fn.when(waited > YIELD_NANOSECONDS):
                 fn.call("sched_yield", I32)
             with fn.when(waited > SPIN_NANOSECONDS):
                 fn.call("pthread_mutex_lock", I32, mutex)
-                (seat + Seat.ASLEEP).publish(1, "seq_cst")
+                (slot + WorkerSlot.ASLEEP).atomic_store(1, "seq_cst")
                 with fn.repeat() as wake_if:
-                    wake_if(rounds.read_shared().ne(seen.value))
-                    fn.call("pthread_cond_wait", I32, seat + Seat.CONDITION, mutex)
-                (seat + Seat.ASLEEP).publish(0)
+                    wake_if(rounds.atomic_load().ne(seen.value))
+                    fn.call("pthread_cond_wait", I32, slot + WorkerSlot.CONDITION, mutex)
+                (slot + WorkerSlot.ASLEEP).atomic_store(0)
                 fn.call("pthread_mutex_unlock", I32, mutex)
-        seen.value = rounds.read_shared()
-        fn.run(_take_tasks(), pool, seat[Seat.NUMBER], seat[Seat.SCRATCH].bits_as(PTR))
+        seen.value = rounds.atomic_load()
+        fn.run(_take_tasks(), pool, slot[WorkerSlot.NUMBER], slot[WorkerSlot.SCRATCH].bitcast(PTR))
     return fn
 
 
 def launch(
-    registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units: Reg, work: Reg, ahead: Ahead
+    registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units: Reg, work: Reg, ahead: NextWeights
 ) -> None:
     """Emit code that runs some units of a kernel. If another caller has the pool, this one works alone."""
-    fn, pool = registers.fn, registers[Fixed.POOL].pointing_at(I64)
-    threads, scratch = registers[Fixed.THREADS], registers[Fixed.SCRATCH].bits_as(PTR)
-    tasks = (work // SMALLEST_TASK).at_most(units).at_most(threads * TASKS_PER_THREAD)
-    threads = threads.at_most(tasks)
+    fn, pool = registers.fn, registers[Reserved.POOL].pointing_at(I64)
+    threads, scratch = registers[Reserved.THREADS], registers[Reserved.SCRATCH].bitcast(PTR)
+    tasks = (work // SMALLEST_TASK).min(units).min(threads * TASKS_PER_THREAD)
+    threads = threads.min(tasks)
     is_shared = fn.variable(threads > 1)
     with fn.when(is_shared.value):
-        is_shared.value = (pool + Job.BUSY).swap_if(0, 1)
+        is_shared.value = (pool + Job.BUSY).compare_exchange(0, 1)
     with fn.when(~is_shared.value):
         fn.run(kernel, registers, operands, start, start + units, scratch)
     with fn.when(is_shared.value):
         tasks -= tasks % threads
-        pool[Job.KERNEL], pool[Job.UNITS], pool[Job.TASKS] = kernel.bits_as(I64), units, tasks
+        pool[Job.KERNEL], pool[Job.UNITS], pool[Job.TASKS] = kernel.bitcast(I64), units, tasks
         pool[Job.START], pool[Job.AHEAD], pool[Job.AHEAD_BYTES] = start, *ahead
         pool[Job.REGISTERS], pool[Job.OPERANDS] = (
-            registers.address.bits_as(I64),
-            operands.address.bits_as(I64),
+            registers.address.bitcast(I64),
+            operands.address.bitcast(I64),
         )
-        (pool + Job.THREADS).publish(threads)
-        (pool + Job.DONE).publish(0)
+        (pool + Job.THREADS).atomic_store(threads)
+        (pool + Job.DONE).atomic_store(0)
         for number in fn.range(0, threads):
             first, stop = (n * (tasks // threads) for n in (number, number + 1))
-            _deal(_seat(pool, number), stop << 32 | first)
+            _assign_tasks(_worker_slot(pool, number), stop << 32 | first)
         fn.run(_take_tasks(), pool, 0, scratch)
         wait = _waiting(ahead, 0, threads)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 4096):
-                leave_if((pool + Job.DONE).read_shared().eq(tasks))
+                leave_if((pool + Job.DONE).atomic_load().eq(tasks))
                 wait()
             fn.call("sched_yield", I32)  # The thread that has the last task may be waiting for this core.
-        (pool + Job.BUSY).publish(0)
+        (pool + Job.BUSY).atomic_store(0)
 
 
-def _deal(seat: Pointer, tasks: Reg) -> None:
-    fn = seat.fn
-    (seat + Seat.TASKS).publish(tasks)
-    (seat + Seat.ROUND).add_shared(1)
-    with fn.when((seat + Seat.ASLEEP).read_shared().ne(0)):
-        fn.call("pthread_mutex_lock", I32, seat + Seat.MUTEX)
-        fn.call("pthread_mutex_unlock", I32, seat + Seat.MUTEX)
-        fn.call("pthread_cond_signal", I32, seat + Seat.CONDITION)
+def _assign_tasks(slot: Pointer, tasks: Reg) -> None:
+    fn = slot.fn
+    (slot + WorkerSlot.TASKS).atomic_store(tasks)
+    (slot + WorkerSlot.ROUND).atomic_add(1)
+    with fn.when((slot + WorkerSlot.ASLEEP).atomic_load().ne(0)):
+        fn.call("pthread_mutex_lock", I32, slot + WorkerSlot.MUTEX)
+        fn.call("pthread_mutex_unlock", I32, slot + WorkerSlot.MUTEX)
+        fn.call("pthread_cond_signal", I32, slot + WorkerSlot.CONDITION)

@@ -4,43 +4,45 @@ from graphkiln.targets.cpu.codegen.arithmetic import apply, floor_quotient
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, Pointer, Reg, Type
 from graphkiln.targets.cpu.runtime import thread_pool
-from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, Fixed, Verb
+from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, Opcode, Reserved
 
 SLICE_NANOSECONDS = 100_000_000
-INSTALMENT_WORK = 1 << 25
+SLICE_WORK = 1 << 25
 """For each thread, in vector instructions. That is 5 ms of a product, and far more of a copy."""
 
 
-def _instalment(
-    registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg, ahead: thread_pool.Ahead
+def _time_slice(
+    registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg, ahead: thread_pool.NextWeights
 ) -> Reg:
     """Run the next units of a launch, which for most launches is all. Returns whether they were the last."""
-    threads, first = registers[Fixed.THREADS], registers[Fixed.UNITS_DONE]
-    instalments = work.at_least(0) // (threads * INSTALMENT_WORK) + 1
-    count = (((units - 1) // (instalments * threads) + 1) * threads).at_most(units - first)
-    thread_pool.launch(registers, kernel, operands, first, count, work // instalments, ahead)
+    threads, first = registers[Reserved.THREADS], registers[Reserved.UNITS_DONE]
+    slices = work.max(0) // (threads * SLICE_WORK) + 1
+    count = (((units - 1) // (slices * threads) + 1) * threads).min(units - first)
+    thread_pool.launch(registers, kernel, operands, first, count, work // slices, ahead)
     is_done = (first + count).eq(units)
-    registers[Fixed.UNITS_DONE] = is_done.select(0, first + count)
+    registers[Reserved.UNITS_DONE] = is_done.select(0, first + count)
     return is_done
 
 
-def play() -> Function:
+def interpret() -> Function:
     """Takes the address of the registers, and the word to start at."""
     fn = Function("play", [PTR, I64], I64)
     registers, position = fn.parameters[0].pointing_at(I64), fn.variable(fn.parameters[1])
-    tape = registers[Fixed.TAPE].pointing_at(I64)
+    bytecode = registers[Reserved.BYTECODE].pointing_at(I64)
     started = thread_pool.now(fn)
     clock = fn.variable(started)
     with fn.repeat():
         here = position.value
-        verb, a, b, c = (tape[here + n] for n in range(INSTRUCTION_WORDS))
+        opcode, a, b, c = (bytecode[here + n] for n in range(INSTRUCTION_WORDS))
         position.value = here + INSTRUCTION_WORDS
-        for case in fn.switch(verb, list(Verb)):
-            if case == Verb.LAUNCH:
-                kernel, units, work = (registers[tape[b + n]] for n in range(3))
+        for case in fn.switch(opcode, list(Opcode)):
+            if case == Opcode.LAUNCH:
+                kernel, units, work = (registers[bytecode[b + n]] for n in range(3))
                 with fn.when(units > 0):
-                    ahead = thread_pool.Ahead(*(registers[tape[c + n]] for n in range(2)))
-                    is_done = _instalment(registers, kernel.bits_as(PTR), tape + (b + 3), units, work, ahead)
+                    ahead = thread_pool.NextWeights(*(registers[bytecode[c + n]] for n in range(2)))
+                    is_done = _time_slice(
+                        registers, kernel.bitcast(PTR), bytecode + (b + 3), units, work, ahead
+                    )
                     position.value = is_done.select(position.value, here)
                 before, clock.value = clock.value, thread_pool.now(fn)
                 registers[a] += clock.value - before
@@ -49,21 +51,23 @@ def play() -> Function:
                 continue
             left, right = registers[b], registers[c]
             match case:
-                case Verb.ADD | Verb.MUL:
+                case Opcode.ADD | Opcode.MUL:
                     exact = apply(case.name.lower(), *(x.to(Type("int", 128)) for x in (left, right)))
                     with fn.when(exact.to(I64).to(exact.type).ne(exact)):
                         fn.finish(here)
                     registers[a] = exact.to(I64)
-                case Verb.DIV:
+                case Opcode.DIV:
                     registers[a] = floor_quotient(left, right)
-                case Verb.MIN | Verb.MAX:
+                case Opcode.MIN | Opcode.MAX:
                     registers[a] = apply(case.name.lower(), left, right)
-                case Verb.LOAD | Verb.LOAD_BYTE:
-                    registers[a] = (left + right).pointing_at(I64 if case == Verb.LOAD else U8).load().to(I64)
-                case Verb.JUMP_IF:
+                case Opcode.LOAD | Opcode.LOAD_BYTE:
+                    registers[a] = (
+                        (left + right).pointing_at(I64 if case == Opcode.LOAD else U8).load().to(I64)
+                    )
+                case Opcode.JUMP_IF:
                     position.value = (left <= right).select(a, position.value)
                     clock.value = thread_pool.now(fn)
-                case Verb.STOP_IF:
+                case Opcode.STOP_IF:
                     with fn.when(left < right):
                         fn.finish(here)
         with fn.when(clock.value - started > SLICE_NANOSECONDS):

@@ -22,10 +22,10 @@ class Job(IntEnum):
     AHEAD_BYTES = 8
     DONE = 16
     BUSY = 32
-    SEATS = 48
+    SLOTS = 48
 
 
-class Seat(IntEnum):
+class WorkerSlot(IntEnum):
     """The fields that each thread has, after those of the job."""
 
     TASKS = 0
@@ -44,8 +44,8 @@ class Pool:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
         self._libc.aligned_alloc.restype = ctypes.c_void_p
-        self._fields = (ctypes.c_int64 * (Job.SEATS + MOST_THREADS * Seat.SIZE)).from_address(
-            self._libc.aligned_alloc(2 * CACHE_LINE, 8 * (Job.SEATS + MOST_THREADS * Seat.SIZE))
+        self._fields = (ctypes.c_int64 * (Job.SLOTS + MOST_THREADS * WorkerSlot.SIZE)).from_address(
+            self._libc.aligned_alloc(2 * CACHE_LINE, 8 * (Job.SLOTS + MOST_THREADS * WorkerSlot.SIZE))
         )
         self.address = ctypes.addressof(self._fields)
         self._reset()
@@ -61,12 +61,13 @@ class Pool:
         with self._lock:
             for number in range(self.threads, threads):
                 self.threads = number + 1  # First, lest an interruption let a seat be filled twice.
-                seat = Job.SEATS + number * Seat.SIZE
+                slot = Job.SLOTS + number * WorkerSlot.SIZE
                 own, mutex, condition = (
-                    ctypes.byref(self._fields, 8 * (seat + n)) for n in (0, Seat.MUTEX, Seat.CONDITION)
+                    ctypes.byref(self._fields, 8 * (slot + n))
+                    for n in (0, WorkerSlot.MUTEX, WorkerSlot.CONDITION)
                 )
                 scratch = self._libc.aligned_alloc(CACHE_LINE, SCRATCH_BYTES)
-                self._fields[seat + Seat.POOL : seat + Seat.SCRATCH + 1] = [
+                self._fields[slot + WorkerSlot.POOL : slot + WorkerSlot.SCRATCH + 1] = [
                     self.address,
                     number,
                     scratch or 0,
@@ -80,13 +81,13 @@ class Pool:
                     )
 
 
-class Player:
-    """`code` is that of `player.play` and `pool.worker`."""
+class VirtualMachine:
+    """`code` is that of `vm.interpret` and `pool.worker`."""
 
     def __init__(self, code: MachineCode) -> None:
         self._library = Library(code)
-        play, self._worker = self._library.addresses
-        self.play = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(play)
+        interpret, self._worker = self._library.addresses
+        self.interpret = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(interpret)
         """It releases the GIL."""
         self.pool = Pool()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Workers run this code until the very end.
@@ -96,9 +97,9 @@ class Player:
         self.pool.grow(threads, self._worker)
 
 
-_players: dict[MachineCode, Player] = {}
+_machines: dict[MachineCode, VirtualMachine] = {}
 
 
-def shared_player(code: MachineCode) -> Player:
+def shared_vm(code: MachineCode) -> VirtualMachine:
     """Every model brings the same code, so all get the same player. One that loses a race gets no threads."""
-    return _players.get(code) or _players.setdefault(code, Player(code))
+    return _machines.get(code) or _machines.setdefault(code, VirtualMachine(code))

@@ -17,17 +17,17 @@ from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep
 from graphkiln.system.memory import no_room, require_room
-from graphkiln.targets.cpu.runtime.binary import Image
-from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Fixed
-from graphkiln.targets.cpu.runtime.context import Run
-from graphkiln.targets.cpu.runtime.workers import Player
+from graphkiln.targets.cpu.runtime.binary import CpuBinary
+from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
+from graphkiln.targets.cpu.runtime.context import CpuContext
+from graphkiln.targets.cpu.runtime.workers import VirtualMachine
 from graphkiln.targets.memory import address_of, allocate
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def fenced(array: Array, at_end: bool, writable: bool = False) -> Array:
+def between_guard_pages(array: Array, at_end: bool, writable: bool = False) -> Array:
     """A copy whose last or first byte touches a protected page."""
     if array.dtype.hasobject:
         return array
@@ -45,32 +45,34 @@ def fenced(array: Array, at_end: bool, writable: bool = False) -> Array:
     return copy
 
 
-class GuardedRun(Run):
-    def __init__(self, image: Image, weights: Array, player: Player, donated: Collection[int]) -> None:
+class GuardedContext(CpuContext):
+    def __init__(
+        self, binary: CpuBinary, weights: Array, vm: VirtualMachine, donated: Collection[int]
+    ) -> None:
         side = os.environ["GRAPHKILN_GUARD"]
         if side not in ("start", "end"):
             raise InputError(f"GRAPHKILN_GUARD must be 'start' or 'end', not {side!r}")
         self._at_end = side == "end"
-        super().__init__(image, weights, player, donated)
+        super().__init__(binary, weights, vm, donated)
         self._owners: dict[int, Buffer] = {}
         """The buffer that last used each growable block."""
-        for buffer, register in self._tape.addresses.items():
-            if buffer in image.extents:
-                start, stop = image.extents[buffer]
-                self._memory[register] = copy = fenced(weights[start:stop], self._at_end)
-                self.registers[register] = address_of(copy) + image.offsets[buffer] - start
+        for buffer, register in self._bytecode.addresses.items():
+            if buffer in binary.extents:
+                start, stop = binary.extents[buffer]
+                self._memory[register] = copy = between_guard_pages(weights[start:stop], self._at_end)
+                self.registers[register] = address_of(copy) + binary.offsets[buffer] - start
 
     def call(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
         self._bind(sizes)
         require_room(self._output_bytes)
-        self._provide(Fixed.SCRATCH, SCRATCH_BYTES)
+        self._provide(Reserved.SCRATCH, SCRATCH_BYTES)
         self._owners.clear()
-        for register in Fixed.ARENA_END, *(block.capacity for block in self._tape.blocks.values()):
+        for register in Reserved.ARENA_END, *(block.capacity for block in self._bytecode.blocks.values()):
             self.registers[register] = -1  # The player stops to ask for memory wherever it might need any.
         relayouts = [
-            fenced(array, self._at_end, writable=buffer in self._handed_over)
+            between_guard_pages(array, self._at_end, writable=buffer in self._handed_over)
             for buffer, array in zip(self._plan.inputs, inputs)
         ]
         offers: list[Array | None] = [None] * len(into)
@@ -85,7 +87,7 @@ class GuardedRun(Run):
 
     def _poison(self, count: int) -> Array:
         require_room(count)
-        return fenced(np.broadcast_to(np.uint8(0xFF), count), self._at_end, writable=True)
+        return between_guard_pages(np.broadcast_to(np.uint8(0xFF), count), self._at_end, writable=True)
 
     def _provide(self, register: int, count: int) -> Array:
         self._memory[register] = memory = self._poison(count)
@@ -93,13 +95,13 @@ class GuardedRun(Run):
         return memory
 
     def _grow_arena(self, position: int) -> int:
-        self.arena_bytes = max(self.arena_bytes, self.registers[self._tape.arena_top])
+        self.arena_bytes = max(self.arena_bytes, self.registers[self._bytecode.arena_top])
         for buffer in self._plan.arena:
-            self._provide(self._tape.addresses[buffer], max(evaluate(buffer.bytes, self.value_of), 0))
+            self._provide(self._bytecode.addresses[buffer], max(evaluate(buffer.bytes, self.value_of), 0))
         return position + INSTRUCTION_WORDS
 
     def _reserve(self, buffer: Buffer, count: int) -> None:
-        register = self._tape.addresses[buffer]
+        register = self._bytecode.addresses[buffer]
         kept = self._memory[register] if self._owners.get(register) is buffer else np.empty(0, UINT8)
         self._provide(register, max(count, kept.size))[: kept.size] = kept
         self._owners[register] = buffer
@@ -107,5 +109,5 @@ class GuardedRun(Run):
     def _host_step(self, step: HostStep) -> None:
         super()._host_step(step)
         for buffer in step.results:
-            self._arrays[buffer] = copy = fenced(self._arrays[buffer], self._at_end)
-            self.registers[self._tape.addresses[buffer]] = address_of(copy)
+            self._arrays[buffer] = copy = between_guard_pages(self._arrays[buffer], self._at_end)
+            self.registers[self._bytecode.addresses[buffer]] = address_of(copy)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT32, UINT8, Array, DType
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.object_code import Library, translate
+from graphkiln.targets.cpu.llvm.object_code import Library, compile_functions
 from graphkiln.targets.cpu.llvm.values import F32, PTR
 from graphkiln.targets.cpu.microkernels.steps import Dot
 from graphkiln.targets.cpu.target import chosen_isa
@@ -75,7 +75,7 @@ def _zeros(count: int, size: int) -> list[Array]:
 
 def _best_time(fn: Function, arrays: Sequence[Array]) -> float:
     """Call the function on all the arrays at once, each in a thread of its own."""
-    library = Library(translate([fn], chosen_isa()))
+    library = Library(compile_functions([fn], chosen_isa()))
     native = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses[0])
     times = []
     with ThreadPoolExecutor(len(arrays)) as threads:

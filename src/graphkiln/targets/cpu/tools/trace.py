@@ -18,10 +18,10 @@ from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.object_code import Library, translate
+from graphkiln.targets.cpu.llvm.object_code import Library, compile_functions
 from graphkiln.targets.cpu.llvm.values import I64, PTR
-from graphkiln.targets.cpu.runtime.bytecode import Fixed
-from graphkiln.targets.cpu.runtime.context import Run
+from graphkiln.targets.cpu.runtime.bytecode import Reserved
+from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.executable import CpuExecutable
 from graphkiln.targets.cpu.runtime.thread_pool import now
 from graphkiln.targets.cpu.target import chosen_isa
@@ -45,7 +45,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Trace:
     steps: list[Launch | HostStep]
     trips: list[int]
     """How often each step ran."""
@@ -57,24 +57,24 @@ class Timeline:
     """The bytes of the arena that each buffer took. Growable blocks count as lying above the arena."""
 
 
-def watch(executable: CpuExecutable, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Timeline:
+def trace_call(executable: CpuExecutable, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Trace:
     """The executable must have run before, so that its threads are there."""
-    return executable.new_run(_WatchedRun).timeline(inputs, sizes)
+    return executable.new_context(_TracedContext).trace(inputs, sizes)
 
 
-def _stopwatch(count: int) -> Function:
+def _timing_wrapper(count: int) -> Function:
     """Stands in for any kernel. After the `count` usual registers come a copy of them, and three more."""
     fn = Function("stopwatch", [PTR, PTR, I64, I64, PTR])
     registers, operands = (parameter.pointing_at(I64) for parameter in fn.parameters[:2])
     begin, end = fn.parameters[2:4]
     filled, log, trips = (registers + (2 * count + n) for n in range(3))
     start = now(fn)
-    fn.run(registers[count + operands[KERNEL_WORD]].bits_as(PTR), *fn.parameters)
-    word = (operands.address.bits_as(I64) - registers[Fixed.TAPE]) // 8 + KERNEL_WORD
+    fn.run(registers[count + operands[KERNEL_WORD]].bitcast(PTR), *fn.parameters)
+    word = (operands.address.bitcast(I64) - registers[Reserved.BYTECODE]) // 8 + KERNEL_WORD
     span = start, now(fn), fn.call("pthread_self", I64), word, end - begin
     with fn.when(begin.eq(0)):
         trips.value.pointing_at(I64)[word] += 1
-    row = filled.add_shared(1)
+    row = filled.atomic_add(1)
     with fn.when(row < MOST_SPANS):
         for column, field in enumerate(span):
             log.value.pointing_at(I64)[row * len(span) + column] = field
@@ -85,26 +85,28 @@ def _now() -> int:
     return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
 
-class _WatchedRun(Run):
+class _TracedContext(CpuContext):
     _on_host: list[tuple[int, int, HostStep]]
 
-    def timeline(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Timeline:
-        tape, usual = self._tape, list(self.registers)
-        stopwatch = Library(translate([_stopwatch(len(usual))], chosen_isa()))
-        log, launches = np.empty((MOST_SPANS, len(Span._fields)), INT64), np.empty(len(tape.words), INT64)
+    def trace(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Trace:
+        bytecode, usual = self._bytecode, list(self.registers)
+        wrapper = Library(compile_functions([_timing_wrapper(len(usual))], chosen_isa()))
+        log, launches = np.empty((MOST_SPANS, len(Span._fields)), INT64), np.empty(len(bytecode.words), INT64)
         registers = [*usual, *usual, 0, address_of(log), address_of(launches)]
         self.registers = (ctypes.c_int64 * len(registers))(*registers)
-        for register in tape.kernels:
-            self.registers[register] = stopwatch.addresses[0]
+        for register in bytecode.kernels:
+            self.registers[register] = wrapper.addresses[0]
         for _ in range(2):  # The first call touches the memory and wakes the threads.
             launches[:], self.registers[-3], self._on_host = 0, 0, []
             origin = _now()
             self.call(inputs, sizes, [None] * len(self._plan.outputs))
             duration = _now() - origin
 
-        numbers = {step: number for number, step in enumerate(tape.timers)}
+        numbers = {step: number for number, step in enumerate(bytecode.timers)}
         words = {
-            tape.words[at + 2]: numbers[step] for at, step in tape.reasons.items() if isinstance(step, Launch)
+            bytecode.words[at + 2]: numbers[step]
+            for at, step in bytecode.exits.items()
+            if isinstance(step, Launch)
         }
         trips = Counter(numbers[step] for *_, step in self._on_host)
         trips.update({number: int(launches[word]) for word, number in words.items()})
@@ -115,7 +117,7 @@ class _WatchedRun(Run):
             for start, end, thread, word, units in rows
         ]
         spans += [Span(start - origin, end - origin, 0, numbers[s], 1) for start, end, s in self._on_host]
-        return Timeline(
+        return Trace(
             list(numbers),
             [trips[number] for number in numbers.values()],
             sorted(spans)[:MOST_SPANS],
@@ -130,11 +132,11 @@ class _WatchedRun(Run):
         self._on_host.append((start, _now(), step))
 
     def _places(self) -> dict[Buffer, range]:
-        tape, registers = self._tape, self.registers
-        starts = {b: registers[tape.addresses[b]] - registers[Fixed.ARENA] for b in self._plan.arena}
+        bytecode, registers = self._bytecode, self.registers
+        starts = {b: registers[bytecode.addresses[b]] - registers[Reserved.ARENA] for b in self._plan.arena}
         sizes = {b: max(evaluate(b.bytes, self.value_of), 0) for b in (*starts, *self._plan.blocks)}
         top = self.arena_bytes
-        for number, block in tape.blocks.items():
+        for number, block in bytecode.blocks.items():
             for buffer in (b for b, used in self._plan.blocks.items() if used == number):
                 starts[buffer], sizes[buffer] = top, min(sizes[buffer], registers[block.capacity])
             top += registers[block.capacity]

@@ -33,7 +33,7 @@ from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.planner.ir.kernels import Kernel, volume
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.source import TritonSource
 
 HEADER = """\
 import triton.language as tl
@@ -58,7 +58,7 @@ def _is_wide(size: Size) -> bool:
     return max(map(abs, bounds(size))) >= 2**31
 
 
-class Scope:
+class BlockScope:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         accesses = (
@@ -73,7 +73,7 @@ class Scope:
         self._lines: list[str] = []
         self._indent = "    "
         self._numbers = itertools.count()
-        self._programs: Size = 1
+        self._candidates: Size = 1
 
     # ------------------------------------------------------------ text
 
@@ -88,18 +88,18 @@ class Scope:
         self.line(f"{name} = {text}")
         return name
 
-    def code(self, warps: int = 4, stages: int = 1) -> Code:
+    def code(self, warps: int = 4, stages: int = 1) -> TritonSource:
         sizes = {self._names[symbol]: "i64" for symbol in self._kernel.symbols}
         slots = {f"slot{n}": "*" + arithmetic.stored_name(dtype) for n, dtype in self._slots.items()}
         parameters, name = {**sizes, **slots, "fault": "*i64"}, self._kernel.kind
         source = f"{HEADER}def {name}({', '.join(parameters)}):\n{''.join(self._lines)}"
-        return Code(
-            name, source, tuple(parameters.values()), tuple(self._slots), self._programs, warps, stages
+        return TritonSource(
+            name, source, tuple(parameters.values()), tuple(self._slots), self._candidates, warps, stages
         )
 
     # ------------------------------------------------------------ loops
 
-    def at(self, names: Mapping[Any, str]) -> Scope:
+    def at(self, names: Mapping[Any, str]) -> BlockScope:
         """A scope within this one, in which more loops or nodes have values."""
         inner = copy.copy(self)
         inner._names = self._names.new_child(dict(names))
@@ -114,13 +114,13 @@ class Scope:
 
     def tiles(self, *counts: Size) -> list[Size]:
         """Where this program is in a grid of this shape."""
-        self._programs = product(counts)
-        program = self._counter("program", self._programs, "tl.program_id(0)")
+        self._candidates = product(counts)
+        program = self._counter("program", self._candidates, "tl.program_id(0)")
         return [self._counter("tile", n, self.size(at)) for n, at in zip(counts, unflatten(program, counts))]
 
-    def spread(
+    def distribute(
         self, loops: Sequence[Symbol], block: int, axis: int, tile: Size, summed: bool = False
-    ) -> Scope:
+    ) -> BlockScope:
         """The scope of one block of the steps of some loops, which are counted as one loop.
 
         Past their end, nothing that depends on them is read. If they are `summed`, nothing at all is.
@@ -138,12 +138,14 @@ class Scope:
             )
         return inner
 
-    def only_where(self, condition: str, loops: Sequence[Symbol] = ()) -> Scope:
+    def only_where(self, condition: str, loops: Sequence[Symbol] = ()) -> BlockScope:
         inner = self.at({})
         inner._tails += ((frozenset(loops) or None, self.let(condition, "live")),)
         return inner
 
-    def steps(self, count: Size, first: str = "0", stop: str | None = None) -> Iterator[tuple[Scope, Size]]:
+    def steps(
+        self, count: Size, first: str = "0", stop: str | None = None
+    ) -> Iterator[tuple[BlockScope, Size]]:
         """A loop, or just its body if there is one step."""
         if count == 1 and stop is None:
             yield self.at({}), 0
@@ -153,10 +155,10 @@ class Scope:
         inner._indent += "    "
         yield inner, inner._counter("step", count, name)
 
-    def blocks(self, loops: Sequence[Symbol], block: int, axis: int) -> Iterator[Scope]:
+    def blocks(self, loops: Sequence[Symbol], block: int, axis: int) -> Iterator[BlockScope]:
         """Go through some loops a block at a time."""
         for scope, step in self.steps(ceil_div(volume(*loops), block)):
-            yield scope.spread(loops, block, axis, step)
+            yield scope.distribute(loops, block, axis, step)
 
     def within(self, loops: Sequence[Symbol], text: str, otherwise: str) -> str:
         """A value in the lanes that lie within these loops, and another in the rest."""
@@ -213,11 +215,11 @@ class Scope:
     # ------------------------------------------------------------ memory
 
     def _pointer(self, access: expressions.Load | expressions.Store) -> str:
-        picks = {symbol: self.value(index) for symbol, index in access.picks}
+        indirect = {symbol: self.value(index) for symbol, index in access.indirect}
         start = f"slot{access.slot}"
         if access.dtype != self._slots[access.slot]:
             start += f".to(tl.pointer_type({arithmetic.type_name(access.dtype)}))"
-        return f"{start} + {(self.at(picks) if picks else self).size(access.offset)}"
+        return f"{start} + {(self.at(indirect) if indirect else self).size(access.offset)}"
 
     def read(self, access: expressions.Load | expressions.Store, *conditions: str) -> str:
         inside = self.holds(access.mask, *self._live(access.symbols), *conditions)
@@ -226,11 +228,13 @@ class Scope:
         return self.let(f"{text} != 0" if access.dtype == BOOL else text)
 
     def write(self, store: expressions.Store, value: str | None = None) -> None:
-        inside = self.holds(store.mask, *(name for _, name in self._tails), *self.valid_picks(store))
+        inside = self.holds(store.mask, *(name for _, name in self._tails), *self.in_range_conditions(store))
         self.line(f"device.store({self._pointer(store)}, {value or self.value(store.value)}, {inside})")
 
-    def valid_picks(self, store: expressions.Store) -> list[str]:
-        return [self._in_range(index) for _, index in store.picks if isinstance(index, expressions.Checked)]
+    def in_range_conditions(self, store: expressions.Store) -> list[str]:
+        return [
+            self._in_range(index) for _, index in store.indirect if isinstance(index, expressions.Checked)
+        ]
 
     # ------------------------------------------------------------ nodes
 

@@ -13,9 +13,9 @@ from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import literal, position
 from graphkiln.planner.ir.kernels import TiledAttention, volume
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
-from graphkiln.targets.gpu.codegen.scope import Scope
+from graphkiln.targets.gpu.codegen.scope import BlockScope
 from graphkiln.targets.gpu.kernels.gemm import SHORTEST_SIDE, dot, fitted, operand
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Arch, Tile
 
 NOTHING = "-float('inf')"
@@ -23,7 +23,7 @@ MOST_WORK, MOST_EXACT_WORK = 4096, 512
 """A thread's multiplications in one product. A tile with more would spill, after a long compilation."""
 
 
-def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[Code]:
+def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[TritonSource]:
     tiles = [fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles]
     head = 1 + max(kernel.depth.high, kernel.feature.high)
     most = (MOST_EXACT_WORK if precision == "fp32" else MOST_WORK) * arch.warp_size
@@ -31,14 +31,14 @@ def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[C
     return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(modest)]
 
 
-def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Code:
-    root, op, dtype = Scope(kernel), kernel.op, HALVES.get(precision, FLOAT32)
+def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> TritonSource:
+    root, op, dtype = BlockScope(kernel), kernel.op, HALVES.get(precision, FLOAT32)
     depth, features = (
         max(1 << loop.high.bit_length(), SHORTEST_SIDE) for loop in (kernel.depth, kernel.feature)
     )
     tiles = root.tiles(volume(*kernel.batch), ceil_div(kernel.row.extent, tile.rows))
-    rows = root.spread(kernel.batch, 1, 0, tiles[0]).spread([kernel.row], tile.rows, 0, tiles[1])
-    along_depth = rows.spread([kernel.depth], depth, 1, 0, summed=True)
+    rows = root.distribute(kernel.batch, 1, 0, tiles[0]).distribute([kernel.row], tile.rows, 0, tiles[1])
+    along_depth = rows.distribute([kernel.depth], depth, 1, 0, summed=True)
     queries = operand(along_depth, kernel.queries, dtype, tile.rows, depth)
     scale, cap = (rows.value(literal(x, FLOAT32)) for x in (op.scale / (op.softcap or 1), op.softcap))
     low, high = _keys_in_sight(kernel, rows, tile)
@@ -49,10 +49,12 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Cod
     count = ceil_div(kernel.key.extent, tile.columns)
     span = f"{low} // {tile.columns}", f"({high} + {tile.columns - 1}) // {tile.columns}"
     for inner, step in rows.steps(count, *span) if kernel.is_windowed else rows.steps(count):
-        across, down = (inner.spread([kernel.key], tile.columns, axis, step, summed=True) for axis in (1, 0))
+        across, down = (
+            inner.distribute([kernel.key], tile.columns, axis, step, summed=True) for axis in (1, 0)
+        )
         if kernel.is_windowed:  # The unused end of a cache may hold anything, and 0 * NaN would spread it.
             across, down = (s.only_where(f"{s.size(kernel.key)} < {high}") for s in (across, down))
-        along_depth = across.spread([kernel.depth], depth, 0, 0, summed=True)
+        along_depth = across.distribute([kernel.depth], depth, 0, 0, summed=True)
         keys = operand(along_depth, kernel.keys, dtype, depth, tile.columns)
         inner.line(f"scores = {dot(queries, keys, 'None', arch, precision)} * {scale}")
         if op.softcap:
@@ -63,7 +65,7 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Cod
             across = across.only_where(f"({key} >= {first}) & ({key} < {stop})")
         seen = across.within([kernel.key], "scores", NOTHING)
         inner.line(f"weights, shrink, peak, mass = device.softmax_step({seen}, peak, mass)")
-        along_features = down.spread([kernel.feature], features, 1, 0)
+        along_features = down.distribute([kernel.feature], features, 1, 0)
         values = operand(along_features, kernel.values, dtype, tile.columns, features)
         inner.line(
             f"sums = {dot(f'weights.to({type_name(dtype)})', values, 'sums * shrink', arch, precision)}"
@@ -71,11 +73,13 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Cod
 
     has_keys = f"{rows.value(position(kernel.key.extent))} > 0"
     is_kept = {"never": has_keys, "masked": "mass != 0", "undefined": "mass > 0"}[op.zero_rows]
-    rows.spread([kernel.feature], features, 1, 0).write(kernel.store, f"tl.where({is_kept}, sums / mass, 0)")
+    rows.distribute([kernel.feature], features, 1, 0).write(
+        kernel.store, f"tl.where({is_kept}, sums / mass, 0)"
+    )
     return root.code(tile.warps, tile.stages)
 
 
-def _keys_in_sight(kernel: TiledAttention, rows: Scope, tile: Tile) -> tuple[str, str]:
+def _keys_in_sight(kernel: TiledAttention, rows: BlockScope, tile: Tile) -> tuple[str, str]:
     """The range of keys that some query of the block sees."""
     length = rows.value(position(kernel.key.extent))
     if not kernel.is_windowed:

@@ -16,8 +16,8 @@ from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, literal, position
 from graphkiln.planner.ir.kernels import BlockQuantization, Gemm, volume
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
-from graphkiln.targets.gpu.codegen.scope import Scope, block_for
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
+from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Arch, Tile
 
 SHORTEST_SIDE = 16
@@ -28,7 +28,7 @@ LIKELY_BATCH, LIKELY_ROWS = 4, 512
 """What a symbol is taken to be, and the least that a size made of symbols is."""
 
 
-def emit_gemm(kernel: Gemm, arch: Arch, precision: str) -> list[Code]:
+def emit_gemm(kernel: Gemm, arch: Arch, precision: str) -> list[TritonSource]:
     """The default is the largest tile that gives each processor a program. Smaller ones follow it."""
     rows, columns, batch = (
         min(bounds(size)[1], max(evaluate(size, lambda _: LIKELY_BATCH), LIKELY_ROWS))
@@ -36,7 +36,7 @@ def emit_gemm(kernel: Gemm, arch: Arch, precision: str) -> list[Code]:
     )
     tiles = [fitted(tile, kernel.m.extent, kernel.n.extent) for tile in arch.gemm_tiles]
     tall = [tile for tile in tiles if tile.rows >= min(tiles[0].rows, TALL_ENOUGH)]
-    busy = (t for t in tall if batch * -(-rows // t.rows) * -(-columns // t.columns) >= arch.processors)
+    busy = (t for t in tall if batch * -(-rows // t.rows) * -(-columns // t.columns) >= arch.sms)
     first = tiles.index(next(busy, tall[-1]))
     return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(tiles[first:] + tiles[:first])]
 
@@ -54,28 +54,30 @@ def dot(left: str, right: str, sums: str, arch: Arch, precision: str) -> str:
     return f"tl.dot({left}, {right}, {sums}, input_precision={rounding!r})"
 
 
-def operand(scope: Scope, node: ScalarExpr, dtype: DType, *shape: int) -> str:
+def operand(scope: BlockScope, node: ScalarExpr, dtype: DType, *shape: int) -> str:
     return scope.let(f"tl.broadcast_to({scope.value_as(node, dtype)}, {list(shape)})")
 
 
-def _emit(kernel: Gemm, tile: Tile, arch: Arch, precision: str) -> Code:
+def _emit(kernel: Gemm, tile: Tile, arch: Arch, precision: str) -> TritonSource:
     left, right, depth = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
     dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else left.dtype
     result = sum_type(left.dtype, right.dtype)
     is_exact = dtype == FLOAT32 and precision != "tf32"  # Each multiplication may be an instruction.
     length = SHORTEST_SIDE if is_exact else _block_depth(tile, dtype, depth)
     root, counts = (
-        Scope(kernel),
+        BlockScope(kernel),
         (ceil_div(kernel.m.extent, tile.rows), ceil_div(kernel.n.extent, tile.columns)),
     )
     tiles = root.tiles(volume(*kernel.batch), *counts)
-    matrix = root.spread(kernel.batch, 1, 0, tiles[0])
-    scope = matrix.spread([kernel.m], tile.rows, 0, tiles[1]).spread([kernel.n], tile.columns, 1, tiles[2])
+    matrix = root.distribute(kernel.batch, 1, 0, tiles[0])
+    scope = matrix.distribute([kernel.m], tile.rows, 0, tiles[1]).distribute(
+        [kernel.n], tile.columns, 1, tiles[2]
+    )
 
     sums = scope.let(f"tl.full([{tile.rows}, {tile.columns}], 0, {type_name(result)})", "sums")
     for inner, step in scope.steps(ceil_div(volume(*depth), length)):
-        a = operand(inner.spread(depth, length, 1, step, summed=True), left, dtype, tile.rows, length)
-        along = inner.spread(depth, length, 0, step, summed=True)
+        a = operand(inner.distribute(depth, length, 1, step, summed=True), left, dtype, tile.rows, length)
+        along = inner.distribute(depth, length, 0, step, summed=True)
         b = operand(along, right, INT8 if dtype == UINT8 else dtype, length, tile.columns)
         if length == 1:
             inner.line(f"{sums} += {a} * {b}")

@@ -9,8 +9,8 @@ from graphkiln.planner.ir.expressions import Reduction
 from graphkiln.planner.ir.indices import leading_load, step_of
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.codegen.scope import Scope, block_for
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
+from graphkiln.targets.gpu.source import TritonSource
 
 ELEMENTS = 1024
 """How many a program takes at once."""
@@ -19,17 +19,17 @@ ROWS_ACROSS = 256
 SHORTEST_RUN = 32
 
 
-def emit_loop_nest(kernel: LoopNest) -> Code:
+def emit_loop_nest(kernel: LoopNest) -> TritonSource:
     if not kernel.reductions and not kernel.inner:
-        return emit_pointwise(kernel, Scope(kernel))
+        return emit_pointwise(kernel, BlockScope(kernel))
     root, lengths = (
-        Scope(kernel),
+        BlockScope(kernel),
         [volume(*reduction.loops) for reduction in kernel.reductions] + [volume(*kernel.inner)],
     )
     widths = [1 if kernel.across_rows else width_for(length) for length in lengths]
     height = block_for(volume(*kernel.rows), ROWS_ACROSS if kernel.across_rows else ELEMENTS // max(widths))
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
-    rows = root.spread(kernel.rows, height, 0, tiles[0])
+    rows = root.distribute(kernel.rows, height, 0, tiles[0])
     for reduction, width in zip(kernel.reductions, widths):
         rows = rows.at({reduction: _reduce(rows, reduction, height, width)})
     for elements in rows.blocks(kernel.inner, widths[-1], 1):
@@ -43,7 +43,7 @@ def width_for(length: Size) -> int:
     return block_for(length, ELEMENTS if isinstance(length, int) else ELEMENTS // 8)
 
 
-def emit_pointwise(kernel: LoopNest, root: Scope) -> Code:
+def emit_pointwise(kernel: LoopNest, root: BlockScope) -> TritonSource:
     """The columns are the last loop. If it is not the one along which memory is read, tiles are square."""
     outer, last = kernel.rows[:-1], kernel.rows[-1:]
     width = width_for(volume(*last)) if outer else block_for(volume(*last), ELEMENTS)
@@ -52,19 +52,19 @@ def emit_pointwise(kernel: LoopNest, root: Scope) -> Code:
         width = min(width, max(SHORTEST_RUN, ELEMENTS // block_for(typical(volume(*outer)), ELEMENTS)))
     height = block_for(volume(*outer), ELEMENTS // width)
     tiles = root.tiles(ceil_div(volume(*outer), height), ceil_div(volume(*last), width))
-    elements = root.spread(outer, height, 0, tiles[0]).spread(last, width, 1, tiles[1])
+    elements = root.distribute(outer, height, 0, tiles[0]).distribute(last, width, 1, tiles[1])
     for store in kernel.roots:
         elements.write(store)
     return root.code()
 
 
-def start_reduction(scope: Scope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:
+def start_reduction(scope: BlockScope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:
     """The identity of a fold, and a variable that is filled with it."""
     identity = scope.let(arithmetic.constant(identity_of(combine, dtype), dtype), "identity")
     return identity, scope.let(f"tl.broadcast_to({identity}, {list(shape)})", "total")
 
 
-def _reduce(rows: Scope, reduction: Reduction, height: int, width: int) -> str:
+def _reduce(rows: BlockScope, reduction: Reduction, height: int, width: int) -> str:
     """Each lane combines its own steps, and the lanes are combined once, at the end."""
     dtype = arithmetic.working_type(reduction.dtype)
     identity, total = start_reduction(rows, reduction.combine, dtype, height, width)

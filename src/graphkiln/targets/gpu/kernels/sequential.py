@@ -6,7 +6,7 @@ from graphkiln.planner.ir.expressions import rebuild
 from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sort, volume
 from graphkiln.planner.lower.loops import make_loop_nest
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.codegen.scope import Scope, block_for
+from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
 from graphkiln.targets.gpu.kernels.loop_nest import (
     ELEMENTS,
     ROWS_ACROSS,
@@ -14,34 +14,34 @@ from graphkiln.targets.gpu.kernels.loop_nest import (
     start_reduction,
     width_for,
 )
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.source import TritonSource
 
 RIVALS = 32
 """With how many others a sort compares an element at once."""
 
 
-def emit_scatter(kernel: ScatterUpdate) -> Code:
+def emit_scatter(kernel: ScatterUpdate) -> TritonSource:
     """Updates that combine are taken in order. Plain ones are made at once: ONNX forbids them to collide."""
-    root, store = Scope(kernel), kernel.store
+    root, store = BlockScope(kernel), kernel.store
     if kernel.combine is None:
         return emit_pointwise(make_loop_nest(store, kernel.loops), root)
     height = block_for(volume(*kernel.rows), ROWS_ACROSS)
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
-    for step in root.spread(kernel.rows, height, 0, tiles[0]).blocks(kernel.steps, 1, 1):
-        old = step.read(store, *step.valid_picks(store))
+    for step in root.distribute(kernel.rows, height, 0, tiles[0]).blocks(kernel.steps, 1, 1):
+        old = step.read(store, *step.in_range_conditions(store))
         step.write(store, arithmetic.apply(kernel.combine, store.dtype, old, step.value(store.value)))
         step.line("tl.debug_barrier()")  # Triton may give an element's load and its store to two threads.
     return root.code()
 
 
-def emit_scan(kernel: Scan) -> Code:
-    root, store, combine = Scope(kernel), kernel.store, f"device.{kernel.combine}"
+def emit_scan(kernel: Scan) -> TritonSource:
+    root, store, combine = BlockScope(kernel), kernel.store, f"device.{kernel.combine}"
     dtype = arithmetic.working_type(store.dtype)
     across_rows = bool(kernel.rows) and stride_of(store.offset, kernel.rows[-1]) == 1
     width = 1 if across_rows else width_for(volume(*kernel.steps))
     height = block_for(volume(*kernel.rows), min(ELEMENTS // width, ROWS_ACROSS))
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
-    rows = root.spread(kernel.rows, height, 0, tiles[0])
+    rows = root.distribute(kernel.rows, height, 0, tiles[0])
     _, total = start_reduction(rows, kernel.combine, dtype, height, 1)
     for steps in rows.blocks(kernel.steps, width, 1):
         steps.line(f"values = tl.broadcast_to({steps.value_as(store.value, dtype)}, [{height}, {width}])")
@@ -50,13 +50,13 @@ def emit_scan(kernel: Scan) -> Code:
     return root.code()
 
 
-def emit_sort(kernel: Sort) -> Code:
+def emit_sort(kernel: Sort) -> TritonSource:
     """Each step goes where the count of those that precede it says. That is quadratic, but all parallel."""
-    root, (step,), dtype = Scope(kernel), kernel.steps, arithmetic.working_type(kernel.keys.dtype)
+    root, (step,), dtype = BlockScope(kernel), kernel.steps, arithmetic.working_type(kernel.keys.dtype)
     other, width = index_symbol("other", step.extent), block_for(step.extent, RIVALS)
     height = block_for(volume(*kernel.loops), ELEMENTS // width)
     (tile,) = root.tiles(ceil_div(volume(*kernel.loops), height))
-    ours = root.spread(kernel.loops, height, 0, tile)
+    ours = root.distribute(kernel.loops, height, 0, tile)
     key, at = ours.value_as(kernel.keys, dtype), ours.size(step)
     _, count = start_reduction(ours, "add", INT64, height, width)
     for others in ours.blocks([other], width, 1):

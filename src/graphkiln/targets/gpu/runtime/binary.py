@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer, Plan
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.source import TritonSource
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Candidate:
     """One way to run a kernel. The interpreter needs only its code."""
 
-    code: Code
+    code: TritonSource
     entry: str = ""
     threads: int = 1
     shared_bytes: int = 0
@@ -20,10 +20,10 @@ class Program:
 
 
 @dataclass(frozen=True)
-class GpuImage:
+class GpuBinary:
     arch: str
     plan: Plan
-    programs: dict[Kernel, list[Program]]
+    candidates: dict[Kernel, list[Candidate]]
     """The default comes first. There are others only if tuning was asked for."""
     offsets: dict[Buffer, int]
     """Where each constant and packed buffer lies among the weights."""

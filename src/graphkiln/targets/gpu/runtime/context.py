@@ -30,9 +30,9 @@ from graphkiln.planner.ir.plan import (
 )
 from graphkiln.planner.native import NATIVE_TYPES
 from graphkiln.targets.gpu.runtime.arrays import DeviceArray
-from graphkiln.targets.gpu.runtime.binary import GpuImage
+from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.gpu.runtime.device import ALIGNMENT, Device, Memory
-from graphkiln.targets.gpu.runtime.launcher import Launcher, Stretch, in_stretches, stored_slots
+from graphkiln.targets.gpu.runtime.launcher import Launcher, LaunchGroup, group_launches, stored_slots
 
 KERNEL_ALIGNMENT = 16
 """Kernels count on every pointer being a multiple of this."""
@@ -42,13 +42,13 @@ MOST_SPARES = 3
 """For each buffer. A caller who holds on to one result while it asks for the next needs two."""
 
 
-class Run:
+class GpuContext:
     """The memory of one executable, which its calls use in turn. It must be used inside the device's turn."""
 
-    def __init__(self, device: Device, image: GpuImage, weights: Array, donated: Collection[int]) -> None:
-        self._device, self._image, self._weights = device, image, weights
-        self._plan = plan = image.plan
-        self._steps = in_stretches(image)
+    def __init__(self, device: Device, binary: GpuBinary, weights: Array, donated: Collection[int]) -> None:
+        self._device, self._binary, self._weights = device, binary, weights
+        self._plan = plan = binary.plan
+        self._steps = group_launches(binary)
         self._labels = {step: n for n, step in enumerate(self._steps) if isinstance(step, Label)}
         launches = [step for step in plan.steps if isinstance(step, Launch)]
         self._slots = {buffer for launch in launches for buffer in launch.slots}
@@ -58,7 +58,7 @@ class Run:
         self._uploaded = device.allocate(weights.nbytes)
         device.upload(self._uploaded.address, weights)
         self._addresses = dict.fromkeys(plan.blocks, 0)  # A loop that makes no trip reserves nothing.
-        self._addresses |= {b: self._uploaded.address + offset for b, offset in image.offsets.items()}
+        self._addresses |= {b: self._uploaded.address + offset for b, offset in binary.offsets.items()}
         self._sizes: dict[str, int] = defaultdict(int)
         self._arena, self.arena_bytes = device.allocate(0), 0
         self._placed_for: Mapping[str, int] | None = None
@@ -73,7 +73,7 @@ class Run:
         self._no_faults = np.zeros((len(self._checking), FAULT_WORDS), INT64)
         self._faults, self._has_failed = device.allocate(self._no_faults.nbytes), True
         rows = dict(zip(self._checking, itertools.count(self._faults.address, 8 * FAULT_WORDS)))
-        self._launcher = Launcher(device, image, weights, self._sizes, self._addresses, rows)
+        self._launcher = Launcher(device, binary, weights, self._sizes, self._addresses, rows)
 
     def call(
         self,
@@ -121,10 +121,10 @@ class Run:
         position = 0
         while position < len(self._steps):
             match step := self._steps[position]:
-                case Stretch() if seconds is not None:
+                case LaunchGroup() if seconds is not None:
                     for launch in step.launches:
                         seconds[launch].append(self._launcher.timed(launch))
-                case Stretch():
+                case LaunchGroup():
                     self._launcher.issue(step)
                 case HostStep():
                     start = time.perf_counter()
@@ -225,8 +225,8 @@ class Run:
 
     def _fetch(self, buffer: Buffer, shape: tuple[int, ...], into: Array | None = None) -> Array:
         """What a buffer holds, once `_wait` has returned."""
-        if buffer in self._image.offsets:
-            return np.ndarray(shape, buffer.dtype, self._weights, self._image.offsets[buffer])
+        if buffer in self._binary.offsets:
+            return np.ndarray(shape, buffer.dtype, self._weights, self._binary.offsets[buffer])
         if (array := self._on_host.get(buffer, buffer.contents)) is not None:
             return array.reshape(shape)
         return self._device.download(self._addresses[buffer], shape, buffer.dtype, into)

@@ -6,24 +6,24 @@ from typing import Any
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.types import Array
 from graphkiln.planner.ir.plan import HostStep, Launch, Step
-from graphkiln.targets.gpu.runtime.binary import GpuImage
-from graphkiln.targets.gpu.runtime.context import Run
+from graphkiln.targets.gpu.runtime.binary import GpuBinary
+from graphkiln.targets.gpu.runtime.context import GpuContext
 from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.steps import StepTime, step_time
 
 
 class GpuExecutable:
-    def __init__(self, image: GpuImage, weights: Array, donated: Collection[int]) -> None:
-        self.plan = plan = image.plan
+    def __init__(self, binary: GpuBinary, weights: Array, donated: Collection[int]) -> None:
+        self.plan = plan = binary.plan
         self.native_steps = sum(isinstance(step, Launch) for step in plan.steps)
         self.host_steps = sum(isinstance(step, HostStep) for step in plan.steps)
-        self._image, self._weights, self._donated = image, weights, donated
-        self._run: Run | None = None
+        self._binary, self._weights, self._donated = binary, weights, donated
+        self._context: GpuContext | None = None
 
     @property
     def arena_bytes(self) -> int:
-        return self._run.arena_bytes if self._run else 0
+        return self._context.arena_bytes if self._context else 0
 
     def run(self, inputs: Sequence[Any], sizes: Mapping[str, int], into: Sequence[Array | None]) -> list[Any]:
         with open_device().turn():
@@ -38,13 +38,13 @@ class GpuExecutable:
             run.call(inputs, sizes, [None] * len(self.plan.outputs), seconds)
             return [step_time(s, sum(seconds[s]), run.value_of).repeated(len(seconds[s])) for s in steps]
 
-    def _loaded(self) -> Run:
-        if self._run is None:
+    def _loaded(self) -> GpuContext:
+        if self._context is None:
             device = open_device()
-            if device.driver.arch != self._image.arch and not is_interpreted():
+            if device.driver.arch != self._binary.arch and not is_interpreted():
                 raise UnsupportedError(
-                    f"the model was compiled for {self._image.arch}, "
+                    f"the model was compiled for {self._binary.arch}, "
                     f"but {device.driver.name} is {device.driver.arch}"
                 )
-            self._run = Run(device, self._image, self._weights, self._donated)
-        return self._run
+            self._context = GpuContext(device, self._binary, self._weights, self._donated)
+        return self._context

@@ -14,7 +14,7 @@ from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
 from graphkiln.planner.ir.overflow import launch_bounds
 from graphkiln.planner.ir.plan import Buffer, Launch, Step
 from graphkiln.storage import cache
-from graphkiln.targets.gpu.runtime.binary import GpuImage, Program
+from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
 from graphkiln.targets.gpu.runtime.device import Device, Graph
 from graphkiln.targets.gpu.runtime.drivers import Call
 
@@ -35,27 +35,27 @@ def _is_repeatable(kernel: Kernel) -> bool:
     return not isinstance(kernel, ScatterUpdate) and read.isdisjoint(stored_slots(kernel))
 
 
-class Stretch:
+class LaunchGroup:
     """Launches between which the host has nothing to do or to decide."""
 
-    def __init__(self, launches: Sequence[Launch], image: GpuImage) -> None:
+    def __init__(self, launches: Sequence[Launch], binary: GpuBinary) -> None:
         self.launches = launches
         kernels = {launch.kernel for launch in launches}
         self.symbols = list({symbol.name for kernel in kernels for symbol in kernel.symbols})
         moving = {
-            buffer: None for launch in launches for buffer in launch.slots if buffer not in image.offsets
+            buffer: None for launch in launches for buffer in launch.slots if buffer not in binary.offsets
         }
         self.addresses_among = itemgetter(*moving)
         self.recent: dict[object, list[Call] | Graph] = {}
         """By all the sizes and addresses that decide the calls. The latest comes last."""
 
 
-def in_stretches(image: GpuImage) -> list[Step | Stretch]:
-    steps: list[Step | Stretch] = []
-    for _, group in itertools.groupby(image.plan.steps, type):
-        alike = list(group)
+def group_launches(binary: GpuBinary) -> list[Step | LaunchGroup]:
+    steps: list[Step | LaunchGroup] = []
+    for _, run in itertools.groupby(binary.plan.steps, type):
+        alike = list(run)
         launches = [step for step in alike if isinstance(step, Launch)]
-        steps += [Stretch(launches, image)] if launches else alike
+        steps += [LaunchGroup(launches, binary)] if launches else alike
     return steps
 
 
@@ -65,34 +65,34 @@ class Launcher:
     def __init__(
         self,
         device: Device,
-        image: GpuImage,
+        binary: GpuBinary,
         weights: Array,
         sizes: Mapping[str, int],
         addresses: Mapping[Buffer, int],
         faults: Mapping[Launch, int],
     ) -> None:
-        self._device, self._image = device, image
+        self._device, self._binary = device, binary
         self._sizes, self._addresses, self._faults = sizes, addresses, faults
-        self._checked = {kernel: [*kernel.symbols, *launch_bounds(kernel)] for kernel in image.programs}
+        self._checked = {kernel: [*kernel.symbols, *launch_bounds(kernel)] for kernel in binary.candidates}
         self._choices: dict[object, int] = {}
-        self._functions: dict[Program, Any] = {}
-        for program in dict.fromkeys(itertools.chain(*image.programs.values())):
-            start, stop = image.extents[program.code_object] if program.code_object else (0, 0)
-            module, self._functions[program] = device.driver.load(program, weights[start:stop].tobytes())
+        self._functions: dict[Candidate, Any] = {}
+        for candidate in dict.fromkeys(itertools.chain(*binary.candidates.values())):
+            start, stop = binary.extents[candidate.code_object] if candidate.code_object else (0, 0)
+            module, self._functions[candidate] = device.driver.load(candidate, weights[start:stop].tobytes())
             device.own(self, device.driver.unload, module)
 
-    def issue(self, stretch: Stretch) -> None:
+    def issue(self, group: LaunchGroup) -> None:
         """Calls that come a second time are captured, and from then on replayed."""
-        key = *map(self._sizes.__getitem__, stretch.symbols), stretch.addresses_among(self._addresses)
-        known = stretch.recent.pop(key, None)
+        key = *map(self._sizes.__getitem__, group.symbols), group.addresses_among(self._addresses)
+        known = group.recent.pop(key, None)
         if known is None:
-            known = [call for launch in stretch.launches if (call := self._launch(launch))]
+            known = [call for launch in group.launches if (call := self._launch(launch))]
         elif known:
             known = known if isinstance(known, Graph) else Graph(self._device, known)
             known.replay()
-        stretch.recent[key] = known
-        if len(stretch.recent) > MOST_GRAPHS:
-            del stretch.recent[next(iter(stretch.recent))]
+        group.recent[key] = known
+        if len(group.recent) > MOST_GRAPHS:
+            del group.recent[next(iter(group.recent))]
 
     def timed(self, launch: Launch) -> float:
         """Run it, and return its seconds."""
@@ -109,33 +109,33 @@ class Launcher:
     def _value(self, size: Size) -> int:
         return evaluate(size, lambda symbol: self._sizes[symbol.name])
 
-    def _call(self, launch: Launch, program: Program) -> Call:
-        kernel, count = launch.kernel, max(self._value(program.code.programs), 0)
+    def _call(self, launch: Launch, candidate: Candidate) -> Call:
+        kernel, count = launch.kernel, max(self._value(candidate.code.programs), 0)
         if any(abs(self._value(size)) >= 2**63 for size in self._checked[kernel]):
             raise InputError("with these feeds, a size is too large for 64 bits")
-        if count * program.threads > MOST_THREADS:
+        if count * candidate.threads > MOST_THREADS:
             raise InputError(f"with these feeds, a kernel needs {count:,} programs, too many for one launch")
-        addresses = (self._addresses[launch.slots[slot]] for slot in program.code.slots)
+        addresses = (self._addresses[launch.slots[slot]] for slot in candidate.code.slots)
         arguments = *map(self._value, kernel.symbols), *addresses, self._faults.get(launch, 0)
-        return Call(self._functions[program], program, count, arguments)
+        return Call(self._functions[candidate], candidate, count, arguments)
 
     # ------------------------------------------------------------ tuning
 
     def _choose(self, launch: Launch) -> Call:
         """Sizes within a factor of two share a choice. The steps before this one must have been issued."""
-        kernel, programs = launch.kernel, self._image.programs[launch.kernel]
-        default = self._call(launch, programs[0])
-        if len(programs) == 1 or not default.count or not _is_repeatable(kernel):
+        kernel, candidates = launch.kernel, self._binary.candidates[launch.kernel]
+        default = self._call(launch, candidates[0])
+        if len(candidates) == 1 or not default.count or not _is_repeatable(kernel):
             return default
         scale = tuple(self._value(loop.extent).bit_length() for loop in kernel.loops)
         if (kernel, scale) not in self._choices:
-            codes = [program.code for program in programs]
+            codes = [candidate.code for candidate in candidates]
             name = cache.name_for("tuning", self._device.driver.name, codes, scale)
             if (entry := cache.read(name)) is None:
-                seconds = [self._seconds(self._call(launch, program), True) for program in programs]
+                seconds = [self._seconds(self._call(launch, candidate), True) for candidate in candidates]
                 cache.write(name, entry := b"%d" % seconds.index(min(seconds)))
             self._choices[kernel, scale] = int(entry)
-        return self._call(launch, programs[self._choices[kernel, scale]])
+        return self._call(launch, candidates[self._choices[kernel, scale]])
 
     def _seconds(self, call: Call, is_repeatable: bool) -> float:
         """Most kernels take less time than it does to start one and wait, so a graph repeats them."""

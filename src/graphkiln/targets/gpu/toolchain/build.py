@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.targets.gpu.source import Binary, Code
+from graphkiln.targets.gpu.source import CodeObject, TritonSource
 from graphkiln.targets.gpu.target import Arch
 
 MOST_REGISTERS = 255
@@ -21,7 +21,7 @@ EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overf
 """Each operation rounds as it does on the CPU, subnormal numbers are kept, and integers wrap around."""
 
 
-def define(code: Code, **names: Any) -> Any:
+def define(code: TritonSource, **names: Any) -> Any:
     """The source as a Python function. Triton will ask `linecache` for its text."""
     path = f"<graphkiln {hashlib.sha256(code.source.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = len(code.source), None, code.source.splitlines(keepends=True), path
@@ -30,7 +30,7 @@ def define(code: Code, **names: Any) -> Any:
     return names[code.name]
 
 
-def _compiled(code: Code, arch: Arch, **options: Any) -> Any:
+def _compiled(code: TritonSource, arch: Arch, **options: Any) -> Any:
     function = triton.JITFunction(define(code))
     aligned = {(n,): [["tt.divisibility", 16]] for n, type_ in enumerate(code.parameters) if "*" in type_}
     source = ASTSource(function, dict(zip(function.arg_names, code.parameters)), attrs=aligned)
@@ -39,7 +39,7 @@ def _compiled(code: Code, arch: Arch, **options: Any) -> Any:
     return triton.compile(source, GPUTarget(arch.backend, model, arch.warp_size), options)
 
 
-def build(code: Code, arch: Arch) -> Binary:
+def build(code: TritonSource, arch: Arch) -> CodeObject:
     kernel = _compiled(code, arch)
     if (
         stack := _stack(kernel)
@@ -48,23 +48,23 @@ def build(code: Code, arch: Arch) -> Binary:
         stack = _stack(kernel)
     facts = kernel.metadata
     assert not getattr(facts, "global_scratch_size", 0) and not facts.profile_scratch_size
-    return Binary(facts.name, kernel.kernel, facts.num_warps * arch.warp_size, facts.shared, stack)
+    return CodeObject(facts.name, kernel.kernel, facts.num_warps * arch.warp_size, facts.shared, stack)
 
 
-def best(candidates: Sequence[Code], arch: Arch) -> tuple[Code, Binary]:
+def best(candidates: Sequence[TritonSource], arch: Arch) -> tuple[TritonSource, CodeObject]:
     """The first candidate that fits the card's shared memory and does not spill, or that spills least."""
     fitting = []
     for code in candidates:
-        if (binary := build(code, arch)).shared_bytes <= arch.shared_bytes:
-            fitting.append((code, binary))
-            if not binary.stack_bytes:
+        if (built := build(code, arch)).shared_bytes <= arch.shared_bytes:
+            fitting.append((code, built))
+            if not built.stack_bytes:
                 break
     if not fitting:
         raise UnsupportedError(f"a {candidates[0].name} kernel needs more shared memory than {arch.name} has")
     return min(fitting, key=lambda pair: pair[1].stack_bytes)
 
 
-def assembly(code: Code, arch: Arch) -> str:
+def assembly(code: TritonSource, arch: Arch) -> str:
     return str(_compiled(code, arch).asm["ptx" if arch.backend == "cuda" else "amdgcn"])
 
 

@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import FLOAT32, Array
 from graphkiln.ops.elementwise import FUNCTIONS
-from graphkiln.targets.gpu.source import Code
+from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.toolchain.build import define
 
 _builder = interpreter.interpreter_builder
@@ -37,7 +37,7 @@ _LIBRARY: dict[str, Callable[..., Any]] = {
 }
 
 
-def interpreted(code: Code) -> Callable[[int, Sequence[int]], None]:
+def interpreted(code: TritonSource) -> Callable[[int, Sequence[int]], None]:
     """A function of the number of programs and of the arguments, which are sizes and addresses."""
     function = define(code, range=_range)
 

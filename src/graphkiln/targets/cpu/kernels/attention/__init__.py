@@ -7,19 +7,19 @@ few that a language model has for one new token.
 from graphkiln.ir.condition import at_most
 from graphkiln.ir.size import ceil_div, product
 from graphkiln.planner.ir.kernels import TiledAttention
-from graphkiln.targets.cpu.codegen.frame import Code, Frame
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.attention import decode
 from graphkiln.targets.cpu.kernels.attention.prefill import QueryBlock
 from graphkiln.targets.cpu.target import Isa
 
 
-def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
+def emit_attention(kernel: TiledAttention, isa: Isa) -> EmittedKernel:
     """A unit of work is a single query or a vector of them, and a call joins its vectors into blocks.
 
     With a window, the keys that a block visits depend on all its queries. A unit is then a whole block.
     """
-    root, rows = Scope(Frame(kernel, isa)), kernel.row.extent
+    root, rows = VectorScope(Frame(kernel, isa)), kernel.row.extent
     fn, vectors = root.fn, ceil_div(rows, isa.lanes)
     joined = 1 if kernel.is_windowed else isa.widest_tile
     units = ceil_div(vectors, isa.widest_tile // joined)
@@ -29,8 +29,8 @@ def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
         for batch, first, stop in root.frame.runs(*map(root.size, counts)):
             scope = root.at(dict(zip(kernel.batch, batch)))
             ways = [are_few] if isinstance(are_few, int) else [False, True]
-            for is_single in fn.switch(root.size(are_few), ways):
-                if is_single:
+            for is_decode in fn.switch(root.size(are_few), ways):
+                if is_decode:
                     for row in fn.range(first, stop):
                         decode.attend(kernel, scope.at({kernel.row: row}))
                     continue
@@ -40,4 +40,4 @@ def emit_attention(kernel: TiledAttention, isa: Isa) -> Code:
                     start, end = (unit * root.size(vectors) // root.size(units) for unit in edges)
                     QueryBlock(kernel, scope, start, end - start).emit()
     steps = product(counts[:-1]) * vectors * (kernel.key.extent + isa.lanes)
-    return Code(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))
+    return EmittedKernel(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))

@@ -6,10 +6,10 @@ from graphkiln.ir.size import Symbol, stride_of
 from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.expressions import Load
 from graphkiln.planner.ir.kernels import TiledAttention
-from graphkiln.targets.cpu.codegen.arithmetic import across_lanes
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.arithmetic import reduce_lanes
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.codegen.vector_math import softmax_weight
-from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, level_of, score_of
+from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, score_of, shift_for
 from graphkiln.targets.cpu.llvm.values import F32, Reg
 from graphkiln.targets.cpu.target import Isa
 from graphkiln.targets.memory import CACHE_LINE
@@ -27,57 +27,61 @@ def suits(kernel: TiledAttention, isa: Isa) -> bool:
     )
 
 
-def attend(kernel: TiledAttention, scope: Scope) -> None:
+def attend(kernel: TiledAttention, scope: VectorScope) -> None:
     fn, lanes = scope.fn, scope.isa.lanes
-    first = scope.value(kernel.first).at_least(0)
-    stop = scope.value(kernel.stop).at_most(scope.size(kernel.key.extent))
+    first = scope.value(kernel.first).max(0)
+    stop = scope.value(kernel.stop).min(scope.size(kernel.key.extent))
     query = _row(scope, kernel.queries, kernel.depth)
-    sums = [fn.variable(fn.constant(0, F32.times(lanes))) for _ in _vectors(scope, kernel.feature)]
-    peak = fn.variable(scope.value(kernel.sink))
-    mass = fn.variable(softmax_weight(peak.value - level_of(peak.value)))
+    accumulators = [fn.variable(fn.constant(0, F32.times(lanes))) for _ in _vectors(scope, kernel.feature)]
+    row_max = fn.variable(scope.value(kernel.sink))
+    row_sum = fn.variable(softmax_weight(row_max.value - shift_for(row_max.value)))
     weights = scope.frame.scratch(F32, KEY_BLOCK)
 
     for start in fn.range((first < stop).select(first - first % lanes, stop), stop, KEY_BLOCK):
-        end = (start + KEY_BLOCK).at_most(stop)
-        highest = fn.variable(peak.value.spread(lanes))
+        end = (start + KEY_BLOCK).min(stop)
+        highest = fn.variable(row_max.value.splat(lanes))
         for at in fn.range(start, end, lanes):
             products = _products(kernel, scope, query, at, first, stop)
             keys = scope.vector(kernel.key, lanes, at // lanes)
             seen = (keys.size(kernel.key) >= first) & (keys.size(kernel.key) < stop)
             scores = seen.select(score_of(kernel, keys, products), -math.inf)
             (weights + (at - start)).store(scores)
-            highest.value = highest.value.at_least(scores)
+            highest.value = highest.value.max(scores)
 
-        old_peak, peak.value = peak.value, across_lanes("max", highest.value)
-        level, added = level_of(peak.value), fn.variable(highest.value.like(0))
+        old_max, row_max.value = row_max.value, reduce_lanes("max", highest.value)
+        shift, added = shift_for(row_max.value), fn.variable(highest.value.like(0))
         for at in fn.range(0, end - start, lanes):
-            weight = softmax_weight((weights + at).load(lanes) - level)
+            weight = softmax_weight((weights + at).load(lanes) - shift)
             (weights + at).store(weight)
             added.value += weight
-        shrink = softmax_weight(old_peak - level)
-        mass.value = mass.value.times_plus(shrink, across_lanes("add", added.value))
-        for total in sums:
-            total.value *= shrink
-        for key in fn.range(start.at_least(first), end):
+        rescale = softmax_weight(old_max - shift)
+        row_sum.value = row_sum.value.fma(rescale, reduce_lanes("add", added.value))
+        for total in accumulators:
+            total.value *= rescale
+        for key in fn.range(start.max(first), end):
             _prefetch(scope.at({kernel.key: key + KEY_BLOCK}), kernel.keys, kernel.depth)
-            for total, part in zip(sums, _row(scope.at({kernel.key: key}), kernel.values, kernel.feature)):
-                total.value = part.times_plus(weights[key - start], total.value)
+            for total, part in zip(
+                accumulators, _row(scope.at({kernel.key: key}), kernel.values, kernel.feature)
+            ):
+                total.value = part.fma(weights[key - start], total.value)
 
-    kept, share = is_kept(kernel, scope, mass.value), 1 / mass.value
-    for features, total in zip(_vectors(scope, kernel.feature), sums):
+    kept, share = is_kept(kernel, scope, row_sum.value), 1 / row_sum.value
+    for features, total in zip(_vectors(scope, kernel.feature), accumulators):
         features.write(kernel.store, kept.select(total.value * share, 0))
 
 
-def _products(kernel: TiledAttention, scope: Scope, query: list[Reg], at: Reg, first: Reg, stop: Reg) -> Reg:
+def _products(
+    kernel: TiledAttention, scope: VectorScope, query: list[Reg], at: Reg, first: Reg, stop: Reg
+) -> Reg:
     """The query's product with each of a vector of keys. Those that it does not see are never read."""
     fn, lanes = scope.fn, scope.isa.lanes
     partial = fn.array(F32.times(lanes), lanes)
     for lane in fn.range(0, lanes):
-        key = scope.at({kernel.key: (at + lane).at_least(first).at_most(stop - 1)})
+        key = scope.at({kernel.key: (at + lane).max(first).min(stop - 1)})
         _prefetch(key, kernel.values, kernel.feature)
         total = query[0].like(0)
         for left, right in zip(query, _row(key, kernel.keys, kernel.depth)):
-            total = left.times_plus(right, total)
+            total = left.fma(right, total)
         partial[lane] = total
     vectors = [partial[lane] for lane in range(lanes)]
     while len(vectors) > 1:  # Adding neighbouring lanes leaves room for a second vector's sums.
@@ -86,15 +90,15 @@ def _products(kernel: TiledAttention, scope: Scope, query: list[Reg], at: Reg, f
     return vectors[0]
 
 
-def _vectors(scope: Scope, loop: Symbol) -> list[Scope]:
+def _vectors(scope: VectorScope, loop: Symbol) -> list[VectorScope]:
     (length,), lanes = integers([loop.extent]), scope.isa.lanes
     return [scope.vector(loop, lanes, n, whole=(n + 1) * lanes <= length) for n in range(-(-length // lanes))]
 
 
-def _row(scope: Scope, load: Load, loop: Symbol) -> list[Reg]:
-    return [part.value(load).spread(part.lanes) for part in _vectors(scope, loop)]
+def _row(scope: VectorScope, load: Load, loop: Symbol) -> list[Reg]:
+    return [part.value(load).splat(part.lanes) for part in _vectors(scope, loop)]
 
 
-def _prefetch(scope: Scope, load: Load, loop: Symbol) -> None:
+def _prefetch(scope: VectorScope, load: Load, loop: Symbol) -> None:
     for part in _vectors(scope, loop)[:: CACHE_LINE // scope.isa.vector_bytes]:
         part.pointer(load)[0].prefetch()

@@ -21,15 +21,15 @@ from graphkiln.ir.size import Symbol
 from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.expressions import Load
 from graphkiln.planner.ir.kernels import TiledAttention
-from graphkiln.targets.cpu.codegen.arithmetic import across_lanes
-from graphkiln.targets.cpu.codegen.scope import Scope
+from graphkiln.targets.cpu.codegen.arithmetic import reduce_lanes
+from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.codegen.vector_math import softmax_weight
-from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, level_of, score_of
+from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, score_of, shift_for
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.microkernels.loop import Left, multiply, tile
 from graphkiln.targets.cpu.microkernels.steps import Dot
-from graphkiln.targets.cpu.target import TALLEST_TILE
+from graphkiln.targets.cpu.target import MAX_MR
 from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
@@ -47,7 +47,9 @@ class _Matrix(NamedTuple):
     along: Reg
 
     @classmethod
-    def at(cls, scope: Scope, load: Load, down: Symbol, along: Symbol, rows: Reg, columns: int) -> _Matrix:
+    def at(
+        cls, scope: VectorScope, load: Load, down: Symbol, along: Symbol, rows: Reg, columns: int
+    ) -> _Matrix:
         strides = (scope.size(load.stride(loop)) for loop in (down, along))
         return cls(scope.at({along: 0}).pointer(load)[0], rows, scope.size(columns), *strides)
 
@@ -64,7 +66,7 @@ class _Matrix(NamedTuple):
 
 
 class QueryBlock:
-    def __init__(self, kernel: TiledAttention, scope: Scope, first_vector: Reg, vectors: Reg) -> None:
+    def __init__(self, kernel: TiledAttention, scope: VectorScope, first_vector: Reg, vectors: Reg) -> None:
         self.kernel, self.scope, self.fn = kernel, scope, scope.fn
         self.first_vector, self.vectors = first_vector, vectors
         self.lanes = lanes = scope.isa.lanes
@@ -78,24 +80,24 @@ class QueryBlock:
         self.padded_features = self.features + -self.features % lanes
         self.queries, self.scores = rows(self.depth + -self.depth % lanes), rows(KEY_BLOCK)
         self.result, self.finished = rows(self.padded_features), rows(self.padded_features)
-        self.peak, self.mass = rows(1), rows(1)
-        self.starts = scope.frame.scratch(PTR, max(lanes, TALLEST_TILE))
+        self.row_max, self.row_sum = rows(1), rows(1)
+        self.indirection = scope.frame.scratch(PTR, max(lanes, MAX_MR))
 
     def emit(self) -> None:
         kernel, fn = self.kernel, self.fn
         first, stop = self._begin()
         for start in fn.range(first, stop, KEY_BLOCK):
-            count, scope = (stop - start).at_most(KEY_BLOCK), self.scope.at({kernel.key: start})
+            count, scope = (stop - start).min(KEY_BLOCK), self.scope.at({kernel.key: start})
             keys = _Matrix.at(scope, kernel.keys, kernel.key, kernel.depth, count, self.depth)
             values = _Matrix.at(scope, kernel.values, kernel.key, kernel.feature, count, self.features)
-            self._multiply(keys, self.queries, self.scores, adding=False, meanwhile=values)
+            self._multiply(keys, self.queries, self.scores, adding=False, prefetched=values)
             for lanes, column in self._each_vector():
-                self._soften(lanes, column, start, count)
-            next_keys = keys.lower(count, (stop - start - count).at_most(KEY_BLOCK))
-            self._multiply(values.transposed(), self.scores, self.result, adding=True, meanwhile=next_keys)
+                self._online_softmax(lanes, column, start, count)
+            next_keys = keys.lower(count, (stop - start - count).min(KEY_BLOCK))
+            self._multiply(values.transposed(), self.scores, self.result, adding=True, prefetched=next_keys)
         self._finish()
 
-    def _each_vector(self) -> Iterator[tuple[Scope, Reg]]:
+    def _each_vector(self) -> Iterator[tuple[VectorScope, Reg]]:
         for number in self.fn.range(0, self.vectors):
             yield (
                 self.scope.vector(self.kernel.row, self.lanes, self.first_vector + number),
@@ -112,72 +114,70 @@ class QueryBlock:
         first, stop = fn.variable(keys), fn.variable(0)
         for scope, column in self._each_vector():
             for lane in fn.range(0, lanes):
-                row = (column + lane + self.first_vector * lanes).at_most(last_row)
-                self.starts[lane] = (
+                row = (column + lane + self.first_vector * lanes).min(last_row)
+                self.indirection[lane] = (
                     self.scope.at({kernel.row: row, kernel.depth: 0}).pointer(kernel.queries)[0].address
                 )
-            fn.run(_transpose(lanes), self.starts, self.depth, self.queries + column, self.width)
+            fn.run(_transpose(lanes), self.indirection, self.depth, self.queries + column, self.width)
             for feature in fn.range(0, self.features):
                 self._cell(self.result, feature, column).store(fn.constant(0, F32.times(lanes)))
-            sink = scope.value(kernel.sink).spread(lanes)
-            (self.peak + column).store(sink)
-            (self.mass + column).store(softmax_weight(sink - level_of(sink)))
+            sink = scope.value(kernel.sink).splat(lanes)
+            (self.row_max + column).store(sink)
+            (self.row_sum + column).store(softmax_weight(sink - shift_for(sink)))
             low, high = scope.value(kernel.first), scope.value(kernel.stop)
             if scope.active is not None:
                 low, high = scope.active.select(low, keys), scope.active.select(high, 0)
-            first.value = first.value.at_most(across_lanes("min", low))
-            stop.value = stop.value.at_least(across_lanes("max", high))
-        return first.value.at_least(0), stop.value.at_most(keys)
+            first.value = first.value.min(reduce_lanes("min", low))
+            stop.value = stop.value.max(reduce_lanes("max", high))
+        return first.value.max(0), stop.value.min(keys)
 
     def _multiply(
-        self, left: _Matrix, right: Pointer, sums: Pointer, adding: bool, meanwhile: _Matrix
+        self, left: _Matrix, right: Pointer, accumulators: Pointer, adding: bool, prefetched: _Matrix
     ) -> None:
-        """`right` and `sums` have a column for each query. Each tile prefetches a share of `meanwhile`."""
+        """`right` and `accumulators` have a column for each query. Each tile prefetches a share of `prefetched`."""
         fn, isa = self.fn, self.scope.isa
         routine, height = fn.address_of(tile(Dot(isa), 1)), fn.integer(isa.tile_height(1))
         for vectors in range(2, isa.widest_tile + 1):
             routine = self.vectors.eq(vectors).select(fn.address_of(tile(Dot(isa), vectors)), routine)
             height = self.vectors.eq(vectors).select(isa.tile_height(vectors), height)
-        share = (meanwhile.rows * height + left.rows - 1) // left.rows
+        share = (prefetched.rows * height + left.rows - 1) // left.rows
         fetched = fn.variable(0)
         for top in fn.range(0, left.rows, height):
-            meanwhile.lower(fetched.value, share.at_most(meanwhile.rows - fetched.value)).prefetch()
+            prefetched.lower(fetched.value, share.min(prefetched.rows - fetched.value)).prefetch()
             fetched.value += share
-            self.starts.store((left.corner + (top + fn.vector(range(TALLEST_TILE), I64)) * left.down).address)
-            part = Left(self.starts, height.at_most(left.rows - top), 1, left.columns, 4 * left.along)
-            multiply(routine, part, right, sums + top * self.width, fn.constant(adding, BIT))
+            self.indirection.store((left.corner + (top + fn.vector(range(MAX_MR), I64)) * left.down).address)
+            part = Left(self.indirection, height.min(left.rows - top), 1, left.columns, 4 * left.along)
+            multiply(routine, part, right, accumulators + top * self.width, fn.constant(adding, BIT))
 
-    def _soften(self, scope: Scope, column: Reg, start: Reg, count: Reg) -> None:
+    def _online_softmax(self, scope: VectorScope, column: Reg, start: Reg, count: Reg) -> None:
         """Turn a block of scores into weights, and rescale what was summed under a lower peak."""
         kernel, fn, lanes = self.kernel, self.fn, self.lanes
-        window = (
-            scope.value(edge).at_least(start).at_most(start + count) for edge in (kernel.first, kernel.stop)
-        )
+        window = (scope.value(edge).max(start).min(start + count) for edge in (kernel.first, kernel.stop))
         first, stop = ((edge - start).to(I32) for edge in window)
-        old_peak = (self.peak + column).load(lanes)
-        peak = fn.variable(old_peak)
+        old_max = (self.row_max + column).load(lanes)
+        row_max = fn.variable(old_max)
         for key in fn.range(0, count):
             cell = self._cell(self.scores, key, column)
             score = score_of(kernel, scope.at({kernel.key: start + key}), cell.load(lanes))
             if kernel.is_windowed:
                 score = ((first <= key.to(I32)) & (stop > key.to(I32))).select(score, -math.inf)
             cell.store(score)
-            peak.value = peak.value.at_least(score)  # A NaN is lost here, but not from the mass.
+            row_max.value = row_max.value.max(score)  # A NaN is lost here, but not from the mass.
 
-        has_risen = peak.value > old_peak + SLACK
-        peak.value = has_risen.select(peak.value, old_peak)
-        level = level_of(peak.value)
-        shrink = softmax_weight(old_peak - level)
-        mass = fn.variable(shrink.like(0))
+        has_risen = row_max.value > old_max + SLACK
+        row_max.value = has_risen.select(row_max.value, old_max)
+        shift = shift_for(row_max.value)
+        rescale = softmax_weight(old_max - shift)
+        row_sum = fn.variable(rescale.like(0))
         for key in fn.range(0, count):
             cell = self._cell(self.scores, key, column)
-            weight = softmax_weight(cell.load(lanes) - level)
+            weight = softmax_weight(cell.load(lanes) - shift)
             cell.store(weight)
-            mass.value += weight
-        (self.peak + column).store(peak.value)
-        (self.mass + column).store(shrink.times_plus((self.mass + column).load(lanes), mass.value))
-        with fn.when((has_risen & old_peak.ne(-math.inf)).any()):
-            self._scale_result(column, shrink)
+            row_sum.value += weight
+        (self.row_max + column).store(row_max.value)
+        (self.row_sum + column).store(rescale.fma((self.row_sum + column).load(lanes), row_sum.value))
+        with fn.when((has_risen & old_max.ne(-math.inf)).any()):
+            self._scale_result(column, rescale)
 
     def _scale_result(self, column: Reg, factor: Reg, kept: Reg | None = None) -> None:
         for feature in self.fn.range(0, self.features):
@@ -188,14 +188,16 @@ class QueryBlock:
     def _finish(self) -> None:
         kernel, fn, lanes = self.kernel, self.fn, self.lanes
         for _, column in self._each_vector():
-            mass = (self.mass + column).load(lanes)
-            self._scale_result(column, 1 / mass, is_kept(kernel, self.scope, mass))
+            row_sum = (self.row_sum + column).load(lanes)
+            self._scale_result(column, 1 / row_sum, is_kept(kernel, self.scope, row_sum))
         for feature in fn.range(0, self.features, lanes):
             for lane in fn.range(0, lanes):
-                self.starts[lane] = (self.result + (feature + lane) * self.width).address
-            fn.run(_transpose(lanes), self.starts, self.width, self.finished + feature, self.padded_features)
+                self.indirection[lane] = (self.result + (feature + lane) * self.width).address
+            fn.run(
+                _transpose(lanes), self.indirection, self.width, self.finished + feature, self.padded_features
+            )
         top = self.first_vector * lanes
-        for row in fn.range(top, (top + self.width).at_most(self.scope.size(kernel.row.extent))):
+        for row in fn.range(top, (top + self.width).min(self.scope.size(kernel.row.extent))):
             line = self.finished + (row - top) * self.padded_features
             query = self.scope.at({kernel.row: row})
             for scope in query.vectors(kernel.feature, lanes, 0, self.padded_features // lanes):
@@ -206,13 +208,14 @@ class QueryBlock:
 def _transpose(lanes: int) -> Function:
     """Reads `count` floats from each of `lanes` addresses, and writes them as the columns of a matrix."""
     fn = Function("transpose", [PTR, I64, PTR, I64])
-    starts, count, target, pitch = fn.parameters
+    indirection, count, target, pitch = fn.parameters
     half = lanes // 2
     zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
     for first in fn.range(0, count, lanes):
         inside = fn.vector(range(lanes), I32) < (count - first).to(I32)
         rows = [
-            (starts.pointing_at(PTR)[n].pointing_at(F32) + first).load(lanes, inside) for n in range(lanes)
+            (indirection.pointing_at(PTR)[n].pointing_at(F32) + first).load(lanes, inside)
+            for n in range(lanes)
         ]
         for _ in range(half.bit_length()):
             pairs = zip(rows[:half], rows[half:])

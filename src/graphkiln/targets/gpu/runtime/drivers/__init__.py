@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from graphkiln.errors import Error, UnsupportedError
-from graphkiln.targets.gpu.runtime.binary import Program
+from graphkiln.targets.gpu.runtime.binary import Candidate
 
 HIDDEN_ARGUMENTS = 0, 0
 """Triton gives each kernel two more pointers, to scratch memory that ours do not use."""
@@ -26,7 +26,7 @@ class Call:
     """One launch. Each argument takes 64 bits."""
 
     function: Any
-    program: Program
+    candidate: Candidate
     count: int
     arguments: tuple[int, ...]
 
@@ -64,7 +64,7 @@ class Driver(Protocol):
 
     def wait(self, all_streams: bool = False) -> None: ...
 
-    def load(self, program: Program, code_object: bytes) -> tuple[Any, Any]:
+    def load(self, candidate: Candidate, code_object: bytes) -> tuple[Any, Any]:
         """A module, and the function in it."""
 
     def unload(self, module: Any) -> None: ...

@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.errors import InputError, needs_extra
 from graphkiln.ir.types import Array
 from graphkiln.system.memory import require_room
-from graphkiln.targets.gpu.runtime.binary import Program
+from graphkiln.targets.gpu.runtime.binary import Candidate
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 from graphkiln.targets.memory import address_of, aligned_bytes
 
@@ -46,8 +46,8 @@ class Interpreter(Driver):
     def wait(self, all_streams: bool = False) -> None:
         """All is done as soon as it is asked for."""
 
-    def load(self, program: Program, code_object: bytes) -> tuple[Any, Any]:
-        return None, self._interpreted(program.code)
+    def load(self, candidate: Candidate, code_object: bytes) -> tuple[Any, Any]:
+        return None, self._interpreted(candidate.code)
 
     def unload(self, module: Any) -> None:
         """There is no module."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphkiln.errors import Error, needs_extra
-from graphkiln.targets.gpu.runtime.binary import Program
+from graphkiln.targets.gpu.runtime.binary import Candidate
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 
 OUT_OF_MEMORY = 2
@@ -34,15 +34,15 @@ class _Vendor(Driver):
             raise kind(f"the GPU's driver answered {self._prefix}{name} with {status.name}")
         return results[0] if results else None
 
-    def load(self, program: Program, code_object: bytes) -> tuple[Any, Any]:
+    def load(self, candidate: Candidate, code_object: bytes) -> tuple[Any, Any]:
         module = self._call("ModuleLoadData", code_object)
-        return module, self._call("ModuleGetFunction", module, program.entry.encode())
+        return module, self._call("ModuleGetFunction", module, candidate.entry.encode())
 
     def unload(self, module: Any) -> None:
         self._call("ModuleUnload", module)
 
     def launch(self, call: Call) -> None:
-        shape = call.count, 1, 1, call.program.threads, 1, 1, call.program.shared_bytes
+        shape = call.count, 1, 1, call.candidate.threads, 1, 1, call.candidate.shared_bytes
         self._call(self._launch_name, call.function, *shape, self._stream, ctypes.addressof(call.pointers), 0)
 
     def capture(self, calls: Sequence[Call]) -> Any:
@@ -103,11 +103,11 @@ class Cuda(_Vendor):
     def wait(self, all_streams: bool = False) -> None:
         self._call("CtxSynchronize") if all_streams else self._call("StreamSynchronize", self._stream)
 
-    def load(self, program: Program, code_object: bytes) -> tuple[Any, Any]:
+    def load(self, candidate: Candidate, code_object: bytes) -> tuple[Any, Any]:
         """A kernel has to ask for more than 48 KiB of shared memory."""
-        module, function = super().load(program, code_object)
+        module, function = super().load(candidate, code_object)
         limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self._call("FuncSetAttribute", function, limit, program.shared_bytes)
+        self._call("FuncSetAttribute", function, limit, candidate.shared_bytes)
         return module, function
 
 
