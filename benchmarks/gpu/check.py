@@ -21,10 +21,10 @@ import graphkiln as gk
 from benchmarks.gpu.networks import NETWORKS, Network
 from benchmarks.gpu.verdicts import GOALS, HEADER, row
 from benchmarks.timing import check, in_turns, print_table
-from graphkiln.files import ModelFiles
 from graphkiln.runtime.options import Options
-from graphkiln.targets.gpu.context import open_device
-from graphkiln.targets.gpu.drivers import is_interpreted
+from graphkiln.storage.files import ModelFiles
+from graphkiln.targets.gpu.runtime.device import open_device
+from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 
 TOLERANCE = 2e-2
 TESTS = "tests/targets/gpu tests/generate/test_decoder.py -k gpu -p benchmarks.gpu -q"

@@ -7,9 +7,9 @@ import numpy as np
 import graphkiln as gk
 from graphkiln.passes import lower
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.targets.gpu.arch import ARCHS
-from graphkiln.targets.gpu.build import assembly, best
 from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.target import ARCHS
+from graphkiln.targets.gpu.toolchain.build import assembly, best
 from support import assert_close
 from support.native import Checked
 from support.plans import launches
@@ -46,9 +46,9 @@ def compiled(plan, arch, precision="fp32"):
     """Each distinct kernel with its assembly. Whatever is chosen must fit the card, without spills."""
     found = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches(plan)):
-        code, binary = best(emit(kernel, ARCHS[arch], precision), ARCHS[arch])
-        assert binary.image.startswith(b"\x7fELF")
-        assert binary.stack_bytes == 0 and binary.shared_bytes <= ARCHS[arch].shared_bytes, code.source
+        code, built = best(emit(kernel, ARCHS[arch], precision), ARCHS[arch])
+        assert built.contents.startswith(b"\x7fELF")
+        assert built.stack_bytes == 0 and built.shared_bytes <= ARCHS[arch].shared_bytes, code.source
         found[kernel] = assembly(code, ARCHS[arch])
     return found
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.cache import Block
-from graphkiln.files import ModelFiles
 from graphkiln.importer import import_model, read_signature
 from graphkiln.ir.module import Module
 from graphkiln.ir.signature import TensorSpec
@@ -15,7 +13,9 @@ from graphkiln.passes import lower
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import inferred_outputs, parse_source
 from graphkiln.runtime.variant import Blueprint, Code, NativeCode
-from graphkiln.targets.cpu.compiler import compile_module
+from graphkiln.storage.cache import Block
+from graphkiln.storage.files import ModelFiles
+from graphkiln.targets.cpu.compile import compile_module
 from graphkiln.targets.weights import Weights
 
 
@@ -60,7 +60,7 @@ class Compiler:
         if options.target == "cpu":
             return NativeCode(*compile_module(*job), list(donations))
         from graphkiln.runtime.gpu import arch_for
-        from graphkiln.targets.gpu import compiler as gpu
+        from graphkiln.targets.gpu import compile as gpu
 
         made = gpu.compile_module(*job, arch_for(options), options.precision, options.tune)
         return NativeCode(*made, list(donations))

@@ -1,19 +1,20 @@
 """Where programs come from: ONNX models, and saved files."""
 
+import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphkiln.compat.migraphx.programs import Notes, program
 from graphkiln.compat.migraphx.shapes import dynamic_dimension
-from graphkiln.errors import InputError, ModelError
-from graphkiln.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
+from graphkiln.errors import InputError, ModelError, needs_memory
 from graphkiln.runtime import model
 from graphkiln.runtime.program import parse_source
+from graphkiln.storage.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
 
 
 def parse_onnx(
@@ -30,6 +31,7 @@ def parse_onnx(
     external_data_path: str | os.PathLike[str] = "",
 ) -> program:
     """A size that the model leaves open, and that no argument sets, becomes 1."""
+    _check_sizes(dim_params, {**map_dyn_input_dims, **map_input_dims})
     files = ModelFiles.open(filename)
     if external_data_path:
         files = replace(files, data=ExternalData(Path(external_data_path, "model").absolute()))
@@ -62,7 +64,43 @@ def parse_onnx(
     return parsed
 
 
-parse_onnx_buffer = parse_onnx
+_BUFFER_ARGUMENTS = (
+    "map_input_dims",
+    "map_dyn_input_dims",
+    "skip_unknown_operators",
+    "print_program_on_error",
+    "external_data_path",
+)
+"""Those of MIGraphX's `parse_onnx_buffer`, from the fourth on. It has no `dim_params` before them."""
+
+
+@functools.wraps(parse_onnx, assigned=())
+def parse_onnx_buffer(*args: Any, **keywords: Any) -> program:
+    """Takes the model's bytes, and then its arguments in MIGraphX's order or in that of `parse_onnx`."""
+    later = args[3:]
+    named: dict[str, Any] = {}
+    if len(later) <= len(_BUFFER_ARGUMENTS) and _is_in_buffer_order(*later):
+        args, named = args[:3], dict(zip(_BUFFER_ARGUMENTS, later))
+    parse: Callable[..., program] = parse_onnx
+    return parse(*args, **named, **keywords)
+
+
+def _is_in_buffer_order(fourth: Any = None, fifth: Any = None, sixth: Any = None, *others: Any) -> bool:
+    """The two orders have another type in each of these places. Where all are empty, both mean the same."""
+    has_shapes = any(isinstance(shape, Iterable) for shape in (fourth or {}).values())
+    sizes = (size for shape in (fifth or {}).values() if isinstance(shape, Iterable) for size in shape)
+    has_ranges = not fourth and any(isinstance(size, dynamic_dimension) for size in sizes)
+    return has_shapes or has_ranges or not isinstance(sixth, Mapping | None)
+
+
+def _check_sizes(dim_params: Mapping[str, object], shapes: Mapping[str, object]) -> None:
+    """A name that the model lacks is ignored, so a dict that is passed in the other's place would be too."""
+    for name, size in dim_params.items():
+        if isinstance(size, Sequence):
+            raise InputError(f"dim_params gives {name!r} the shape {size!r}. Pass that as map_input_dims")
+    for name, shape in shapes.items():
+        if not isinstance(shape, Iterable):
+            raise InputError(f"the input {name!r} needs a list of sizes. Pass {shape!r} in dim_params")
 
 
 def _as_range(name: str, size: Any) -> dynamic_dimension:
@@ -90,6 +128,7 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
     return program._of(loaded._files, notes, loaded._options.precision, loaded if notes.is_compiled else None)
 
 
+@needs_memory("saving the model")
 def save_buffer(p: program) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         save(p, path := Path(folder, "program"))

@@ -1,0 +1,218 @@
+"""The scalar body of a kernel: what to compute for one element, as data that any emitter can read.
+
+Positions are size expressions over the kernel's index symbols. Equal nodes are the same object, so a body
+is a graph without repeats, and two kernels can be compared at no cost.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from graphkiln.ir.size import Atom, Expr, Size, Symbol, stride_of, substitute, symbols_of
+from graphkiln.ir.types import BOOL, INT64, DType
+from graphkiln.ops.reductions import Combiner
+
+Mask = tuple[Size, ...]
+"""Holds where none of its sizes is negative."""
+
+N = TypeVar("N", bound="ScalarExpr")
+
+
+class _Interned(type):
+    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        return cls._nodes.get(key) or cls._nodes.setdefault(key, super().__call__(*fields))
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarExpr(metaclass=_Interned):
+    dtype: DType
+
+    @cached_property
+    def fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @cached_property
+    def children(self) -> tuple[ScalarExpr, ...]:
+        return tuple(item for item in _flatten(self.fields) if isinstance(item, ScalarExpr))
+
+    @cached_property
+    def sizes(self) -> tuple[Expr, ...]:
+        return tuple(item for item in _flatten(self.fields) if isinstance(item, Expr))
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return ()
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols whose values come from outside this node."""
+        own = symbols_of(*self.sizes, *(symbol.extent for symbol in self.binds))
+        return own.union(*(child.symbols for child in self.children)).difference(self.binds)
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(ScalarExpr):
+    bits: bytes
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype).item()
+
+
+def literal(value: object, dtype: DType) -> Literal:
+    return Literal(dtype, np.asarray(value, dtype).tobytes())
+
+
+@dataclass(frozen=True, eq=False)
+class Position(ScalarExpr):
+    """A size as an int64."""
+
+    size: Size
+
+
+def position(size: Size) -> ScalarExpr:
+    return Position(INT64, size) if isinstance(size, Expr) else literal(size, INT64)
+
+
+@dataclass(frozen=True, eq=False)
+class Inside(ScalarExpr):
+    """Whether a mask holds."""
+
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Load(ScalarExpr):
+    """An element of the kernel's buffer number `slot`. Outside the mask it is zero, and nothing is read."""
+
+    slot: int
+    offset: Size
+    mask: Mask
+    indirect: tuple[tuple[Symbol, ScalarExpr], ...]
+    """Symbols in the offset that stand for indices that come from data."""
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return tuple(symbol for symbol, _ in self.indirect)
+
+    def stride(self, loop: Symbol) -> Size:
+        """How far one step of a loop moves. The kind of kernel must promise that every step moves as far."""
+        stride = stride_of(self.offset, loop)
+        assert stride is not None, f"{self.offset} is not linear in {loop}"
+        return stride
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(ScalarExpr):
+    """An index made safe: a negative one counts from the end, and one that is out of range becomes 0.
+
+    If that happens inside the mask, the kernel reports the fault number `check`.
+    """
+
+    index: ScalarExpr
+    length: Size
+    mask: Mask
+    check: int
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(ScalarExpr):
+    """One of the functions of `Map`, "cast" or "bitcast" to `dtype`, or "fma" for `a * b + c`."""
+
+    function: str
+    args: tuple[ScalarExpr, ...]
+
+
+def select(condition: ScalarExpr, chosen: ScalarExpr, otherwise: ScalarExpr) -> ScalarExpr:
+    assert condition.dtype == BOOL
+    return Apply(chosen.dtype, "select", (condition, chosen, otherwise))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(ScalarExpr):
+    """`value` combined over every value of the loops, of which the last is the innermost."""
+
+    combine: Combiner
+    loops: tuple[Symbol, ...]
+    value: ScalarExpr
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.loops
+
+    @property
+    def factors(self) -> tuple[ScalarExpr, ...]:
+        """If this is a sum of products, what is multiplied. Terms that are only scaled are each rounded."""
+        is_dot = self.combine == "add" and isinstance(self.value, Apply) and self.value.function == "mul"
+        varies = (not factor.symbols.isdisjoint(self.loops) for factor in self.value.children)
+        return self.value.children if is_dot and all(varies) else ()
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulator(ScalarExpr):
+    """In an epilogue, the element that the kernel's product has just made."""
+
+
+@dataclass(frozen=True, eq=False)
+class Store(ScalarExpr):
+    """The root of a body. Inside the mask, it writes `value` to the kernel's buffer number `slot`."""
+
+    slot: int
+    offset: Size
+    value: ScalarExpr
+    mask: Mask
+    indirect: tuple[tuple[Symbol, ScalarExpr], ...]
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return tuple(symbol for symbol, _ in self.indirect)
+
+
+def _flatten(item: object) -> Iterator[object]:
+    if isinstance(item, tuple):
+        for element in item:
+            yield from _flatten(element)
+    else:
+        yield item
+
+
+def walk(*roots: ScalarExpr, using: frozenset[Symbol] | None = None) -> list[ScalarExpr]:
+    """Every node, after its children. With `using`, only those that depend on one of these symbols."""
+    found: dict[ScalarExpr, None] = {}
+
+    def visit(node: ScalarExpr) -> None:
+        if node not in found and (using is None or not using.isdisjoint(node.symbols)):
+            for child in node.children:
+                visit(child)
+            found[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def rebuild(root: N, sizes: Mapping[Atom, Size], nodes: Mapping[ScalarExpr, ScalarExpr] | None = None) -> N:
+    """The body with some of its free symbols replaced, or some of its nodes."""
+    rebuilt = dict(nodes or {})
+
+    def mapped(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(mapped, item))
+        if isinstance(item, ScalarExpr):
+            return rebuilt.get(item, item)
+        return substitute(item, sizes) if isinstance(item, Expr) else item
+
+    for node in walk(root, using=None if nodes else symbols_of(*sizes)):
+        if node not in rebuilt:
+            rebuilt[node] = type(node)(*mapped(node.fields))
+    return rebuilt.get(root, root)  # type: ignore[return-value]

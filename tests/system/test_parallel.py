@@ -1,0 +1,53 @@
+import signal
+import threading
+from functools import partial
+
+import pytest
+
+from graphkiln.system.parallel import in_parallel, stop_if_abandoned
+
+
+@pytest.mark.parametrize("threads", [1, 3, 20])
+@pytest.mark.parametrize("count", [0, 1, 9])
+def test_results_come_in_order(threads, count):
+    assert in_parallel([partial(pow, n, 2) for n in range(count)], threads) == [n * n for n in range(count)]
+
+
+def test_jobs_overlap():
+    meeting = threading.Barrier(2, timeout=60)
+    assert sorted(in_parallel([meeting.wait, meeting.wait], 2)) == [0, 1]
+
+
+def test_an_interruption_starts_no_more_jobs():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    started = []
+    with pytest.raises(KeyboardInterrupt):
+        in_parallel([interrupted, partial(started.append, 1)], 1)
+    assert not started
+
+
+def test_ctrl_c_waits_for_no_job_and_reaches_those_within_one():
+    resume, stopped = threading.Event(), threading.Event()
+
+    def long_job():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert resume.wait(60)
+        with pytest.raises(RuntimeError, match="nobody is waiting"):
+            stop_if_abandoned()
+        stopped.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        in_parallel([partial(in_parallel, [long_job], 1)], 1)
+    resume.set()
+    assert stopped.wait(60)
+    assert in_parallel([stop_if_abandoned], 1) == [None]
+
+
+def test_the_caller_does_all_if_no_thread_can_be_had(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert in_parallel([int, str], 2) == [0, ""]
