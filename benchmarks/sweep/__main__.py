@@ -1,4 +1,7 @@
-"""Runs one stage of the sweep: `python -m benchmarks.sweep STAGE [PATTERN...]`."""
+"""Runs one stage of the sweep: `python -m benchmarks.sweep STAGE [PATTERN...]`.
+
+Each stage imports its own libraries, so that a check needs no PyTorch.
+"""
 
 import argparse
 import os
@@ -10,9 +13,11 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_
 os.environ.update(GRAPHKILN_VERIFY="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 from benchmarks.sweep.cases import EXPORTERS, Case, cases_in
-from benchmarks.sweep.stages import chosen, run_stage
+from benchmarks.sweep.stages import SECONDS, Work, chosen, run_stage
 
-# Each stage imports its own libraries, so that a check needs no PyTorch.
+
+def _run(stage: str, cases: list[Case], work: Work, options: argparse.Namespace) -> None:
+    run_stage(stage, chosen(stage, cases, options.patterns, options.again), work, options.seconds)
 
 
 def export(options: argparse.Namespace) -> None:
@@ -26,10 +31,8 @@ def export(options: argparse.Namespace) -> None:
         for family in library.families()
     ]
     exporting.warm_up()
-    run_stage(
-        "export",
-        chosen("export", cases, options.patterns, options.again),
-        lambda case: exporting.export(case, libraries[case.library].attempts(case)),
+    _run(
+        "export", cases, lambda case: exporting.export(case, libraries[case.library].attempts(case)), options
     )
 
 
@@ -37,7 +40,7 @@ def rewrite(options: argparse.Namespace) -> None:
     from benchmarks.sweep import rewriting
 
     cases = rewriting.sample(options.folder)
-    run_stage("export", chosen("export", cases, options.patterns, options.again), rewriting.rewrite)
+    _run("export", cases, rewriting.rewrite, options)
 
 
 def check(options: argparse.Namespace) -> None:
@@ -45,7 +48,7 @@ def check(options: argparse.Namespace) -> None:
 
     cases = [case for case in cases_in(options.folder) if case.exported]
     checking.warm_up()
-    run_stage("check", chosen("check", cases, options.patterns, options.again), checking.check)
+    _run("check", cases, checking.check, options)
 
 
 def report(options: argparse.Namespace) -> None:
@@ -64,6 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("patterns", nargs="*", default=["*"], help="of names such as timm/resnet/dynamo")
     parser.add_argument("--folder", type=Path, default=Path("build/sweep"))
     parser.add_argument("--again", choices=["all", "failures"], help="repeat these, though they are done")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the time that a case may take")
     parser.add_argument("--page", type=Path, help="a page whose results `report` replaces")
     arguments = parser.parse_args()
     STAGES[arguments.stage](arguments)

@@ -103,7 +103,9 @@ def _renumber_layers(small: Settings, depth: int, kept: list[int]) -> None:
         overrides = {int(layer): x for layer, x in overrides.items()}
         small["per_layer_config"] = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}
     for name, value in small.items():
-        if re.search("(indices|indexes|idxs|layer_ids|feature_layer)$", name) and isinstance(value, list | tuple):
+        if re.search("(indices|indexes|idxs|layer_ids|feature_layer)$", name) and isinstance(
+            value, list | tuple
+        ):
             small[name] = list(range(len(kept)))[-len(value) :] if value else value
 
 

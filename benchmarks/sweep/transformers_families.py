@@ -129,13 +129,19 @@ def _feed(network: Any, name: str, batch: int, size: int) -> torch.Tensor:
             if bins := setting("num_mel_bins"):
                 return torch.randn(batch, setting("max_length", default=FRAMES[size]), bins)
             codec = hasattr(network, "encode")
-            return torch.randn(batch, *([setting("audio_channels", default=1)] if codec else []), SAMPLES[size])
+            return torch.randn(
+                batch, *([setting("audio_channels", default=1)] if codec else []), SAMPLES[size]
+            )
         case "input_features":
             first = next(module for module in network.modules() if isinstance(module, LAYERS))
             if isinstance(first, torch.nn.Conv1d):
                 positions = setting("max_source_positions") if setting("num_mel_bins") else None
                 return torch.randn(batch, first.in_channels, 2 * positions if positions else FRAMES[size])
-            bins = first.in_features if isinstance(first, torch.nn.Linear) else setting("num_mel_bins", default=80)
+            bins = (
+                first.in_features
+                if isinstance(first, torch.nn.Linear)
+                else setting("num_mel_bins", default=80)
+            )
             return torch.randn(batch, FRAMES[size], bins)
         case "past_values":
             channels = [setting("num_input_channels")] if setting("num_input_channels") else []
