@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphkiln.targets.cpu.target import chosen_isa
+from graphkiln.targets.cpu.host import host_target
 
 PAUSE = 0.15
 """Long enough for one rival's spinning threads to fall asleep before the next one starts."""
@@ -66,7 +66,7 @@ def check(
 def describe_machine(threads: int) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {chosen_isa().name}, {threads} threads"
+    return f"{next(names, platform.machine())}, {host_target().isa.name}, {threads} threads"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

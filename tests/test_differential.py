@@ -10,10 +10,11 @@ import pytest
 from support import assert_close
 from support.graphs import RUNS
 from support.moves import ANCHORS, graph_of_views, random_graph
+from support.processors import EACH_ISA, WIDEST, ways_to_run
 
 import graphkiln as gk
-from graphkiln.targets.cpu.target import available_isas
 
+PROCESSORS = [way.values[0] for way in (*EACH_ISA, *ways_to_run(WIDEST, "widest")) if not way.marks]
 USUAL_SEEDS = {random_graph: "0:30", graph_of_views: f"0:{6 * len(ANCHORS)}"}
 GRAPHS = [
     pytest.param(make, seed, id=f"{make.__name__}-{seed}")
@@ -24,8 +25,7 @@ GRAPHS = [
 
 @pytest.mark.parametrize(("make", "seed"), GRAPHS)
 def test_random_graph(make, seed, monkeypatch):
-    isas = list(available_isas())
-    monkeypatch.setenv("GRAPHKILN_ISA", isas[seed % len(isas)])
+    PROCESSORS[seed % len(PROCESSORS)].choose(monkeypatch)
     graph = make(seed)
     outputs = graph.outputs()
     source = graph.model(outputs)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import normal, parse
+from support.processors import WIDEST
 
 import graphkiln as gk
 from graphkiln.importer import import_model
@@ -13,7 +14,7 @@ from graphkiln.passes import lower, optimize
 from graphkiln.planner.ir.printer import print_plan
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import parse_source
-from graphkiln.targets.cpu.target import ISAS
+from graphkiln.targets.cpu.microkernels.table import CpuMachine
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,7 +30,7 @@ def test_the_dumps_in_the_architecture_are_real():
     module = import_model(parse_source(program._files), program.inputs).module
     assert str(program) == imported
     assert print_module(optimize(module)) == optimised
-    assert print_plan(make_plan(lower(module), ISAS[0])) == planned
+    assert print_plan(make_plan(lower(module), CpuMachine(WIDEST))) == planned
 
 
 def test_the_examples_of_an_operator_and_a_rewrite_are_real():

@@ -7,7 +7,6 @@ import hashlib
 import json
 import re
 import sys
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -21,13 +20,19 @@ from graphkiln.runtime.program import open_source
 from graphkiln.targets.cpu.assembler import assemble
 from graphkiln.targets.cpu.kernels import emit
 from graphkiln.targets.cpu.llvm.object_code import assembly
+from graphkiln.targets.cpu.microkernels.table import CpuMachine, extensions_of
 from graphkiln.targets.cpu.runtime import thread_pool, vm
-from graphkiln.targets.cpu.target import ISAS
+from graphkiln.targets.cpu.target import CpuTarget, isas_for
 from graphkiln.targets.gpu import kernels as gpu_kernels
 from graphkiln.targets.gpu.target import ARCHS
 from graphkiln.targets.weights import Weights
 
-TARGETS = {"avx512+dots": ISAS[0]} | {isa.name: replace(isa, extras=()) for isa in ISAS}
+X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    f"{name}+dots" if extensions else name: CpuTarget(X86, isa, extensions)
+    for name, isa in isas_for(X86).items()
+    for extensions in (extensions_of(isa), ())
+}
 GENERATED_NAME = r"\b[a-z_]+_[0-9a-f]{32}\b"
 
 
@@ -60,7 +65,7 @@ def hashes(path, precision):
 
     module = lowered("cpu")
     for name, target in TARGETS.items():
-        plan = make_plan(module, target)
+        plan = make_plan(module, CpuMachine(target))
         codes = {kernel: emit(kernel, target) for kernel in kernels_of(plan)}
         for number, (kernel, code) in enumerate(codes.items()):
             yield name, f"{kernel.kind}{number}", function_hash(code.function, target)
@@ -75,8 +80,9 @@ def hashes(path, precision):
 
 
 def main():
-    for name, function in ("vm", vm.interpret()), ("worker", thread_pool.worker()):
-        print("runtime", name, function_hash(function, ISAS[-1]))
+    target = TARGETS["generic"]
+    for name, function in ("vm", vm.interpreter(target)), ("worker", thread_pool.worker(target)):
+        print("runtime", name, function_hash(function, target))
     for path, precisions in json.load(sys.stdin):
         name = Path(path).parent.name if Path(path).stem == "model" else Path(path).stem
         for precision in precisions:

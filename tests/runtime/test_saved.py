@@ -17,7 +17,7 @@ from support import assert_close, normal, parse
 
 import graphkiln as gk
 from graphkiln.runtime import compiler, saved
-from graphkiln.targets.cpu.target import available_isas
+from graphkiln.targets.cpu.host import host_targets
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -98,7 +98,7 @@ def test_a_loaded_model_is_the_one_that_was_saved(tmp_path, target, graph, feeds
         assert (loaded.inputs, loaded.outputs, loaded.stats) == (model.inputs, model.outputs, model.stats)
 
 
-@pytest.mark.skipif(len(available_isas()) < 2, reason="this processor runs only one instruction set")
+@pytest.mark.skipif(len(host_targets()) < 2, reason="this processor runs only one instruction set")
 def test_another_processor_recompiles_and_says_so(path, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_ISA", "generic")
     with pytest.warns(UserWarning, match="another processor.*recompiled") as caught:

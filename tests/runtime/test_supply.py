@@ -13,7 +13,7 @@ from support import assert_close, normal, parse
 import graphkiln as gk
 from graphkiln.runtime import compiler, supply
 from graphkiln.storage import cache
-from graphkiln.targets.cpu.target import available_isas
+from graphkiln.targets.cpu.target import CpuTarget
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -152,7 +152,7 @@ def test_all_that_decides_the_code_is_in_the_key(save, imports, monkeypatch):
     assert gk.compile(path, dims={"N": 3}).inputs[0].shape == (3, 512)
     monkeypatch.setenv("GRAPHKILN_SKIP", "batching")
     gk.compile(path)
-    monkeypatch.setattr(supply, "chosen_isa", lambda: (available_isas(), "another processor"))
+    monkeypatch.setattr(CpuTarget, "__repr__", lambda _: "another processor")
     gk.compile(path)
     monkeypatch.setattr(supply, "release", lambda: "another release")
     gk.compile(path)

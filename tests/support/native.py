@@ -10,6 +10,7 @@ from graphkiln.ir.types import INT32, TensorType
 from graphkiln.ops import Builder
 from graphkiln.targets.cpu import CpuExecutable
 from graphkiln.targets.cpu.compile import compile_module
+from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.tools.guard_pages import between_guard_pages
 from graphkiln.targets.weights import join
 from support import assert_close, assert_native, normal
@@ -67,6 +68,12 @@ class Checked:
         assert_native(self.native, "cpu")
 
 
+def native_executable(module):
+    """The module just as it is, with no passes."""
+    binary, weights = compile_module(module, host_target(), {}, lambda w: join(w.size, w.pieces()))
+    return CpuExecutable(binary, weights, 1, {})
+
+
 def chooser(build, *dtypes):
     """Compiles several results of some vectors, `build(b, *vectors) -> dict`, into a single kernel.
 
@@ -78,8 +85,7 @@ def chooser(build, *dtypes):
     chosen, *others = results.values()
     for number, result in enumerate(others, 1):
         chosen = b.select(b.eq(b.broadcast(choice, result.shape), number), result, chosen)
-    binary, weights = compile_module(b.finish([chosen]), {}, lambda w: join(w.size, w.pieces()))
-    executable = CpuExecutable(binary, weights, 1, {})
+    executable = native_executable(b.finish([chosen]))
     assert executable.host_steps == 0
 
     def compute(key, *arrays):

@@ -3,12 +3,13 @@
 from graphkiln.passes import lower
 from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.targets.cpu.target import ISAS
+from graphkiln.targets.cpu.microkernels.table import CpuMachine
+from support.processors import WIDEST
 from support.rewrites import imported
 
 
 def planned(model, donations=None, precision="fp32"):
-    return make_plan(lower(imported(model), precision), ISAS[0], donations)
+    return make_plan(lower(imported(model), precision), CpuMachine(WIDEST), donations)
 
 
 def launches(plan):

@@ -5,8 +5,9 @@ import pytest
 from support import normal
 
 from graphkiln.ir.types import FLOAT32
+from graphkiln.planner.ir.packing import Packing, Unpacked
 from graphkiln.planner.ir.plan import Buffer
-from graphkiln.targets import weights
+from graphkiln.targets import packing, weights
 from graphkiln.targets.weights import Weights, join
 
 TABLE = normal(6, 10)
@@ -37,10 +38,13 @@ def test_views_of_the_same_bytes_share_them():
 def test_a_large_weight_is_made_in_pieces_that_add_up_to_the_same(monkeypatch, shape, batch_rank):
     def pieces():
         array, count = normal(*shape), math.prod(shape[:-1]) * (shape[-1] + -shape[-1] % 8)
-        packed = Buffer("packed", FLOAT32, count, array, 8, batch_rank)
+        packed = Buffer(
+            "packed", FLOAT32, count, unpacked=Unpacked(array[..., None, :], Packing(FLOAT32, 8), batch_rank)
+        )
         return list(Weights([packed, constant(array)]).pieces())
 
     whole = pieces()
-    monkeypatch.setattr(weights, "PIECE_BYTES", 100)
+    for module in weights, packing:
+        monkeypatch.setattr(module, "PIECE_BYTES", 100)
     assert b"".join(pieces()) == b"".join(whole)
     assert max(map(len, pieces())) < max(map(len, whole)) / 2

@@ -9,6 +9,7 @@ import typer
 
 from graphkiln.compat.onnxruntime.imports import SITE
 from graphkiln.errors import InputError
+from graphkiln.system.processes import replace_process
 
 SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 """All that follows the program's name is the program's own."""
@@ -31,4 +32,4 @@ def exec(
             raise InputError(f"{program!r} is neither a file nor a command")
         words = [sys.executable, *words]
     path = os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))
-    os.execvpe(words[0], words, os.environ | {"PYTHONPATH": path})
+    replace_process(words, os.environ | {"PYTHONPATH": path})

@@ -19,7 +19,7 @@ from graphkiln.cli.terminal import note, progress, say, table
 from graphkiln.errors import InputError
 from graphkiln.ir.types import show
 from graphkiln.runtime.options import Options
-from graphkiln.targets.cpu.target import chosen_isa
+from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.tools.trace import MOST_SPANS
 
 NODES_SHOWN = 3
@@ -64,7 +64,7 @@ def perf(
 def _facts(feeds: Mapping[str, Any], options: Options) -> list[str]:
     shapes = [name + (show(x.shape) if isinstance(x, np.ndarray) else "") for name, x in feeds.items()]
     threads = f"{options.thread_count} thread" + "s" * (options.thread_count > 1)
-    machine = f"{llvm.get_host_cpu_name()}, {chosen_isa().name}, {threads}, {options.precision}"
+    machine = f"{llvm.get_host_cpu_name()}, {host_target().isa.name}, {threads}, {options.precision}"
     return [machine, *shapes[:4], *([f"and {len(shapes) - 4} more inputs"] if shapes[4:] else [])]
 
 

@@ -8,6 +8,7 @@ from graphkiln.ir.size import Shape
 from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.planner.fusion.epilogues import find_epilogues
 from graphkiln.planner.fusion.inlining import stored_values
+from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import (
     Buffer,
     BufferView,
@@ -20,7 +21,7 @@ from graphkiln.planner.ir.plan import (
 from graphkiln.planner.ir.verifier import verify_plan
 from graphkiln.planner.layout import channels_last, strides_for
 from graphkiln.planner.lower import anchors
-from graphkiln.planner.lower.builder import Machine, PlanBuilder, known_at_start
+from graphkiln.planner.lower.builder import PlanBuilder, known_at_start
 from graphkiln.planner.lower.control import plan_branches, plan_loop
 from graphkiln.planner.lower.gemm import plan_gemm
 from graphkiln.planner.lower.quantized_gemm import plan_quantized_gemm
@@ -44,7 +45,7 @@ def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | N
     destinations = [None if value in in_place else _output_buffer(value) for value in module.outputs]
     outputs = schedule(builder, module, locations, destinations, in_place)
     plan = Plan(inputs, outputs, builder.steps)
-    verify_plan(plan, machine.needs_panels)
+    verify_plan(plan, machine)
     plan_memory(plan)
     return plan
 
@@ -66,7 +67,8 @@ def schedule(
 ) -> list[Tensor]:
     """Add the steps of a module. Each output ends up in row-major order, in its destination if any."""
     builder.locations.update(zip(module.inputs, inputs))
-    outer_relayouts, builder.relayouts = builder.relayouts, {}
+    outer_copies = builder.relayouts, builder.rounded
+    builder.relayouts, builder.rounded = {}, {}
     for value, buffer in zip(module.outputs, destinations):
         if buffer is not None:
             builder.destinations.setdefault(value, buffer)
@@ -107,7 +109,7 @@ def schedule(
         if buffer is not None and (location is None or location.buffer is not buffer):
             builder.copy_into(value, buffer)
         outputs.append(builder.row_major(value) if buffer is None else (buffer, value.type))
-    builder.relayouts = outer_relayouts
+    builder.relayouts, builder.rounded = outer_copies
     return outputs
 
 

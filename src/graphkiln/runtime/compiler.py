@@ -16,6 +16,7 @@ from graphkiln.runtime.variant import Blueprint, Code, NativeCode
 from graphkiln.storage.cache import Block
 from graphkiln.storage.files import ModelFiles
 from graphkiln.targets.cpu.compile import compile_module
+from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.weights import Weights
 
 
@@ -58,7 +59,7 @@ class Compiler:
             module = lower(module, options.precision, options.target)
         job = module, donations, self._house, options.thread_count, options.progress
         if options.target == "cpu":
-            return NativeCode(*compile_module(*job), list(donations))
+            return NativeCode(*compile_module(module, host_target(), *job[1:]), list(donations))
         from graphkiln.runtime.gpu import arch_for
         from graphkiln.targets.gpu import compile as gpu
 

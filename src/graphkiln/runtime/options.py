@@ -6,6 +6,7 @@ from functools import cached_property
 from numbers import Integral
 
 from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.system.topology import usable_cores
 
 TARGETS = ("cpu", "gpu", "ref")
 PRECISIONS = ("fp32", "bf16", "fp16", "tf32")
@@ -51,8 +52,4 @@ class Options:
 
     @cached_property
     def thread_count(self) -> int:
-        if self.threads is not None:
-            return int(self.threads)
-        import loky  # It takes a noticeable share of a warm start.
-
-        return int(loky.cpu_count())
+        return usable_cores() if self.threads is None else int(self.threads)

@@ -26,8 +26,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.variant import Blueprint, Variant
 from graphkiln.storage import cache
 from graphkiln.storage.files import LARGE, ModelFiles
-from graphkiln.targets.cpu.llvm.object_code import describe_processor
-from graphkiln.targets.cpu.target import chosen_isa
+from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.weights import Weights, join
 
 if TYPE_CHECKING:
@@ -124,7 +123,7 @@ class Supply:
         if not self._identity:
             self._identify()
         switches = sorted(item for item in os.environ.items() if _is_switch(item[0]))
-        return cache.name_for("variant", self._identity, switches, self._machine or chosen_isa(), slot)
+        return cache.name_for("variant", self._identity, switches, self._machine or host_target(), slot)
 
     def _recall(self, name: str) -> Any:
         text = cache.read(name) if self._is_cached else None
@@ -182,7 +181,7 @@ class Supply:
 def describe_machine(options: Options) -> str:
     """What a target's code is made for. Asking for a GPU where there is none fails here."""
     if options.target != "gpu":
-        return describe_processor()
+        return str(host_target())
     from graphkiln.runtime.gpu import describe_card
 
     return describe_card(options)

@@ -10,7 +10,6 @@ import math
 import os
 import re
 import secrets
-import stat
 import time
 import warnings
 import zlib
@@ -24,6 +23,7 @@ import platformdirs
 
 from graphkiln.errors import InputError
 from graphkiln.system.mapping import FileMapping
+from graphkiln.system.permissions import is_ours, others_may_write
 
 DEFAULT_MEGABYTES = 8000
 MOST_ENTRIES = 20_000
@@ -137,9 +137,9 @@ def _opened(name: str) -> Iterator[BinaryIO]:
     """Entries hold native code, so one that another user could have written is refused."""
     with _reporting_owner(folder() / name), (folder() / name).open("rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid():
+        if not is_ours(status):
             raise PermissionError(name)
-        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if others_may_write(status):
             _warn_once("other users may write to its entries", "run `chmod -R go-w` on it")
             raise PermissionError(name)
         with suppress(OSError):
@@ -181,9 +181,10 @@ def _reporting_owner(path: Path) -> Iterator[None]:
         yield
     except PermissionError:
         nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
-        if (owner := nearest.stat().st_uid) != os.geteuid():
+        if not is_ours(status := nearest.stat()):
             _warn_once(
-                f"'{nearest}' belongs to another user (uid {owner})", "change its owner with `chown -R`"
+                f"'{nearest}' belongs to another user (uid {status.st_uid})",
+                "change its owner with `chown -R`",
             )
         raise
 

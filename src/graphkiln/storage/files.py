@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import re
@@ -20,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 from graphkiln.errors import InputError, ModelError
 from graphkiln.storage import cache, links
 from graphkiln.system.mapping import FileMapping
+from graphkiln.system.permissions import lock, require_unlocked
 
 LARGE = 1 << 20
 """A file of this many bytes is mapped, and a smaller one is read."""
@@ -175,7 +175,7 @@ def _draft(folder: Path) -> Iterator[BinaryIO]:
         try:
             with draft.open("xb") as file:
                 with suppress(OSError):  # Where there are no locks, no draft is taken for abandoned.
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    lock(file)
                 if draft.exists():  # Another writer may have removed it before it was locked.
                     yield file
                     return
@@ -190,7 +190,7 @@ def _remove_abandoned_drafts(folder: Path) -> None:
         with suppress(OSError):
             if draft.is_file():
                 with draft.open("rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    require_unlocked(file)
                     draft.unlink()
 
 

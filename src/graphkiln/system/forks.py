@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-
-from graphkiln.targets.cpu.llvm import object_code as jit
+from collections.abc import Callable
 
 _registry = threading.RLock()
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_innermost: list[threading.RLock] = []
 _held: list[threading.RLock] = []
 
 
@@ -24,9 +24,18 @@ def new_lock() -> threading.RLock:
     return lock
 
 
+def hold_during_forks(*locks: threading.RLock) -> None:
+    """For locks that last as long as the process, and are taken in this order, after any from `new_lock`."""
+    _innermost.extend(locks)
+
+
+def after_fork_in_child(function: Callable[[], None]) -> None:
+    os.register_at_fork(after_in_child=function)
+
+
 def _before() -> None:
     _registry.acquire()
-    for lock in *_locks, *jit.LOCKS:
+    for lock in *_locks, *_innermost:
         lock.acquire()
         _held.append(lock)
 

@@ -1,4 +1,4 @@
-"""Maps files into memory without keeping them open.
+"""Maps files into memory without keeping them open, and protects pages.
 
 Until Python 3.13, each `mmap.mmap` holds a file descriptor, and most processes may have only 1,024.
 """
@@ -7,13 +7,15 @@ import ctypes
 import mmap
 import os
 import weakref
-from typing import BinaryIO
+from typing import BinaryIO, Literal
+
+PAGE_BYTES = mmap.PAGESIZE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.madvise.argtypes = _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class FileMapping:
@@ -33,6 +35,16 @@ class FileMapping:
 
     def release(self, start: int, stop: int) -> None:
         """Take these bytes out of resident memory, until they are next read."""
-        start, stop = start - start % mmap.PAGESIZE, min(stop, len(self.contents))
+        start, stop = start - start % PAGE_BYTES, min(stop, len(self.contents))
         if start < stop:
             _libc.madvise(self._address + start, stop - start, mmap.MADV_DONTNEED)
+
+
+def fresh_pages(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+
+
+def protect(address: int, size: int, access: Literal["none", "read", "write"]) -> bool:
+    """Whether the system agreed. Each call may add to the mappings of the process, which are limited."""
+    flags = {"none": 0, "read": mmap.PROT_READ, "write": mmap.PROT_READ | mmap.PROT_WRITE}[access]
+    return not _libc.mprotect(address, size, flags)

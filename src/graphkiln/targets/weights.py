@@ -11,11 +11,8 @@ from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.system.memory import require_room
 from graphkiln.system.parallel import stop_if_abandoned
-from graphkiln.targets.memory import CACHE_LINE, address_of, aligned_bytes, allocate
-
-PIECE_BYTES = 32 << 20
-MOST_PIECES = 32
-"""Of one packed tensor. Each piece may have to page all of the tensor's source in again."""
+from graphkiln.targets.memory import CACHE_LINE, address_of, aligned_bytes
+from graphkiln.targets.packing import PIECE_BYTES, pack
 
 
 class Weights:
@@ -31,22 +28,19 @@ class Weights:
         self._makers: list[Callable[[], Iterable[Array]]] = []
         spans: dict[tuple[int, int, int], tuple[int, int]] = {}
         for buffer in buffers:
-            contents = buffer.contents
-            if contents is None or contents.dtype.hasobject:
-                continue
-            if buffer.kind == "packed":
-                (count,) = integers([buffer.count])
-                packed = partial(_packed, contents, buffer.panel, buffer.batch_rank)
-                self.extents[buffer] = self._append(packed, count * contents.itemsize)
+            if buffer.unpacked is not None:
+                (size,) = integers([buffer.bytes])
+                self.extents[buffer] = self._append(partial(pack, buffer.unpacked), size)
                 self.offsets[buffer] = self.extents[buffer][0]
-            else:
+                buffer.unpacked = None
+            elif (contents := buffer.contents) is not None and not contents.dtype.hasobject:
                 low, high = byte_bounds(contents)
                 lead = address_of(contents) - low
                 if (span := (low, high, lead)) not in spans:
                     spans[span] = self._append(partial(_span, contents), high - low, lead)
                 self.extents[buffer] = spans[span]
                 self.offsets[buffer] = spans[span][0] + lead
-            buffer.contents = None
+                buffer.contents = None
         self._append(lambda: [np.zeros(1, UINT8)], 1)  # An empty file could not be mapped.
 
     def _append(self, maker: Callable[[], Iterable[Array]], size: int, lead: int = 0) -> tuple[int, int]:
@@ -78,24 +72,3 @@ def _span(array: Array) -> Iterable[Array]:
     lowest = array[*(slice(1) if stride >= 0 else slice(-1, None) for stride in array.strides), ...]
     whole = np.lib.stride_tricks.as_strided(lowest.reshape(-1).view(UINT8), [high - low], [1])
     return np.array_split(whole, whole.size // PIECE_BYTES + 1)
-
-
-def _packed(source: Array, width: int, batch_rank: int) -> Iterator[Array]:
-    """A large matrix is cut between panels, and a stack of matrices along its first long axis."""
-    axis = next((axis for axis in range(batch_rank) if source.shape[axis] > 1), -1)
-    length, grain = source.shape[axis], width if axis == -1 else 1
-    step = grain * (length // grain // min(source.nbytes // PIECE_BYTES + 1, MOST_PIECES) + 1)
-    for part in np.split(source, range(step, length, step), axis):
-        yield _panels(part, width, batch_rank)
-
-
-def _panels(source: Array, width: int, batch_rank: int) -> Array:
-    batch, (*depth, columns) = source.shape[:batch_rank], source.shape[batch_rank:]
-    if width == 1:
-        return np.moveaxis(source, -1, batch_rank).flatten()
-    panels = allocate((*batch, -(-columns // width), *depth, width), source.dtype)
-    for number, panel in enumerate(np.moveaxis(panels, batch_rank, 0)):
-        part = source[..., number * width : (number + 1) * width]
-        panel[..., : part.shape[-1]] = part
-        panel[..., part.shape[-1] :] = 0
-    return panels.reshape(-1)

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 from support import normal, parse
 from support.plans import launches, planned
+from support.processors import WIDEST
 
 from graphkiln.planner.ir.expressions import rebuild
 from graphkiln.planner.ir.verifier import BadPlan, verify_plan
+from graphkiln.targets.cpu.microkernels.table import CpuMachine
 
 CONV = "(float[n, 16, 8, 8] x) => (y) { y = Conv<pads = [1, 0, 1, 0]>(x, w) }"
 ATTENTION = "(float[n, 2, 9, 8] x) => (y) { y = Attention(x, x, x) }"
@@ -32,4 +34,4 @@ def test_a_broken_assumption(graph, operand, loop_of, spoil, problem):
         kernel, **{operand: rebuild(getattr(kernel, operand), {loop: spoil(loop, kernel)})}
     )
     with pytest.raises(BadPlan, match=problem):
-        verify_plan(plan, in_words=True)
+        verify_plan(plan, CpuMachine(WIDEST))

@@ -1,10 +1,8 @@
 import pytest
+from support.processors import EACH_ISA
 
-from graphkiln.targets.cpu.target import available_isas
 
-
-@pytest.fixture(params=available_isas().values(), ids=lambda isa: isa.name)
+@pytest.fixture(params=EACH_ISA)
 def isa(request, monkeypatch):
-    """Each instruction set that this processor can run, chosen for all that the test compiles."""
-    monkeypatch.setenv("GRAPHKILN_ISA", request.param.name)
-    return request.param
+    """Each instruction set, chosen for all that the test compiles."""
+    return request.param.choose(monkeypatch)

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
+from graphkiln.ir.types import FLOAT32, DType
 from graphkiln.ops import Attention
+from graphkiln.ops.products import sum_type
 from graphkiln.ops.reductions import Combiner
 from graphkiln.planner.ir.expressions import Apply, Load, Reduction, ScalarExpr, Store, position, walk
+from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
 def volume(*loops: Symbol) -> Size:
@@ -94,45 +97,12 @@ class LoopNest(Kernel):
 
 
 @dataclass(frozen=True)
-class BlockQuantization:
-    """How a product's operands are stored when one step of its depth is a block of quantised weights.
-
-    A column has the words of its codes, its scale, and with zero points `-scale * zero_point`. Each byte of
-    a word has several fields. The lowest fields of its bytes are four codes in a row, and so are the next.
-
-    A row has its floats. With `in_bytes` it has a record: their int8 codes, their scale, and the codes' sum.
-    """
-
-    bits: int
-    size: int
-    in_bytes: bool
-    has_zero_points: bool
-    """Without them, the zero point is the middle code."""
-    in_step: int = 1
-    """A step may take two blocks in bytes, whose scales then share the word after their codes as bfloat16."""
-
-    @property
-    def code_words(self) -> int:
-        return self.size * self.bits // 32
-
-    @property
-    def rhs_words(self) -> int:
-        return self.in_step * self.code_words + 1 + self.has_zero_points
-
-    @property
-    def lhs_words(self) -> int:
-        return self.size // 4 + 2 if self.in_bytes else self.size
-
-
-@dataclass(frozen=True)
 class Gemm(Kernel):
-    """A matrix product or a convolution: the accumulator is the sum of `left * right` over the depth loops.
+    """A matrix multiplication or a convolution: the accumulator is the sum of `lhs * rhs` over the `k` loops.
 
-    The offset of `lhs` may be any expression, but is linear in the last depth loop, which its mask does
-    not mention. `rhs` is packed: its offset leads to `[column // panel][*depth][column % panel]`.
-
-    If the machine needs panels, a step of the last depth loop is a 32-bit word of bytes or bfloat16 on both
-    sides. If not, `panel` may be 0, and `rhs` is then an ordinary load.
+    The offset of `lhs` may be any expression, but is linear in the last `k` loop, which its mask does not
+    mention. With a `packing`, one step of that loop is as many elements as the packing says, and the offset
+    of `rhs` leads only to the start of its matrix. Without one, `rhs` is an ordinary load.
     """
 
     name: str
@@ -142,8 +112,15 @@ class Gemm(Kernel):
     k: tuple[Symbol, ...]
     lhs: Load
     rhs: Load
-    panel: int
-    blocks: BlockQuantization | None = None
+    packing: Packing | None
+
+    @property
+    def blocks(self) -> BlockQuantization | None:
+        return self.packing.blocks if self.packing else None
+
+    @property
+    def accumulator(self) -> DType:
+        return FLOAT32 if self.blocks else sum_type(self.lhs.dtype, self.rhs.dtype)
 
     @property
     def kind(self) -> str:
@@ -159,9 +136,7 @@ class Gemm(Kernel):
 
     @property
     def flops(self) -> Size:
-        in_word = max(self.rhs.dtype.itemsize // self.lhs.dtype.itemsize, 1)
-        per_step = self.blocks.in_step * self.blocks.size if self.blocks else in_word
-        return 2 * volume(*self.loops) * per_step
+        return 2 * volume(*self.loops) * (self.packing.k_per_step if self.packing else 1)
 
 
 @dataclass(frozen=True)

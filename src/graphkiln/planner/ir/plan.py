@@ -12,6 +12,7 @@ from graphkiln.ir.types import Array, DType, TensorType
 from graphkiln.ops.indexing import index_complaint
 from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Gemm, Kernel, volume
+from graphkiln.planner.ir.packing import Unpacked
 
 BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
 
@@ -25,7 +26,7 @@ class Buffer:
     | input    | the caller                                                                       |
     | output   | the runtime, anew for each call                                                  |
     | constant | `contents`, used where it lies                                                   |
-    | packed   | the target, which fills it once from `contents`: `[*batch, *depth, columns]`     |
+    | packed   | the target, which fills it once from `unpacked`                                  |
     | arena    | the arena, at an offset that is computed when a call starts                      |
     | growable | a block that `Reserve` enlarges, since the size is not known when a call starts  |
     | host     | the host step that computes it                                                   |
@@ -35,8 +36,7 @@ class Buffer:
     dtype: DType
     count: Size
     contents: Array | None = None
-    panel: int = 0
-    batch_rank: int = 0
+    unpacked: Unpacked | None = None
 
     @property
     def bytes(self) -> Size:
@@ -94,7 +94,7 @@ class Launch(Step):
             if isinstance(node, Load | Store):
                 count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
                 touched[node.slot] = touched.get(node.slot, 0) + count
-        if isinstance(self.kernel, Gemm) and self.kernel.panel:  # `right` leads only to the start.
+        if isinstance(self.kernel, Gemm) and self.kernel.packing:  # `rhs` leads only to the start.
             del touched[self.kernel.rhs.slot]
         return total(
             minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize

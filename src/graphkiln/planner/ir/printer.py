@@ -88,9 +88,10 @@ class _BodyPrinter:
                 text = f"t{len(lines) - 1}"
             self._texts[node] = text
         if isinstance(kernel, Gemm):
-            right = f"{self._buffers[kernel.rhs.slot]} in panels of {kernel.panel}"
-            right = right if kernel.panel else self._texts[kernel.rhs]
-            lines.insert(0, f"acc = sum of {self._texts[kernel.lhs]} * {right}")
+            rhs = self._texts[kernel.rhs]
+            if kernel.packing:
+                rhs = f"{self._buffers[kernel.rhs.slot]} in panels of {kernel.packing.nr}"
+            lines.insert(0, f"acc = sum of {self._texts[kernel.lhs]} * {rhs}")
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.roots[1:])
             lines.append(f"acc = {describe(kernel.op)}({operands})")

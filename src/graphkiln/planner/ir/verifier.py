@@ -6,6 +6,7 @@ It runs on every plan, since code that was generated from a false assumption giv
 from graphkiln.ir.size import Size, Symbol, stride_of, symbols_of
 from graphkiln.planner.ir.expressions import Load, ScalarExpr, Store, walk
 from graphkiln.planner.ir.kernels import Gemm, Kernel, Sort, TiledAttention
+from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import Launch, Plan
 
 
@@ -13,12 +14,11 @@ class BadPlan(AssertionError):
     pass
 
 
-def verify_plan(plan: Plan, in_words: bool) -> None:
-    """With `in_words`, products read narrow operands as 32-bit words."""
+def verify_plan(plan: Plan, machine: Machine) -> None:
     launches = {step.kernel: step for step in plan.steps if isinstance(step, Launch)}
     for kernel, launch in launches.items():
         try:
-            _check_kernel(kernel, in_words)
+            _check_kernel(kernel, machine)
         except BadPlan as error:
             nodes = ", ".join(origin.op_type for origin in launch.origins)
             raise BadPlan(f"in the {kernel.kind} kernel for {nodes}, {error}") from None
@@ -39,13 +39,13 @@ def _check_buffers(launch: Launch) -> None:
             _require(kind not in ("constant", "packed", "host"), f"a kernel writes to a {kind} buffer")
 
 
-def _check_kernel(kernel: Kernel, in_words: bool) -> None:
+def _check_kernel(kernel: Kernel, machine: Machine) -> None:
     _check_loops(kernel.roots, "the body", *kernel.loops)
     stores = [node for node in walk(*kernel.roots) if isinstance(node, Store)]
     _require({store.slot for store in stores} == {kernel.store.slot}, "more than one buffer is written")
     match kernel:
         case Gemm():
-            _check_gemm(kernel, in_words)
+            _check_gemm(kernel, machine)
         case TiledAttention():
             _check_attention(kernel)
         case Sort():
@@ -72,18 +72,18 @@ def _check_dense(load: Load, name: str, loop: Symbol, step: int = 1) -> None:
     _require(stride == step or loop.extent == 1, f"{name} has the stride {stride} along {loop}, not {step}")
 
 
-def _check_gemm(kernel: Gemm, in_words: bool) -> None:
+def _check_gemm(kernel: Gemm, machine: Machine) -> None:
     lhs, rhs, last = kernel.lhs, kernel.rhs, kernel.k[-1]
     _check_loops([lhs], "the lhs", *kernel.batch, kernel.m, *kernel.k)
     _check_loops([kernel.store], "the epilogue", *kernel.batch, kernel.m, kernel.n)
     _stride(lhs, "the lhs", last)
     if lhs.mask:  # A row in the padding reads a page of zeros instead, and must not leave it.
-        _check_dense(lhs, "the lhs", last, max(4 // lhs.dtype.itemsize, 1) if in_words else 1)
-    if kernel.panel:
+        _check_dense(lhs, "the lhs", last, kernel.packing.kr if kernel.packing else 1)
+    if kernel.packing:
         _check_loops([rhs], "the packed rhs", *kernel.batch)
         _require(not rhs.mask and not rhs.indirect, "the packed rhs has a mask or a gather")
     else:
-        _require(not in_words, "the rhs is not packed")
+        _require(not machine.always_packs, "the rhs is not packed")
         _check_loops([rhs], "the rhs", *kernel.batch, kernel.n, *kernel.k)
 
 

@@ -1,7 +1,6 @@
 """Keeps track of where values are, and makes the kernels that put a value into memory."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
@@ -13,28 +12,11 @@ from graphkiln.ops.rules import compact
 from graphkiln.ops.views import Index
 from graphkiln.planner.ir.indices import loop_index, loops_in
 from graphkiln.planner.ir.overflow import is_composable
+from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import Buffer, BufferView, HostStep, Reserve, Step, Tensor
 from graphkiln.planner.layout import order_of, strides_for
 from graphkiln.planner.lower.bodies import BodyWriter
 from graphkiln.planner.lower.loops import make_loop_nest, preferred_order
-
-
-class Machine(Protocol):
-    """What the planner needs to know about a target."""
-
-    @property
-    def needs_panels(self) -> bool:
-        """Whether a product reads its right side only packed, and narrow operands only as 32-bit words."""
-        ...
-
-    @property
-    def converts_halves(self) -> bool:
-        """Whether it widens float16 at little cost."""
-        ...
-
-    def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
-        """How many columns of a product's right side to pack side by side. Coded ones need unpacking."""
-        ...
 
 
 def known_at_start(size: Size) -> bool:
@@ -63,7 +45,8 @@ class PlanBuilder:
         self.wholes: dict[Value, BufferView] = {}
         """The concatenations that some part has already been made in."""
         self.relayouts: dict[tuple[Value, Shape], Value] = {}
-        """Those of the module in hand."""
+        self.rounded: dict[tuple[Value, int], Buffer] = {}
+        """By the size of a block, values as int8. This and `relayouts` cover only the module in hand."""
         self.packed: dict[object, Buffer] = {}
 
     def location_of(self, value: Value) -> BufferView | None:

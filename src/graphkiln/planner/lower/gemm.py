@@ -1,4 +1,4 @@
-"""Plans matrix products and convolutions. Both become the same kind of kernel."""
+"""Lowers matrix multiplications and convolutions. Both become a GEMM."""
 
 from __future__ import annotations
 
@@ -22,14 +22,13 @@ from graphkiln.ir.size import (
     substitute,
     symbols_of,
 )
-from graphkiln.ir.types import FLOAT16, FLOAT32, INT32, Array, TensorType
-from graphkiln.ops.products import sum_type
-from graphkiln.ops.rules import integers
+from graphkiln.ir.types import INT32, Array, TensorType
 from graphkiln.ops.views import Index, flatten, unflatten
 from graphkiln.planner.fusion.epilogues import Epilogue, index_after
 from graphkiln.planner.ir.expressions import Accumulator, Load, Mask, Store, rebuild
 from graphkiln.planner.ir.indices import loop_index, loops_in
 from graphkiln.planner.ir.kernels import Gemm, volume
+from graphkiln.planner.ir.packing import Packing, Unpacked
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.layout import channels_last, strides_for
 from graphkiln.planner.lower.bodies import BodyWriter, narrowed, within
@@ -52,35 +51,32 @@ def plan_gemm(builder: PlanBuilder, epilogue: Epilogue) -> None:
 
 
 def _matmul(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue) -> Gemm:
-    left, right = epilogue.product.args
+    x, weights = epilogue.product.args
     *sizes, rows, columns = epilogue.product.shape
     batch = loop_index(tuple(sizes), "b")
-    row, column, depth = (
-        index_symbol("m", rows),
-        index_symbol("n", columns),
-        index_symbol("k", left.shape[-1]),
-    )
-    lhs = linear_load(builder, writer, left, (*batch, row, depth), [depth], dense=left.dtype.itemsize < 4)
-    if builder.machine.needs_panels:
-        lhs, depth, right = _in_words(lhs, depth, right, axis=-2)
-    at = (*batch, depth, column)
-    if builder.machine.needs_panels or writer.locate(right, at)[0].kind == "constant":
-        rhs, panel = _pack(builder, writer, right, at, loops_in(*batch), [depth], column)
+    m, n, k = index_symbol("m", rows), index_symbol("n", columns), index_symbol("k", x.shape[-1])
+    lhs = linear_load(builder, writer, x, (*batch, m, k), [k], dense=x.dtype.itemsize < 4)
+    packing: Packing | None = None
+    if builder.machine.always_packs or writer.locate(weights, (*batch, k, n))[0].kind == "constant":
+        packing = builder.machine.packing(x.dtype, weights.dtype, columns)
+        lhs, k, within_step = _in_steps(lhs, k, packing)
+        at = (*batch, _along_k(k, within_step), n)
+        rhs = _packed_rhs(builder, writer, weights, at, packing, loops_in(*batch), [k], within_step, n)
     else:
-        rhs, panel = writer.load(right, at), 0
-    store = epilogue_store(builder, writer, epilogue, (*batch, row, column))
-    return Gemm(store, "matmul", loops_in(*batch), row, column, (depth,), lhs, rhs, panel)
+        rhs = writer.load(weights, (*batch, k, n))
+    store = epilogue_store(builder, writer, epilogue, (*batch, m, n))
+    return Gemm(store, "matmul", loops_in(*batch), m, n, (k,), lhs, rhs, packing)
 
 
-def _in_words(left: Load, depth: Symbol, right: Value, axis: int) -> tuple[Load, Symbol, Value]:
-    """If the left side is narrow, step through the depth a 32-bit word at a time, and pack the right so."""
-    per_word, weights = 4 // left.dtype.itemsize, ops.constant_of(right)
-    if per_word <= 1:
-        return left, depth, right
-    assert weights is not None and depth.extent % per_word == 0 and left.stride(depth) == 1
-    words = index_symbol(depth.name, depth.extent // per_word)
-    packed = np.moveaxis(weights, axis, -1).copy().view(sum_type(left.dtype, right.dtype))
-    return rebuild(left, {depth: words * per_word}), words, _constant(np.moveaxis(packed, -1, axis))
+def _in_steps(lhs: Load, k: Symbol, packing: Packing) -> tuple[Load, Symbol, Symbol]:
+    """Go along K by KR elements. Returns the lhs, the loop over steps, and the loop within one."""
+    assert packing.kr == 1 or (k.extent % packing.kr == 0 and lhs.stride(k) == 1)
+    step = index_symbol(k.name, k.extent // packing.kr)
+    return rebuild(lhs, {k: step * packing.kr}), step, index_symbol("kr", packing.kr)
+
+
+def _along_k(step: Symbol, within_step: Symbol) -> Size:
+    return step if within_step.extent == 1 else step * within_step.extent + within_step
 
 
 def _constant(array: Array) -> Value:
@@ -115,13 +111,13 @@ def with_channels_last(builder: PlanBuilder, x: Value) -> Value:
 
 
 def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, conv: ops.Conv) -> Gemm:
-    """An implicit product: a row is an output pixel, and the depth runs over the window and the channels."""
+    """An implicit GEMM: M runs over the output's pixels, and K over the window and the channels."""
     x, weights = epilogue.product.args
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
     (group,), taps = loop_index((conv.groups,), "g"), loop_index(tuple(window), "t")
-    row = index_symbol("m", x.shape[0] * product(conv.positions))
-    column, channel = index_symbol("n", maps), index_symbol("k", channels)
-    image, *pixel = unflatten(row, (x.shape[0], *conv.positions))
+    m = index_symbol("m", x.shape[0] * product(conv.positions))
+    n, channel = index_symbol("n", maps), index_symbol("k", channels)
+    image, *pixel = unflatten(m, (x.shape[0], *conv.positions))
 
     def source(pixel: Sequence[Size], before: Sequence[Size]) -> Index:
         parts = zip(pixel, conv.strides, taps, conv.dilations, before)
@@ -137,17 +133,17 @@ def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, c
         x, before, mask = builder.relayout(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
     x, at = with_channels_last(builder, x), (image, group * channels + channel, *source(pixel, before))
     element = linear_load(builder, writer, x, at, [channel], dense=True, mask=mask, layout=channels_last)
-    if builder.machine.needs_panels:
-        element, channel, weights = _in_words(element, channel, weights, axis=1)
-    depth = [*loops_in(*taps), channel]
-    if channel.extent == 1 and not mask and depth[1:] and stride_of(element.offset, depth[-2]) is not None:
-        depth.insert(0, depth.pop())  # A tap makes a longer innermost loop.
+    packing = builder.machine.packing(x.dtype, weights.dtype, maps)
+    element, channel, within_step = _in_steps(element, channel, packing)
+    k = [*loops_in(*taps), channel]
+    if channel.extent == 1 and not mask and k[1:] and stride_of(element.offset, k[-2]) is not None:
+        k.insert(0, k.pop())  # A tap makes a longer innermost loop.
 
-    at = (group * maps + column, channel, *taps)
-    rhs, panel = _pack(builder, writer, weights, at, loops_in(group), depth, column)
-    lhs, merged = merge_loops(element, depth)
-    store = epilogue_store(builder, writer, epilogue, (image, group * maps + column, *pixel))
-    return Gemm(store, "conv", loops_in(group), row, column, merged, lhs, rhs, panel)
+    at = (group * maps + n, _along_k(channel, within_step), *taps)
+    rhs = _packed_rhs(builder, writer, weights, at, packing, loops_in(group), k, within_step, n)
+    lhs, merged = merge_loops(element, k)
+    store = epilogue_store(builder, writer, epilogue, (image, group * maps + n, *pixel))
+    return Gemm(store, "conv", loops_in(group), m, n, merged, lhs, rhs, packing)
 
 
 def _padded(x: Value, conv: ops.Conv, window: tuple[Size, ...]) -> Value:
@@ -169,48 +165,54 @@ def epilogue_store(
     return shortened(store) if epilogue.product.dtype == INT32 else store
 
 
-def _pack(
+def _packed_rhs(
     builder: PlanBuilder,
     writer: BodyWriter,
     value: Value,
     index: Index,
+    packing: Packing,
     batch: Sequence[Symbol],
-    depth: Sequence[Symbol],
-    column: Symbol,
-) -> tuple[Load, int]:
-    """Rearrange the right side into panels: once if it is constant, and else by a kernel in each run."""
-    if not builder.machine.converts_halves and value.dtype == FLOAT16:
-        halves = ops.constant_of(value)
-        assert halves is not None
-        value = _constant(halves.astype(FLOAT32))
+    steps: Sequence[Symbol],
+    within_step: Symbol,
+    n: Symbol,
+) -> Load:
+    """Have the rhs packed: once if it is constant, and else by a kernel in each run."""
     source, offset = writer.locate(value, index)
-    width = builder.machine.panel_width(column.extent, value.dtype)
     batch = [loop for loop in batch if loop in symbols_of(offset)]
-    panels = ceil_div(column.extent, width)
-    matrix = panels * volume(*depth) * width
+    matrix = packing.matrix_elements(volume(*steps), n.extent)
     count = volume(*batch) * matrix
     start = flatten(tuple(batch), tuple(loop.extent for loop in batch)) * matrix
 
-    loops = [*batch, *depth, column]
-    shape, strides = [loop.extent for loop in loops], [stride_of(offset, loop) for loop in loops]
-    origin = substitute(offset, dict.fromkeys(loops, 0))
-    numbers = [number for number in (*shape, *strides, origin) if isinstance(number, int)]
-    if source.contents is not None and len(numbers) == 2 * len(loops) + 1 and origin == 0:
-        key = (source, *numbers, len(batch))
+    if (weights := _strided_constant(source, offset, [*batch, *steps, within_step, n])) is not None:
+        key = source, weights.shape, weights.strides, len(batch), packing
         if key not in builder.packed:
-            steps = [stride * value.dtype.itemsize for stride in numbers[len(loops) : -1]]
-            view = np.lib.stride_tricks.as_strided(source.contents, integers(shape), steps, writeable=False)
-            builder.packed[key] = Buffer("packed", value.dtype, count, view, width, len(batch))
-        packed = builder.packed[key]
-    else:
-        packed = builder.reserve(temporary(value.dtype, count), count)
-        packer = builder.writer()
-        panel, lane = index_symbol("panel", panels), index_symbol("lane", width)
-        at = panel * width + lane
-        mask = narrowed((), column.extent - 1 - at)
-        element = Load(value.dtype, packer.slot(source), substitute(offset, {column: at}), mask, ())
-        inner = (panel, *depth, lane)
-        target = start + flatten(inner, tuple(loop.extent for loop in inner))
-        store = Store(value.dtype, packer.slot(packed), target, element, (), ())
-        builder.steps.append(packer.launch(make_loop_nest(store, [*batch, *inner])))
-    return Load(value.dtype, writer.slot(packed), start, (), ()), width
+            unpacked = Unpacked(weights, packing, len(batch))
+            builder.packed[key] = Buffer("packed", packing.dtype, count, unpacked=unpacked)
+        return Load(packing.dtype, writer.slot(builder.packed[key]), start, (), ())
+
+    assert (packing.dtype, packing.kr) == (value.dtype, 1), "the passes narrow only constant weights"
+    packed, packer = builder.reserve(temporary(value.dtype, count), count), builder.writer()
+    panel, lane = index_symbol("panel", ceil_div(n.extent, packing.nr)), index_symbol("lane", packing.nr)
+    column = panel * packing.nr + lane
+    offset = substitute(offset, {n: column})
+    element = Load(value.dtype, packer.slot(source), offset, narrowed((), n.extent - 1 - column), ())
+    inner = (panel, *steps, lane)
+    target = start + flatten(inner, tuple(loop.extent for loop in inner))
+    store = Store(value.dtype, packer.slot(packed), target, element, (), ())
+    builder.steps.append(packer.launch(make_loop_nest(store, [*batch, *inner])))
+    return Load(value.dtype, writer.slot(packed), start, (), ())
+
+
+def _strided_constant(source: Buffer, offset: Size, loops: Sequence[Symbol]) -> Array | None:
+    """What these loops read, as an array with an axis for each, if it is a constant and has strides."""
+    if source.contents is None or substitute(offset, dict.fromkeys(loops, 0)) != 0:
+        return None
+    shape, strides = [], []
+    for loop in loops:
+        stride = stride_of(offset, loop)
+        if not isinstance(loop.extent, int) or not isinstance(stride, int):
+            return None
+        shape.append(loop.extent)
+        strides.append(stride * source.dtype.itemsize)
+    bits = source.contents.view(f"u{source.dtype.itemsize}")  # `as_strided` loses ml_dtypes' types.
+    return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(source.dtype)

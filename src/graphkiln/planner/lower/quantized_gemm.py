@@ -1,16 +1,15 @@
-"""Plans a product whose weights stay quantised in blocks. One step of its depth is one block."""
-
-import numpy as np
+"""Lowers a GEMM whose weights stay quantised in blocks. One step along K is one block, or two."""
 
 from graphkiln import ops
 from graphkiln.ir.module import Value
 from graphkiln.ir.narrow import BFLOAT16
-from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
-from graphkiln.ir.types import FLOAT32, INT8, INT32, Array, DType
+from graphkiln.ir.size import Size, Symbol, index_symbol
+from graphkiln.ir.types import FLOAT32, INT8, INT32, DType
 from graphkiln.ops.quantized import SMALLEST_PEAK, BlockMatMul
 from graphkiln.planner.fusion.epilogues import Epilogue
 from graphkiln.planner.ir.expressions import Apply, Load, Reduction, ScalarExpr, Store, literal, rebuild
-from graphkiln.planner.ir.kernels import BlockQuantization, Gemm, LoopNest, volume
+from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
+from graphkiln.planner.ir.packing import BlockQuantization, QuantizedMatrix, Unpacked
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.lower.builder import PlanBuilder, temporary
 from graphkiln.planner.lower.gemm import epilogue_store, linear_load
@@ -18,54 +17,37 @@ from graphkiln.planner.lower.gemm import epilogue_store, linear_load
 
 def plan_quantized_gemm(builder: PlanBuilder, epilogue: Epilogue, op: BlockMatMul) -> None:
     x, *constants = epilogue.product.args
-    codes, zero_points, scales = (array for arg in constants if (array := ops.constant_of(arg)) is not None)
-    columns, count = scales.shape
-    has_zero_points = bool((zero_points != 2 ** (op.bits - 1)).any())
-    may_pair = builder.machine.needs_panels and op.in_bytes and not has_zero_points
-    pairs = _paired(scales) if may_pair else None
-    blocks = BlockQuantization(
-        op.bits, op.size, op.in_bytes, has_zero_points, in_step=1 if pairs is None else 2
-    )
-    row, column, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
+    weights = QuantizedMatrix(*(array for arg in constants if (array := ops.constant_of(arg)) is not None))
+    columns, count = weights.scales.shape
+    packing = builder.machine.block_packing(_offered_layout(op, weights), columns)
+    blocks = packing.blocks
+    assert blocks is not None
+    m, n, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
     writer = builder.writer(epilogue.product.instruction)
     if op.in_bytes:
-        if (x, op.size) not in builder.packed:
-            builder.packed[x, op.size] = _round_to_bytes(builder, epilogue.product, blocks, row, block)
-        left = Load(INT32, writer.slot(builder.packed[x, op.size]), _record(blocks, row, block), (), ())
+        if (x, op.size) not in builder.rounded:
+            builder.rounded[x, op.size] = _round_to_bytes(builder, epilogue.product, blocks, m, block)
+        lhs = Load(INT32, writer.slot(builder.rounded[x, op.size]), _record(blocks, m, block), (), ())
     else:
         element = index_symbol("j", op.size)
-        left = linear_load(builder, writer, x, (row, block * op.size + element), [block, element], dense=True)
-        left = rebuild(left, {element: 0})
+        lhs = linear_load(builder, writer, x, (m, block * op.size + element), [block, element], dense=True)
+        lhs = rebuild(lhs, {element: 0})
 
-    panel = builder.machine.panel_width(columns, FLOAT32, is_coded=True)
-    factors = [scales, -zero_points * scales][: 1 + has_zero_points]
-    if pairs is not None:
-        codes, factors = codes.reshape(columns, count // 2, -1), [pairs]
-    step, words = index_symbol("k", count // blocks.in_step), _words(codes, factors, op.bits)
-    left = rebuild(left, {block: step * blocks.in_step})
-    packed = Buffer("packed", FLOAT32, ceil_div(columns, panel) * panel * len(words), words, panel)
-    right, store = (
-        Load(FLOAT32, writer.slot(packed), 0, (), ()),
-        epilogue_store(builder, writer, epilogue, (row, column)),
-    )
-    builder.steps.append(
-        writer.launch(Gemm(store, "matmul", (), row, column, (step,), left, right, panel, blocks))
-    )
+    step = index_symbol("k", count // blocks.per_step)
+    lhs = rebuild(lhs, {block: step * blocks.per_step})
+    elements = packing.matrix_elements(step.extent, columns)
+    packed = Buffer("packed", packing.dtype, elements, unpacked=Unpacked(weights, packing))
+    rhs = Load(packing.dtype, writer.slot(packed), 0, (), ())
+    store = epilogue_store(builder, writer, epilogue, (m, n))
+    builder.steps.append(writer.launch(Gemm(store, "matmul", (), m, n, (step,), lhs, rhs, packing)))
 
 
-def _paired(scales: Array) -> Array | None:
-    """Two scales to a word, if bfloat16 holds them. It usually does for weights that were trained in it."""
-    halves = scales.astype(BFLOAT16, order="C")
-    return halves.view(FLOAT32) if scales.shape[1] % 2 == 0 and (halves == scales).all() else None
-
-
-def _words(codes: Array, factors: list[Array], bits: int) -> Array:
-    """A column of 32-bit words for each column of the weights, laid out as `BlockQuantization` describes."""
-    shifts = range(0, 8, bits)
-    fields = np.ascontiguousarray(np.stack([codes >> shift & 2**bits - 1 for shift in shifts], -1))
-    by_word = fields.reshape(*codes.shape[:2], -1, len(shifts), 4).view(np.uint32)[..., 0]
-    words = np.bitwise_or.reduce(by_word << np.array(shifts, np.uint32), -1).view(FLOAT32)
-    return np.concatenate([words, *(factor[..., None] for factor in factors)], -1).reshape(len(codes), -1).T
+def _offered_layout(op: BlockMatMul, weights: QuantizedMatrix) -> BlockQuantization:
+    """Two scales share a word if bfloat16 holds them. It usually does for weights that were trained in it."""
+    has_zero_points, scales = bool((weights.zero_points != 2 ** (op.bits - 1)).any()), weights.scales
+    may_pair = op.in_bytes and not has_zero_points and scales.shape[1] % 2 == 0
+    per_step = 2 if may_pair and (scales.astype(BFLOAT16) == scales).all() else 1
+    return BlockQuantization(op.bits, op.size, op.in_bytes, has_zero_points, per_step)
 
 
 def _record(blocks: BlockQuantization, row: Symbol, block: Symbol) -> Size:
@@ -75,7 +57,7 @@ def _record(blocks: BlockQuantization, row: Symbol, block: Symbol) -> Size:
 def _round_to_bytes(
     builder: PlanBuilder, product: Value, blocks: BlockQuantization, row: Symbol, block: Symbol
 ) -> Buffer:
-    """Add the kernel that makes a record of each block of the left side."""
+    """Add the kernel that makes a record of each block of the lhs."""
     writer, count = builder.writer(product.instruction), volume(row, block) * blocks.lhs_words
     records = builder.reserve(temporary(INT32, count), count)
 

@@ -19,6 +19,7 @@ from graphkiln.ops.views import flatten
 from graphkiln.planner.fusion.epilogues import Epilogue
 from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, Store, literal, rebuild
 from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
+from graphkiln.planner.ir.packing import Unpacked
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.lower.bodies import BodyWriter, within
 from graphkiln.planner.lower.builder import PlanBuilder, temporary
@@ -106,16 +107,16 @@ class _Stages:
         assert window is not None
         maps, channels = window.shape[:2]
         both_axes = np.kron(self.of_window, self.of_window).astype(FLOAT32)
-        weights = (both_axes @ window.transpose(2, 3, 1, 0).reshape(9, -1)).reshape(-1, channels, maps)
-        panel = self.builder.machine.panel_width(maps, FLOAT32)
-        pitch = ceil_div(maps, panel) * panel * channels
-        packed = Buffer("packed", FLOAT32, len(weights) * pitch, weights, panel, 1)
+        weights = (both_axes @ window.transpose(2, 3, 1, 0).reshape(9, -1)).reshape(-1, channels, 1, maps)
+        packing = self.builder.machine.packing(FLOAT32, FLOAT32, maps)
+        pitch = packing.matrix_elements(channels, maps)
+        packed = Buffer("packed", FLOAT32, len(weights) * pitch, unpacked=Unpacked(weights, packing, 1))
 
         point, row = index_symbol("p", len(weights)), index_symbol("m", volume(*self.tiles))
         products = self._reserve(index_symbol("n", maps))
         store = products.store(writer, point, row, Accumulator(FLOAT32))
         operands = inputs.load(writer, point, row), Load(FLOAT32, writer.slot(packed), point * pitch, (), ())
-        kernel = Gemm(store, "winograd", (point,), row, products.column, (inputs.column,), *operands, panel)
+        kernel = Gemm(store, "winograd", (point,), row, products.column, (inputs.column,), *operands, packing)
         self.builder.steps.append(writer.launch(kernel))
         return products
 

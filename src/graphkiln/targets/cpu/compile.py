@@ -11,9 +11,10 @@ from graphkiln.system.parallel import in_parallel
 from graphkiln.targets.cpu.assembler import assemble
 from graphkiln.targets.cpu.kernels import emit
 from graphkiln.targets.cpu.llvm.object_code import MachineCode, compile_functions
+from graphkiln.targets.cpu.microkernels.table import CpuMachine
 from graphkiln.targets.cpu.runtime import thread_pool, vm
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
-from graphkiln.targets.cpu.target import ISAS, chosen_isa
+from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights
 
@@ -22,25 +23,27 @@ Home = TypeVar("Home")
 
 def compile_module(
     module: Module,
+    target: CpuTarget,
     donations: Mapping[int, int],
     house: Callable[[Weights], Home],
     threads: int = 1,
     progress: Callable[[int, int], None] | None = None,
 ) -> tuple[CpuBinary, Home]:
     """`house` puts the weights somewhere. It does so while LLVM is at work, if there are threads for both."""
-    isa = chosen_isa()
-    plan = make_plan(module, isa, donations)
+    plan = make_plan(module, CpuMachine(target), donations)
     detach(plan)
     kernels = dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
-    codes = {kernel: emit(kernel, isa) for kernel in kernels}
+    codes = {kernel: emit(kernel, target) for kernel in kernels}
     bytecode = assemble(plan, codes)
     weights = Weights([*bytecode.addresses, *(buffer for buffer, _ in plan.outputs)])
     functions = [code.function for code in codes.values()]
-    jobs = partial(compile_functions, functions, isa, threads, progress), partial(house, weights)
+    jobs = partial(compile_functions, functions, target, threads, progress), partial(house, weights)
     machine_code, home = in_parallel(jobs, threads)
-    return CpuBinary(plan, bytecode, machine_code, _vm_code(), weights.offsets, weights.extents), home
+    return CpuBinary(
+        target, plan, bytecode, machine_code, _vm_code(target.baseline), weights.offsets, weights.extents
+    ), home
 
 
 @cache
-def _vm_code() -> MachineCode:
-    return compile_functions([vm.interpret(), thread_pool.worker()], ISAS[-1])
+def _vm_code(target: CpuTarget) -> MachineCode:
+    return compile_functions([vm.interpreter(target), thread_pool.worker(target)], target)

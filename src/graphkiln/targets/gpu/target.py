@@ -5,7 +5,8 @@ from typing import ClassVar, Literal, NamedTuple
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import DType
+from graphkiln.ir.types import UINT32, DType
+from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
 class Tile(NamedTuple):
@@ -33,12 +34,15 @@ class Arch:
     attention_tiles: tuple[Tile, ...]
     has_tf32: bool = True
 
-    needs_panels: ClassVar[bool] = False
-    converts_halves: ClassVar[bool] = True
+    always_packs: ClassVar[bool] = False
 
-    def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
-        """Matrix units want the depth along memory. Codes share words along it, so theirs are the columns."""
-        return 64 if is_coded else 1
+    def packing(self, lhs: DType, rhs: DType, columns: Size) -> Packing:
+        """Matrix units want K to run along memory."""
+        return Packing(rhs, nr=1)
+
+    def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
+        """Codes share their words along K, so here the columns run along memory."""
+        return Packing(UINT32, nr=64, blocks=replace(blocks, per_step=1))
 
 
 _NVIDIA = Arch(

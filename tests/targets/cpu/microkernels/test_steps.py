@@ -1,40 +1,32 @@
 """Products of bytes, of quantised blocks and of 16-bit floats, against NumPy's arithmetic."""
 
-import platform
-import re
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support import assert_close, normal, parse
 from support.native import Checked, between_guard_pages
+from support.processors import each_microkernel
 from support.quantized import nbits_model, operand_types, products, random_codes, relative_error
 
 import graphkiln as gk
-from graphkiln.ir.narrow import BFLOAT16
-from graphkiln.ir.types import FLOAT32, INT32, UINT8
-from graphkiln.targets.cpu import target as isas
-from graphkiln.targets.cpu.llvm.object_code import assembly
-from graphkiln.targets.cpu.microkernels.loop import tile
-from graphkiln.targets.cpu.microkernels.steps import Dot
 
-PROCESSORS = {isa.name: isa for isa in isas.available_isas().values()}
-PROCESSORS |= {f"bare {name}": replace(isa, extras=()) for name, isa in PROCESSORS.items() if isa.extras}
 ROWS = 0, 1, 2, 7, 45
 
 
-@pytest.fixture(params=PROCESSORS.values(), ids=PROCESSORS)
+@pytest.fixture
 def processor(request, monkeypatch):
-    """Each instruction set that can run here, with and without its dot products."""
-    monkeypatch.delenv("GRAPHKILN_ISA", raising=False)
-    monkeypatch.setattr(isas, "available_isas", lambda: {request.param.name: request.param})
+    return request.param.choose(monkeypatch)
+
+
+def on_each_microkernel(lhs, rhs):
+    return pytest.mark.parametrize("processor", each_microkernel(lhs, rhs), indirect=True)
 
 
 def result(model, x):
     return model.run({"x": between_guard_pages(x, at_end=True)})["y"]
 
 
+@on_each_microkernel("uint8", "int8")
 def test_sums_of_bytes_never_saturate(processor):
     """The depth is odd, and longer than one slab."""
     depth, weights = 4099, random_codes(np.int8, 4099, 21)
@@ -78,14 +70,16 @@ def check_blocks(K, N, bits, size, level, zero_points, scale_type=np.float32):
 
 
 @pytest.mark.parametrize(
-    ("K", "bits", "zero_points", "in_step"),
+    ("K", "bits", "zero_points", "per_step"),
     [(192, 4, None, 2), (64, 8, None, 2), (96, 4, None, 1), (64, 4, "packed", 1)],
 )
-def test_scales_that_fit_bfloat16_share_a_word(isa, K, bits, zero_points, in_step):
-    assert check_blocks(K, 37, bits, 32, 4, zero_points, bfloat16).in_step == in_step
+@on_each_microkernel("uint8", "int8")
+def test_scales_that_fit_bfloat16_share_a_word(processor, K, bits, zero_points, per_step):
+    assert check_blocks(K, 37, bits, 32, 4, zero_points, bfloat16).per_step == per_step
 
 
 @pytest.mark.parametrize(("bits", "level", "zeros"), [(4, 4, None), (8, 4, "packed"), (4, 0, "packed")])
+@on_each_microkernel("uint8", "int8")
 def test_blocks_on_every_processor(processor, bits, level, zeros):
     check_blocks(77, 19, bits, 32, level, zeros)
 
@@ -104,6 +98,7 @@ def test_blocks_of_every_size(K, N, bits, size, level, zeros):
     check_blocks(K, N, bits, size, level, zeros)
 
 
+@on_each_microkernel("bfloat16", "bfloat16")
 def test_bfloat16_operands_are_summed_in_float32(processor):
     weights = normal(1031, 21)
     model = gk.compile(parse("(float[m, 1031] x) => (y) { y = MatMul(x, w) }", w=weights), precision="bf16")
@@ -112,6 +107,7 @@ def test_bfloat16_operands_are_summed_in_float32(processor):
         assert_close(result(model, x), np.float32(expected), atol=2e-4)
 
 
+@on_each_microkernel("float32", "float16")
 def test_float16_weights_keep_their_largest_and_their_subnormal_values(processor):
     weights = normal(9, 21)
     weights[:, :2] = 65504, 2.0**-24
@@ -120,12 +116,3 @@ def test_float16_weights_keep_their_largest_and_their_subnormal_values(processor
         expected = np.float32(x.astype(float) @ weights.astype(np.float16))
         assert_close(result(model, x), expected)
         assert_close(result(model, x)[:, 1], expected[:, 1], atol=0)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", exit_="it reads x86 assembly")
-@pytest.mark.parametrize(
-    ("types", "instruction"), [((UINT8, INT32), "dpbusd"), ((BFLOAT16, FLOAT32), "dpbf16")]
-)
-def test_dot_products_are_used_only_where_they_exist(types, instruction):
-    for isa in isas.ISAS[0], replace(isas.ISAS[0], extras=()):
-        assert bool(re.search(instruction, assembly(tile(Dot(isa, *types), 1), isa))) == bool(isa.extras)

@@ -34,8 +34,8 @@ def test_callers_at_once_get_what_each_would_alone(model):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_launch_in_instalments_gives_the_same_bits(model, threads, monkeypatch):
-    monkeypatch.setattr(vm, "INSTALMENT_WORK", 7001)
+def test_a_launch_in_time_slices_gives_the_same_bits(model, threads, monkeypatch):
+    monkeypatch.setattr(vm, "SLICE_WORK", 7001)
     monkeypatch.setattr(vm, "SLICE_NANOSECONDS", 0)
     monkeypatch.setattr(compiler, "_player_code", cache(compiler._vm_code.__wrapped__))
     assert bits(gk.compile(EVERY_KERNEL, threads=threads), 37, 131) == bits(model, 37, 131)

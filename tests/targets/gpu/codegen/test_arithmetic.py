@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.gpu import ARCHS, MATRIX_INSTRUCTIONS, best, emit
 from support.plans import launches
-from targets.cpu.test_arithmetic import (
+from targets.cpu.codegen.test_arithmetic import (
     ROUNDED_EXACTLY,
     TYPES,
     assert_same,

@@ -3,7 +3,7 @@ import pytest
 from support import normal
 from support.gpu import OnGpu, gpu_plan
 from support.plans import kinds, launches
-from targets.cpu.test_attention import spelt_out, with_boolean_mask, with_cache
+from targets.cpu.kernels.test_attention import spelt_out, with_boolean_mask, with_cache
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

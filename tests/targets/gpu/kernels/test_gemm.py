@@ -6,7 +6,7 @@ from support import assert_close, normal, parse
 from support.gpu import OnGpu, gpu_plan
 from support.plans import kinds, launches
 from support.quantized import nbits_model, random_codes, relative_error, residual_network
-from targets.cpu.test_product import CONVOLUTIONS, TRANSPOSED
+from targets.cpu.kernels.test_gemm import CONVOLUTIONS, TRANSPOSED
 
 import graphkiln as gk
 from graphkiln.targets.gpu import compile as compiler

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import normal, parse, run
 from support.gpu import OnGpu
-from targets.cpu.test_nest import POINTWISE
+from targets.cpu.kernels.test_loop_nest import POINTWISE
 
 import graphkiln as gk
 

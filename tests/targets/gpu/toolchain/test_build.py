@@ -8,7 +8,7 @@ from support import normal, parse
 from support.gpu import MATRIX_INSTRUCTIONS, assert_on_matrix_units, compiled, gpu_plan
 from support.plans import launches
 from support.quantized import nbits_model, random_codes
-from targets.cpu.test_attention import with_boolean_mask
+from targets.cpu.kernels.test_attention import with_boolean_mask
 
 import graphkiln as gk
 from graphkiln.targets.gpu.kernels import emit

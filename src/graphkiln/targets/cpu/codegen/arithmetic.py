@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, LARGEST_ANGLE, sine
+from graphkiln.targets.cpu.llvm.division import quotient
 from graphkiln.targets.cpu.llvm.values import F32, Reg, Type
 
 
@@ -38,20 +39,6 @@ def _extreme(limited: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
         x, y = y, x  # Whether a constant is NaN is settled at compile time.
     # With `y` in place of the constant, LLVM would merge the two selections and lose the one instruction.
     return y.ne(y).select(math.nan, limited(x, y))
-
-
-def _quotient(x: Reg, y: Reg) -> Reg:
-    """The processor traps on a division by 0, and on that of the lowest integer by -1."""
-    if x.type.kind == "uint":
-        return y.eq(0).select(0, x / y.max(1))
-    traps = y.eq(0) | y.eq(-1)
-    return traps.select(x * y, x / traps.select(1, y))
-
-
-def floor_quotient(x: Reg, y: Reg) -> Reg:
-    quotient = apply("div", x, y)
-    was_rounded_up = (quotient * y).ne(x) & ((x ^ y) < 0) & y.ne(0)
-    return quotient - was_rounded_up.to(quotient.type)
 
 
 def _shift_left(x: Reg, y: Reg) -> Reg:
@@ -124,8 +111,8 @@ _ANY_TYPE: Table = {
     "le": operator.le,
 }
 _INTEGER: Table = {
-    "div": _quotient,
-    "rem": lambda x, y: y.eq(0).select(0, x - y * _quotient(x, y)),
+    "div": quotient,
+    "rem": lambda x, y: y.eq(0).select(0, x - y * quotient(x, y)),
     "pow": _integer_power,
     "not": operator.invert,
     "and": operator.and_,

@@ -13,7 +13,7 @@ from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import BOOL, FLOAT16, INT32, DType, is_float
 from graphkiln.ops.elementwise import integer_step
 from graphkiln.targets.cpu.llvm.values import BIT, F16, F32, F64, I32, U8, U16, U32, Reg, Type, concatenate
-from graphkiln.targets.cpu.target import IS_X86, Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 
 def stored_type(dtype: DType) -> Type:
@@ -26,40 +26,40 @@ def register_type(dtype: DType) -> Type:
     return BIT if dtype == BOOL else F32 if dtype in (FLOAT16, BFLOAT16) else stored_type(dtype)
 
 
-def decode(stored: Reg, dtype: DType, isa: Isa) -> Reg:
+def decode(stored: Reg, dtype: DType, target: CpuTarget) -> Reg:
     if dtype == BOOL:
         return stored.ne(0)
     if dtype == BFLOAT16:
         return (stored.to(U32) << 16).bitcast(F32)
     if dtype == FLOAT16:
-        return stored.bitcast(F16).to(F32) if isa.converts_halves else _from_half(stored.to(U32))
+        return stored.bitcast(F16).to(F32) if target.converts_halves else _from_half(stored.to(U32))
     return stored
 
 
-def encode(value: Reg, dtype: DType, isa: Isa) -> Reg:
+def encode(value: Reg, dtype: DType, target: CpuTarget) -> Reg:
     if dtype == BOOL:
         return value.to(U8)
     if dtype == BFLOAT16:
         bits = value.bitcast(U32)
         return value.ne(value).select(bits >> 16 | 0x40, _shift_to_even(bits, 16)).to(U16)
     if dtype == FLOAT16:
-        return value.to(F16).bitcast(U16) if isa.converts_halves else _to_half(value).to(U16)
+        return value.to(F16).bitcast(U16) if target.converts_halves else _to_half(value).to(U16)
     return value
 
 
-def rounded(value: Reg, dtype: DType, isa: Isa) -> Reg:
-    return decode(encode(value, dtype, isa), dtype, isa) if dtype in (FLOAT16, BFLOAT16) else value
+def rounded(value: Reg, dtype: DType, target: CpuTarget) -> Reg:
+    return decode(encode(value, dtype, target), dtype, target) if dtype in (FLOAT16, BFLOAT16) else value
 
 
-def cast(value: Reg, dtype: DType, isa: Isa) -> Reg:
+def cast(value: Reg, dtype: DType, target: CpuTarget) -> Reg:
     if dtype == BOOL:
         return value.ne(0)
     if value.type.kind == "float" and not is_float(dtype):
         step = integer_step(dtype)
-        value = to_int32(value, isa) if step == INT32 else _to_integer(value, step)
+        value = to_int32(value, target) if step == INT32 else _to_integer(value, step)
     if dtype in (FLOAT16, BFLOAT16) and value.type.bits >= 32 and value.type.times(1) != F32:
         value = _round_to_odd(_as_double(value))
-    return rounded(value.to(register_type(dtype)), dtype, isa)
+    return rounded(value.to(register_type(dtype)), dtype, target)
 
 
 def _to_integer(value: Reg, dtype: DType) -> Reg:
@@ -68,10 +68,10 @@ def _to_integer(value: Reg, dtype: DType) -> Reg:
     return fits.select(value, float(limits.min)).to(stored_type(dtype))
 
 
-def to_int32(value: Reg, isa: Isa, rounding: bool = False) -> Reg:
+def to_int32(value: Reg, target: CpuTarget, rounding: bool = False) -> Reg:
     """x86 has one instruction for this, with the same lowest value for whatever does not fit."""
-    fn, lanes, name = value.fn, isa.lanes, "cvtps2dq" if rounding else "cvttps2dq"
-    if not IS_X86 or value.type.bits != 32 or value.lanes % lanes:
+    fn, lanes, name = value.fn, target.lanes, "cvtps2dq" if rounding else "cvttps2dq"
+    if not target.is_x86 or value.type.bits != 32 or value.lanes % lanes:
         return _to_integer(fn.intrinsic("rint", value) if rounding else value, INT32)
     parts, vector = (
         (value.shuffle(range(at, at + lanes)) for at in range(0, value.lanes, lanes)),

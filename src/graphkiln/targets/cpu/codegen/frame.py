@@ -17,7 +17,7 @@ from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, U32, Int, Pointer, Reg, Type
 from graphkiln.targets.cpu.runtime.bytecode import SCRATCH_BYTES
-from graphkiln.targets.cpu.target import IS_X86, Isa
+from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 FLUSHING_MODE = 0x9FE0
@@ -33,8 +33,8 @@ class EmittedKernel:
 
 
 class Frame:
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
-        self.isa = isa
+    def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
+        self.target = target
         self.fn = Function(kernel.kind, [PTR, PTR, I64, I64, PTR])
         registers, operands, self.begin, self.end, scratch = self.fn.parameters
         self._registers = registers.pointing_at(I64)
@@ -64,7 +64,7 @@ class Frame:
     @contextmanager
     def flushing_subnormals(self) -> Iterator[None]:
         """Some processors multiply subnormal numbers a hundred times slower. In here they count as zero."""
-        if not IS_X86:
+        if not self.target.is_x86:
             yield
             return
         callers, ours = self.fn.array(U32, 1), self.fn.variable(self.fn.constant(FLUSHING_MODE, U32))

@@ -30,8 +30,9 @@ from graphkiln.ir.types import FLOAT32, INT32
 from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.targets.cpu.codegen import conversions
-from graphkiln.targets.cpu.codegen.arithmetic import apply, floor_quotient, reduce_lanes
+from graphkiln.targets.cpu.codegen.arithmetic import apply, reduce_lanes
 from graphkiln.targets.cpu.codegen.frame import Frame
+from graphkiln.targets.cpu.llvm.division import floor_quotient
 from graphkiln.targets.cpu.llvm.values import BIT, I32, I64, U8, U32, U64, Int, Pointer, Reg, interleaved
 from graphkiln.targets.memory import CACHE_LINE
 
@@ -44,7 +45,7 @@ LONGEST_STEP = 8
 
 class VectorScope:
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.fn, self.isa = frame, frame.fn, frame.isa
+        self.frame, self.fn, self.target = frame, frame.fn, frame.target
         self.lanes = 1
         self.active: Reg | None = None
         """The lanes that are within the loop, where some may not be."""
@@ -85,7 +86,7 @@ class VectorScope:
         self, loop: Symbol, lanes: int, first: Int, stop: Int, peel: bool = False
     ) -> Iterator[VectorScope]:
         """Loop over some of a loop's vectors. With `peel`, or where masks are slow, only the last has one."""
-        if (self.isa.cheap_masks and not peel) or loop.extent % lanes == 0:
+        if (self.target.isa.cheap_masks and not peel) or loop.extent % lanes == 0:
             for number in self.fn.range(first, stop):
                 yield self.vector(loop, lanes, number)
             return
@@ -167,12 +168,12 @@ class VectorScope:
         )
         buffer = self.frame.buffers[access.slot].cast(conversions.stored_type(access.dtype))
         match scope._linear(access.offset):
-            case first, step if 0 <= step <= (LONGEST_STEP if self.isa.cheap_masks else 1):
+            case first, step if 0 <= step <= (LONGEST_STEP if self.target.isa.cheap_masks else 1):
                 return buffer + first, step
         return buffer + scope.size(access.offset), 0
 
     def read(self, access: expressions.Load | expressions.Store, mask: Mask = ()) -> Reg:
-        return conversions.decode(self._load(access, mask), access.dtype, self.isa)
+        return conversions.decode(self._load(access, mask), access.dtype, self.target)
 
     def _load(self, access: expressions.Load | expressions.Store, mask: Mask) -> Reg:
         (pointer, step), inside = self.pointer(access), self.holds(mask)
@@ -194,7 +195,7 @@ class VectorScope:
     def write(self, store: expressions.Store, value: Reg | None = None) -> None:
         """Where an index is out of range, nothing is written."""
         stored = (
-            self._bits(store.value) if value is None else conversions.encode(value, store.dtype, self.isa)
+            self._bits(store.value) if value is None else conversions.encode(value, store.dtype, self.target)
         )
         pointer, step = self.pointer(store)
         valid = [
@@ -240,14 +241,16 @@ class VectorScope:
                 x.dtype,
                 node.dtype,
             ) == (FLOAT32, INT32):
-                return conversions.to_int32(self.value(x), self.isa, rounding=True)
+                return conversions.to_int32(self.value(x), self.target, rounding=True)
             case expressions.Apply(function="cast", args=[x]):
-                return conversions.cast(self.value(x), node.dtype, self.isa)
+                return conversions.cast(self.value(x), node.dtype, self.target)
             case expressions.Apply(function="bitcast"):
-                return conversions.decode(self._bits(node), node.dtype, self.isa)
+                return conversions.decode(self._bits(node), node.dtype, self.target)
             case expressions.Apply(function=function, args=args):
                 result = apply(function, *[self.value(arg) for arg in args])
-                return result if function == "select" else conversions.rounded(result, node.dtype, self.isa)
+                return (
+                    result if function == "select" else conversions.rounded(result, node.dtype, self.target)
+                )
         raise AssertionError(f"{node} should have been given a value")
 
     def _bits(self, node: ScalarExpr) -> Reg:
@@ -257,7 +260,7 @@ class VectorScope:
                 return self._load(node, mask)
             case expressions.Apply(function="bitcast", args=[x]):
                 return self._bits(x).bitcast(conversions.stored_type(node.dtype))
-        return conversions.encode(self.value(node), node.dtype, self.isa)
+        return conversions.encode(self.value(node), node.dtype, self.target)
 
     def _in_range(self, node: expressions.Checked) -> Reg:
         index, length = self.value(node.index), self.size(node.length)

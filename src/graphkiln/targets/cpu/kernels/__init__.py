@@ -11,9 +11,9 @@ from graphkiln.targets.cpu.kernels.loop_nest import emit_loop_nest
 from graphkiln.targets.cpu.kernels.scan import emit_scan
 from graphkiln.targets.cpu.kernels.scatter import emit_scatter
 from graphkiln.targets.cpu.kernels.sort import emit_sort
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
-_GENERATORS: dict[type[Kernel], Callable[[Any, Isa], EmittedKernel]] = {
+_GENERATORS: dict[type[Kernel], Callable[[Any, CpuTarget], EmittedKernel]] = {
     LoopNest: emit_loop_nest,
     Gemm: emit_gemm,
     TiledAttention: emit_attention,
@@ -23,5 +23,5 @@ _GENERATORS: dict[type[Kernel], Callable[[Any, Isa], EmittedKernel]] = {
 }
 
 
-def emit(kernel: Kernel, isa: Isa) -> EmittedKernel:
-    return _GENERATORS[type(kernel)](kernel, isa)
+def emit(kernel: Kernel, target: CpuTarget) -> EmittedKernel:
+    return _GENERATORS[type(kernel)](kernel, target)

@@ -30,7 +30,7 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.reduce import SUM_BLOCK, combined, emit_reduction, float_mode
 from graphkiln.targets.cpu.llvm.values import Reg
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 SHORTEST_RUN = 4
 WIDEST_ROW = 7
@@ -56,20 +56,20 @@ def is_depthwise(kernel: LoopNest) -> bool:
     )
 
 
-def emit_depthwise(kernel: LoopNest, isa: Isa) -> EmittedKernel:
+def emit_depthwise(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
     """A unit of work is one vector of a run's channels."""
-    root = VectorScope(Frame(kernel, isa))
+    root = VectorScope(Frame(kernel, target))
     fn, (*outer, pixel, channel), (reduction,) = root.fn, kernel.rows, kernel.reductions
-    lengths = range(max(isa.registers // 4, 6), SHORTEST_RUN - 1, -1)
+    lengths = range(max(target.isa.registers // 4, 6), SHORTEST_RUN - 1, -1)
     length = min(lengths, key=lambda n: pixel.extent % n if isinstance(pixel.extent, int) else 0)
-    runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, isa.lanes)
+    runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, target.lanes)
     counts = (*(loop.extent for loop in outer), runs, vectors)
-    results = fn.array(register_type(reduction.dtype).times(isa.lanes), length)
+    results = fn.array(register_type(reduction.dtype).times(target.lanes), length)
     with float_mode(root.frame, kernel):
         for (*positions, run), first, stop in root.frame.runs(*map(root.size, counts)):
             start = run * length
             count = (root.size(pixel.extent) - start).min(length)
-            for scope in root.at(dict(zip(outer, positions))).vectors(channel, isa.lanes, first, stop):
+            for scope in root.at(dict(zip(outer, positions))).vectors(channel, target.lanes, first, stop):
                 with fn.when(count.eq(length)):
                     for number, result in enumerate(_reduce_run(scope, reduction, pixel, start, length)):
                         results[number] = result
@@ -78,7 +78,7 @@ def emit_depthwise(kernel: LoopNest, isa: Isa) -> EmittedKernel:
                         results[at] = emit_reduction(scope.at({pixel: start + at}), reduction)
                 for at in fn.range(0, count):
                     scope.at({pixel: start + at, reduction: results[at]}).write(kernel.store)
-    return EmittedKernel(fn, product(counts), kernel.cost // isa.lanes)
+    return EmittedKernel(fn, product(counts), kernel.cost // target.lanes)
 
 
 def _reduce_run(

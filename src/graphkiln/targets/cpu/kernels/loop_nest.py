@@ -11,23 +11,25 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.depthwise import emit_depthwise, is_depthwise
 from graphkiln.targets.cpu.kernels.reduce import emit_reduction, float_mode, reduction_lanes, wide_vectors
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 
-def emit_loop_nest(kernel: LoopNest, isa: Isa) -> EmittedKernel:
+def emit_loop_nest(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
     if is_depthwise(kernel):
-        return emit_depthwise(kernel, isa)
-    root = VectorScope(Frame(kernel, isa))
+        return emit_depthwise(kernel, target)
+    root = VectorScope(Frame(kernel, target))
     if _interleaves(kernel):
         *outer, short, long = kernel.rows
         stores = [rebuild(kernel.store, {short: step}) for step in range(*integers([short.extent]))]
-        for row in each_row(root, [*outer, long], isa.lanes):
+        for row in each_row(root, [*outer, long], target.lanes):
             row.write_interleaved(stores)
-        return EmittedKernel(root.fn, row_units([*outer, long], isa.lanes), kernel.cost // isa.lanes)
+        return EmittedKernel(root.fn, row_units([*outer, long], target.lanes), kernel.cost // target.lanes)
     lanes = 1
     if kernel.across_rows and kernel.rows:
         lanes = (
-            reduction_lanes(kernel.rows[-1], *kernel.reductions, isa=isa) if kernel.reductions else isa.lanes
+            reduction_lanes(kernel.rows[-1], *kernel.reductions, target=target)
+            if kernel.reductions
+            else target.lanes
         )
     with float_mode(root.frame, kernel):
         for row in each_row(root, kernel.rows, lanes):
@@ -36,7 +38,7 @@ def emit_loop_nest(kernel: LoopNest, isa: Isa) -> EmittedKernel:
             for element in _each_element(row, kernel.inner):
                 for store in kernel.roots:
                     element.write(store)
-    return EmittedKernel(root.fn, row_units(kernel.rows, lanes), kernel.cost // isa.lanes)
+    return EmittedKernel(root.fn, row_units(kernel.rows, lanes), kernel.cost // target.lanes)
 
 
 def _interleaves(kernel: LoopNest) -> bool:
@@ -54,7 +56,7 @@ def _each_element(row: VectorScope, loops: Sequence[Symbol]) -> Iterator[VectorS
     if row.lanes > 1 or not loops:
         yield from row.nest(loops)
         return
-    lanes = row.isa.lanes
+    lanes = row.target.lanes
     for line in row.nest(loops[:-1]):
         yield from line.vectors(loops[-1], lanes, 0, line.size(ceil_div(loops[-1].extent, lanes)))
 

@@ -14,7 +14,7 @@ from graphkiln.targets.cpu.codegen.conversions import register_type
 from graphkiln.targets.cpu.codegen.frame import Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.llvm.values import F64, Int, Reg
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 CHAINS = 4
 """A fold keeps up to this many vectors, so that one step need not wait for the last."""
@@ -38,17 +38,19 @@ def wide_vectors(
     scope: VectorScope, loop: Symbol, lanes: int, first: Int, stop: Int
 ) -> Iterator[VectorScope]:
     """Only a short body gets several chains. Masks would be much of its work, and a second copy is cheap."""
-    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
+    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.target.lanes)
 
 
-def reduction_lanes(loop: Symbol, *reductions: Reduction, isa: Isa) -> int:
+def reduction_lanes(loop: Symbol, *reductions: Reduction, target: CpuTarget) -> int:
     """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
     chains = CHAINS if len(walk(*reductions)) < UNROLLED_NODES // 2 else 1
     while (
-        chains > 1 and isinstance(loop.extent, int) and -loop.extent % (chains * isa.lanes) > loop.extent // 7
+        chains > 1
+        and isinstance(loop.extent, int)
+        and -loop.extent % (chains * target.lanes) > loop.extent // 7
     ):
         chains //= 2
-    return chains * isa.lanes
+    return chains * target.lanes
 
 
 def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
@@ -67,7 +69,7 @@ def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
         return result
 
     *outer, last = reduction.loops
-    lanes = 1 if rows > 1 else reduction_lanes(last, reduction, isa=scope.isa)
+    lanes = 1 if rows > 1 else reduction_lanes(last, reduction, target=scope.target)
     may_drift = reduction.combine == "add" and reduction.dtype == FLOAT32 and steps > SUM_BLOCK
     total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
     for line in scope.nest(outer):

@@ -6,11 +6,11 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.loop_nest import each_row
 from graphkiln.targets.cpu.kernels.sequential import STEP_WORK, code_for, lanes_for
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 
-def emit_scatter(kernel: ScatterUpdate, isa: Isa) -> EmittedKernel:
-    root, lanes, store = VectorScope(Frame(kernel, isa)), lanes_for(kernel, isa), kernel.store
+def emit_scatter(kernel: ScatterUpdate, target: CpuTarget) -> EmittedKernel:
+    root, lanes, store = VectorScope(Frame(kernel, target)), lanes_for(kernel, target), kernel.store
     for row in each_row(root, kernel.rows, lanes):
         for step in row.nest(kernel.steps):
             value = step.value(store.value)

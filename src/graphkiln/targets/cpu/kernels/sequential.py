@@ -5,14 +5,14 @@ from graphkiln.planner.ir.kernels import Sequential, volume
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.loop_nest import row_units
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 STEP_WORK = 4
 
 
-def lanes_for(kernel: Sequential, isa: Isa) -> int:
+def lanes_for(kernel: Sequential, target: CpuTarget) -> int:
     """Rows share a vector if they lie side by side."""
-    return isa.lanes if kernel.rows and stride_of(kernel.store.offset, kernel.rows[-1]) == 1 else 1
+    return target.lanes if kernel.rows and stride_of(kernel.store.offset, kernel.rows[-1]) == 1 else 1
 
 
 def code_for(root: VectorScope, kernel: Sequential, lanes: int, work: int) -> EmittedKernel:

@@ -9,13 +9,13 @@ from graphkiln.targets.cpu.kernels.loop_nest import each_row
 from graphkiln.targets.cpu.kernels.sequential import code_for
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import F64, I64, PTR, U64, Reg
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 SORT_WORK = 100
 
 
-def emit_sort(kernel: Sort, isa: Isa) -> EmittedKernel:
-    root, (loop,) = VectorScope(Frame(kernel, isa)), kernel.steps
+def emit_sort(kernel: Sort, target: CpuTarget) -> EmittedKernel:
+    root, (loop,) = VectorScope(Frame(kernel, target)), kernel.steps
     for row in each_row(root, kernel.rows, 1):
         pairs, _ = row.pointer(kernel.room)
         pairs.constant = False

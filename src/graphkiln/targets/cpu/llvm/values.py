@@ -51,7 +51,7 @@ class Type(NamedTuple):
 
 
 BIT, U8, U16, U32, U64 = (Type("uint", bits) for bits in (1, 8, 16, 32, 64))
-I32, I64 = Type("int", 32), Type("int", 64)
+I16, I32, I64 = (Type("int", bits) for bits in (16, 32, 64))
 F16, F32, F64 = Type("float", 16), Type("float", 32), Type("float", 64)
 PTR = Type("ptr", 64)
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from graphkiln.planner.ir.plan import Buffer, Plan
 from graphkiln.targets.cpu.llvm.object_code import MachineCode
 from graphkiln.targets.cpu.runtime.bytecode import Bytecode
+from graphkiln.targets.cpu.target import CpuTarget
 
 
 @dataclass(frozen=True)
 class CpuBinary:
     """It is plain data with no address in it, so another process can run it just as well."""
 
+    target: CpuTarget
     plan: Plan
     bytecode: Bytecode
     kernels: MachineCode

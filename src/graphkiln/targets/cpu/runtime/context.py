@@ -27,6 +27,7 @@ class CpuContext:
         self, binary: CpuBinary, weights: Array, vm: VirtualMachine, donated: Collection[int]
     ) -> None:
         self._plan, self._bytecode, self._interpret = binary.plan, binary.bytecode, vm.interpret
+        self._target = binary.target
         self._weights, self._offsets = weights, binary.offsets
         self.registers = (ctypes.c_int64 * len(self._bytecode.initial))(*self._bytecode.initial)
         self.registers[Reserved.POOL] = vm.pool.address

@@ -8,10 +8,10 @@ import numpy as np
 
 from graphkiln.ir.types import INT64, Array
 from graphkiln.planner.ir.plan import HostStep, Launch
-from graphkiln.targets.cpu.llvm.object_code import Library
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
+from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.cpu.runtime.workers import MOST_THREADS, shared_vm
 from graphkiln.targets.cpu.tools.guard_pages import GuardedContext
 from graphkiln.targets.memory import address_of

@@ -5,16 +5,16 @@ front, half of those left at a time, and so meets the same part of a tensor in o
 it takes others' from the back, so that a slow or sleeping thread holds nobody up. The caller is thread 0.
 """
 
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.values import I32, I64, PTR, Int, Pointer, Reg
+from graphkiln.targets.cpu.llvm.values import I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
+from graphkiln.targets.cpu.runtime.os_calls import now, sleep_until, wake, yield_core
 from graphkiln.targets.cpu.runtime.workers import Job, WorkerSlot
-from graphkiln.targets.cpu.target import ISAS
+from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 TASKS_PER_THREAD = 16
@@ -28,20 +28,8 @@ YIELD_NANOSECONDS = 20_000
 """A worker that has spun for this long offers its core to others, among whom may be one with a task."""
 
 
-def now(fn: Function) -> Reg:
-    """In nanoseconds."""
-    parts = fn.array(I64, 2)
-    fn.call("clock_gettime", I32, fn.constant(time.CLOCK_MONOTONIC, I32), parts)
-    return parts[0] * 10**9 + parts[1]
-
-
 def _worker_slot(pool: Pointer, number: Reg) -> Pointer:
     return pool + (number * WorkerSlot.SIZE + Job.SLOTS)
-
-
-def _pause(fn: Function) -> None:
-    if ISAS[-1].llvm_cpu == "x86-64":
-        fn.run("llvm.x86.sse2.pause")
 
 
 class NextWeights(NamedTuple):
@@ -51,7 +39,7 @@ class NextWeights(NamedTuple):
     size: Reg
 
 
-def _waiting(ahead: NextWeights, me: Int, threads: Reg) -> Callable[[], None]:
+def _waiting(ahead: NextWeights, me: Int, threads: Reg, target: CpuTarget) -> Callable[[], None]:
     """Gives what to do between two looks at a flag: fetch this thread's likely share of the next weights.
 
     Where memory sets the pace, it then goes on working through barriers and through the small kernels.
@@ -65,7 +53,8 @@ def _waiting(ahead: NextWeights, me: Int, threads: Reg) -> Callable[[], None]:
             for line in range(LINES_PER_POLL):
                 (position.value + line * CACHE_LINE).pointing_at(I64).prefetch(2)
             position.value += LINES_PER_POLL * CACHE_LINE
-        _pause(fn)
+        if target.is_x86:
+            fn.run("llvm.x86.sse2.pause")
 
     return wait
 
@@ -100,38 +89,44 @@ def _take_tasks() -> Function:
 
 
 @cache
-def worker() -> Function:
+def worker(target: CpuTarget) -> Function:
     """Waits for each new round: at first by spinning, which answers quickly, and then asleep."""
     fn = Function("worker", [PTR])
     slot = fn.parameters[0].pointing_at(I64)
-    rounds, mutex, seen = slot + WorkerSlot.ROUND, slot + WorkerSlot.MUTEX, fn.variable(0)
+    rounds, seen = slot + WorkerSlot.ROUND, fn.variable(0)
+
+    def has_new_round() -> Reg:
+        return rounds.atomic_load().ne(seen.value)
+
     with fn.repeat():
         idle_since, pool = now(fn), slot[WorkerSlot.POOL].pointing_at(I64)
         # The next launch may be changing these, but a wrong prefetch does no harm.
         *ahead, threads = ((pool + n).atomic_load() for n in (Job.AHEAD, Job.AHEAD_BYTES, Job.THREADS))
-        wait = _waiting(NextWeights(*ahead), slot[WorkerSlot.NUMBER], threads.max(1))
+        wait = _waiting(NextWeights(*ahead), slot[WorkerSlot.NUMBER], threads.max(1), target)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 64):
-                leave_if(rounds.atomic_load().ne(seen.value))
+                leave_if(has_new_round())
                 wait()
             waited = now(fn) - idle_since
             with fn.when(waited > YIELD_NANOSECONDS):
-                fn.call("sched_yield", I32)
+                yield_core(fn)
             with fn.when(waited > SPIN_NANOSECONDS):
-                fn.call("pthread_mutex_lock", I32, mutex)
-                (slot + WorkerSlot.ASLEEP).atomic_store(1, "seq_cst")
-                with fn.repeat() as wake_if:
-                    wake_if(rounds.atomic_load().ne(seen.value))
-                    fn.call("pthread_cond_wait", I32, slot + WorkerSlot.CONDITION, mutex)
-                (slot + WorkerSlot.ASLEEP).atomic_store(0)
-                fn.call("pthread_mutex_unlock", I32, mutex)
+                fields = (slot + n for n in (WorkerSlot.ASLEEP, WorkerSlot.MUTEX, WorkerSlot.CONDITION))
+                sleep_until(has_new_round, *fields)
         seen.value = rounds.atomic_load()
         fn.run(_take_tasks(), pool, slot[WorkerSlot.NUMBER], slot[WorkerSlot.SCRATCH].bitcast(PTR))
     return fn
 
 
 def launch(
-    registers: Pointer, kernel: Reg, operands: Pointer, start: Reg, units: Reg, work: Reg, ahead: NextWeights
+    registers: Pointer,
+    kernel: Reg,
+    operands: Pointer,
+    start: Reg,
+    units: Reg,
+    work: Reg,
+    ahead: NextWeights,
+    target: CpuTarget,
 ) -> None:
     """Emit code that runs some units of a kernel. If another caller has the pool, this one works alone."""
     fn, pool = registers.fn, registers[Reserved.POOL].pointing_at(I64)
@@ -155,14 +150,14 @@ def launch(
         (pool + Job.DONE).atomic_store(0)
         for number in fn.range(0, threads):
             first, stop = (n * (tasks // threads) for n in (number, number + 1))
-            _assign_tasks(_worker_slot(pool, number), stop << 32 | first)
+            _assign_tasks(_worker_slot(pool, number), (stop << 32) | first)
         fn.run(_take_tasks(), pool, 0, scratch)
-        wait = _waiting(ahead, 0, threads)
+        wait = _waiting(ahead, 0, threads, target)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 4096):
                 leave_if((pool + Job.DONE).atomic_load().eq(tasks))
                 wait()
-            fn.call("sched_yield", I32)  # The thread that has the last task may be waiting for this core.
+            yield_core(fn)  # The thread that has the last task may be waiting for this core.
         (pool + Job.BUSY).atomic_store(0)
 
 
@@ -171,6 +166,4 @@ def _assign_tasks(slot: Pointer, tasks: Reg) -> None:
     (slot + WorkerSlot.TASKS).atomic_store(tasks)
     (slot + WorkerSlot.ROUND).atomic_add(1)
     with fn.when((slot + WorkerSlot.ASLEEP).atomic_load().ne(0)):
-        fn.call("pthread_mutex_lock", I32, slot + WorkerSlot.MUTEX)
-        fn.call("pthread_mutex_unlock", I32, slot + WorkerSlot.MUTEX)
-        fn.call("pthread_cond_signal", I32, slot + WorkerSlot.CONDITION)
+        wake(slot + WorkerSlot.MUTEX, slot + WorkerSlot.CONDITION)

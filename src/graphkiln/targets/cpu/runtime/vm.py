@@ -1,10 +1,12 @@
 """The native loop that plays a tape, so that Python has no part in a run."""
 
-from graphkiln.targets.cpu.codegen.arithmetic import apply, floor_quotient
+from graphkiln.targets.cpu.llvm.division import floor_quotient
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, Pointer, Reg, Type
 from graphkiln.targets.cpu.runtime import thread_pool
 from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, Opcode, Reserved
+from graphkiln.targets.cpu.runtime.os_calls import now
+from graphkiln.targets.cpu.target import CpuTarget
 
 SLICE_NANOSECONDS = 100_000_000
 SLICE_WORK = 1 << 25
@@ -12,24 +14,30 @@ SLICE_WORK = 1 << 25
 
 
 def _time_slice(
-    registers: Pointer, kernel: Reg, operands: Pointer, units: Reg, work: Reg, ahead: thread_pool.NextWeights
+    registers: Pointer,
+    kernel: Reg,
+    operands: Pointer,
+    units: Reg,
+    work: Reg,
+    ahead: thread_pool.NextWeights,
+    target: CpuTarget,
 ) -> Reg:
     """Run the next units of a launch, which for most launches is all. Returns whether they were the last."""
     threads, first = registers[Reserved.THREADS], registers[Reserved.UNITS_DONE]
     slices = work.max(0) // (threads * SLICE_WORK) + 1
     count = (((units - 1) // (slices * threads) + 1) * threads).min(units - first)
-    thread_pool.launch(registers, kernel, operands, first, count, work // slices, ahead)
+    thread_pool.launch(registers, kernel, operands, first, count, work // slices, ahead, target)
     is_done = (first + count).eq(units)
     registers[Reserved.UNITS_DONE] = is_done.select(0, first + count)
     return is_done
 
 
-def interpret() -> Function:
+def interpreter(target: CpuTarget) -> Function:
     """Takes the address of the registers, and the word to start at."""
     fn = Function("play", [PTR, I64], I64)
     registers, position = fn.parameters[0].pointing_at(I64), fn.variable(fn.parameters[1])
     bytecode = registers[Reserved.BYTECODE].pointing_at(I64)
-    started = thread_pool.now(fn)
+    started = now(fn)
     clock = fn.variable(started)
     with fn.repeat():
         here = position.value
@@ -41,10 +49,10 @@ def interpret() -> Function:
                 with fn.when(units > 0):
                     ahead = thread_pool.NextWeights(*(registers[bytecode[c + n]] for n in range(2)))
                     is_done = _time_slice(
-                        registers, kernel.bitcast(PTR), bytecode + (b + 3), units, work, ahead
+                        registers, kernel.bitcast(PTR), bytecode + (b + 3), units, work, ahead, target
                     )
                     position.value = is_done.select(position.value, here)
-                before, clock.value = clock.value, thread_pool.now(fn)
+                before, clock.value = clock.value, now(fn)
                 registers[a] += clock.value - before
                 with fn.when(registers[FAULT_REGISTERS[0]].ne(0)):
                     fn.finish(here)
@@ -52,21 +60,22 @@ def interpret() -> Function:
             left, right = registers[b], registers[c]
             match case:
                 case Opcode.ADD | Opcode.MUL:
-                    exact = apply(case.name.lower(), *(x.to(Type("int", 128)) for x in (left, right)))
+                    x, y = left.to(Type("int", 128)), right.to(Type("int", 128))
+                    exact = x + y if case == Opcode.ADD else x * y
                     with fn.when(exact.to(I64).to(exact.type).ne(exact)):
                         fn.finish(here)
                     registers[a] = exact.to(I64)
                 case Opcode.DIV:
                     registers[a] = floor_quotient(left, right)
                 case Opcode.MIN | Opcode.MAX:
-                    registers[a] = apply(case.name.lower(), left, right)
+                    registers[a] = left.min(right) if case == Opcode.MIN else left.max(right)
                 case Opcode.LOAD | Opcode.LOAD_BYTE:
                     registers[a] = (
                         (left + right).pointing_at(I64 if case == Opcode.LOAD else U8).load().to(I64)
                     )
                 case Opcode.JUMP_IF:
                     position.value = (left <= right).select(a, position.value)
-                    clock.value = thread_pool.now(fn)
+                    clock.value = now(fn)
                 case Opcode.STOP_IF:
                     with fn.when(left < right):
                         fn.finish(here)

@@ -1,15 +1,14 @@
-"""The threads of this process, and the memory that they share. `pool` writes the code that they run.
-
-All that is particular to POSIX is in these two files.
-"""
+"""The worker threads of this process, and the memory that they share. `thread_pool` writes their code."""
 
 import ctypes
-import os
 import threading
 from enum import IntEnum
 
-from graphkiln.targets.cpu.llvm.object_code import Library, MachineCode
+from graphkiln.system.forks import after_fork_in_child
+from graphkiln.system.threads import allocate_for_ever, initialize_sleep, start_thread
+from graphkiln.targets.cpu.llvm.object_code import MachineCode
 from graphkiln.targets.cpu.runtime.bytecode import SCRATCH_BYTES
+from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.memory import CACHE_LINE
 
 MOST_THREADS = 256
@@ -42,14 +41,13 @@ class Pool:
     """The one pool of a process. Its threads and its memory last until the process ends."""
 
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
-        self._libc.aligned_alloc.restype = ctypes.c_void_p
-        self._fields = (ctypes.c_int64 * (Job.SLOTS + MOST_THREADS * WorkerSlot.SIZE)).from_address(
-            self._libc.aligned_alloc(2 * CACHE_LINE, 8 * (Job.SLOTS + MOST_THREADS * WorkerSlot.SIZE))
-        )
-        self.address = ctypes.addressof(self._fields)
+        count = Job.SLOTS + MOST_THREADS * WorkerSlot.SIZE
+        address = allocate_for_ever(2 * CACHE_LINE, 8 * count)
+        if address is None:
+            raise MemoryError
+        self.address, self._fields = address, (ctypes.c_int64 * count).from_address(address)
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # A child has none of its parent's threads.
+        after_fork_in_child(self._reset)  # A child has none of its parent's threads.
 
     def _reset(self) -> None:
         ctypes.memset(self._fields, 0, ctypes.sizeof(self._fields))
@@ -61,28 +59,19 @@ class Pool:
         with self._lock:
             for number in range(self.threads, threads):
                 self.threads = number + 1  # First, lest an interruption let a seat be filled twice.
+                if (scratch := allocate_for_ever(CACHE_LINE, SCRATCH_BYTES)) is None:
+                    continue
                 slot = Job.SLOTS + number * WorkerSlot.SIZE
-                own, mutex, condition = (
-                    ctypes.byref(self._fields, 8 * (slot + n))
-                    for n in (0, WorkerSlot.MUTEX, WorkerSlot.CONDITION)
-                )
-                scratch = self._libc.aligned_alloc(CACHE_LINE, SCRATCH_BYTES)
-                self._fields[slot + WorkerSlot.POOL : slot + WorkerSlot.SCRATCH + 1] = [
-                    self.address,
-                    number,
-                    scratch or 0,
-                ]
-                self._libc.pthread_mutex_init(mutex, None)
-                self._libc.pthread_cond_init(condition, None)
-                if scratch:
-                    handle = ctypes.c_void_p()
-                    self._libc.pthread_create(
-                        ctypes.byref(handle), None, ctypes.c_void_p(worker_address), own
-                    )
+                self._fields[slot + WorkerSlot.POOL] = self.address
+                self._fields[slot + WorkerSlot.NUMBER] = number
+                self._fields[slot + WorkerSlot.SCRATCH] = scratch
+                own = self.address + 8 * slot
+                initialize_sleep(own + 8 * WorkerSlot.MUTEX, own + 8 * WorkerSlot.CONDITION)
+                start_thread(worker_address, own)
 
 
 class VirtualMachine:
-    """`code` is that of `vm.interpret` and `pool.worker`."""
+    """`code` is that of `vm.interpreter` and `thread_pool.worker`."""
 
     def __init__(self, code: MachineCode) -> None:
         self._library = Library(code)

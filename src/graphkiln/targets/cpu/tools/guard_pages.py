@@ -4,9 +4,7 @@ The code is the same as ever, but each buffer is by itself, with one end against
 What a kernel may only read is read-only, and what it has yet to write has every bit set, which makes a NaN.
 """
 
-import ctypes
 import math
-import mmap
 import os
 from collections.abc import Collection, Mapping, Sequence
 
@@ -16,6 +14,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep
+from graphkiln.system.mapping import PAGE_BYTES, fresh_pages, protect
 from graphkiln.system.memory import no_room, require_room
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
@@ -23,24 +22,22 @@ from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.workers import VirtualMachine
 from graphkiln.targets.memory import address_of, allocate
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
 
 def between_guard_pages(array: Array, at_end: bool, writable: bool = False) -> Array:
     """A copy whose last or first byte touches a protected page."""
     if array.dtype.hasobject:
         return array
-    page = mmap.PAGESIZE
-    room = array.nbytes + -array.nbytes % page
+    padded = array.nbytes + (-array.nbytes % PAGE_BYTES)
     try:
-        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), UINT8)
+        memory = np.frombuffer(fresh_pages(padded + 2 * PAGE_BYTES), UINT8)
     except OSError:
-        raise no_room(room) from None
-    copy: Array = np.ndarray(array.shape, array.dtype, memory, page + at_end * (room - array.nbytes))
+        raise no_room(padded) from None
+    start = PAGE_BYTES + (padded - array.nbytes if at_end else 0)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, start)
     copy[...] = array
-    access = mmap.PROT_READ | writable * mmap.PROT_WRITE
-    if _mprotect(address_of(memory), memory.size, 0) or _mprotect(address_of(memory) + page, room, access):
+    address = address_of(memory)
+    is_guarded = protect(address, memory.size, "none")
+    if not (is_guarded and protect(address + PAGE_BYTES, padded, "write" if writable else "read")):
         raise InputError("GRAPHKILN_GUARD needs more mappings than the system allows (vm.max_map_count)")
     return copy
 

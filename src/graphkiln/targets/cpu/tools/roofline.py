@@ -5,39 +5,43 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from graphkiln.ir.types import FLOAT32, FLOAT64, INT32, UINT8, Array, DType
+from graphkiln.ir.types import FLOAT32, UINT8, Array, DType
+from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.object_code import Library, compile_functions
+from graphkiln.targets.cpu.llvm.object_code import compile_functions
 from graphkiln.targets.cpu.llvm.values import F32, PTR
-from graphkiln.targets.cpu.microkernels.steps import Dot
-from graphkiln.targets.cpu.target import chosen_isa
+from graphkiln.targets.cpu.microkernels.steps import RegisterTile
+from graphkiln.targets.cpu.microkernels.table import find_microkernel
+from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.memory import address_of, aligned_bytes
 
-DEPTH = 64
-"""The steps of a product whose operands fit the first level of the cache."""
+STEPS = 64
+"""Along K. The operands then fit L1."""
 STREAMS = 4
 CACHED_BYTES = 256 << 10
-"""For each thread. That is too much for the first level of the cache, and fits the second."""
+"""For each thread. That is too much for L1, and fits L2."""
 UNCACHED_BYTES = 512 << 20
 ATTEMPTS = 15
 
 
 def peak_flops(threads: int, operands: DType = FLOAT32) -> float:
-    """Operations a second in the tile of a product, with a multiply-add counted as two."""
-    isa, trips = chosen_isa(), 30_000
-    dot = Dot(isa, operands, {UINT8: INT32, FLOAT64: FLOAT64}.get(operands, FLOAT32))
-    vectors = isa.widest_tile
-    height, width = isa.tile_height(vectors), vectors * dot.lanes
+    """Operations a second in the widest microkernel, with a multiply-add counted as two."""
+    target, trips = host_target(), 30_000
+    types = operands.name, "int8" if operands == UINT8 else operands.name
+    tile = RegisterTile.of(target, find_microkernel(target, *types).max_vectors(target), *types)
+    mr, nr = tile.mr, tile.packing.nr
     fn = Function("peak", [PTR])
-    data, zero = fn.parameters[0].pointing_at(dot.sum), fn.constant(0, dot.sum.times(dot.lanes))
-    sums = [[fn.variable(zero) for _ in range(vectors)] for _ in range(height)]
+    data, zero = (
+        fn.parameters[0].pointing_at(tile.accumulator),
+        fn.constant(0, tile.accumulator.times(tile.lanes)),
+    )
+    accumulators = [[fn.variable(zero) for _ in range(tile.vectors)] for _ in range(mr)]
     for _ in fn.range(0, trips):
-        for step in fn.range(0, DEPTH):
-            dot.step([data + (step + row * DEPTH) for row in range(height)], data + step * width, sums)
-    data.store(sum(total.value for row in sums for total in row))
-    arrays = _zeros(threads, DEPTH * (width + height) * dot.sum.bits // 8)
-    products = height * width * dot.sum.bits // (8 * operands.itemsize)
-    return 2 * threads * trips * DEPTH * products / _best_time(fn, arrays)
+        for step in fn.range(0, STEPS):
+            tile.step([data + (step + row * STEPS) for row in range(mr)], data + step * nr, accumulators)
+    data.store(sum(total.value for row in accumulators for total in row))
+    arrays = _zeros(threads, STEPS * (nr + mr) * tile.accumulator.bits // 8)
+    return 2 * threads * trips * STEPS * mr * nr * tile.packing.kr / _best_time(fn, arrays)
 
 
 def cache_bandwidth(threads: int) -> float:
@@ -51,7 +55,7 @@ def memory_bandwidth(threads: int) -> float:
 
 
 def _bandwidth(threads: int, size: int, passes: int) -> float:
-    lanes = chosen_isa().lanes
+    lanes = host_target().lanes
     length = size // (STREAMS * 16384) * 4096 + 272  # The streams fall into different sets of the cache.
     fn = Function("read", [PTR])
     data = fn.parameters[0].pointing_at(F32)
@@ -75,7 +79,7 @@ def _zeros(count: int, size: int) -> list[Array]:
 
 def _best_time(fn: Function, arrays: Sequence[Array]) -> float:
     """Call the function on all the arrays at once, each in a thread of its own."""
-    library = Library(compile_functions([fn], chosen_isa()))
+    library = Library(compile_functions([fn], host_target()))
     native = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses[0])
     times = []
     with ThreadPoolExecutor(len(arrays)) as threads:

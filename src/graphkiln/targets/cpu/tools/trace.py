@@ -6,7 +6,6 @@ kernel's, so other runs pay nothing for it.
 
 import ctypes
 import threading
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,14 +16,15 @@ import numpy as np
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch
+from graphkiln.system import threads
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.object_code import Library, compile_functions
+from graphkiln.targets.cpu.llvm.object_code import compile_functions
 from graphkiln.targets.cpu.llvm.values import I64, PTR
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.executable import CpuExecutable
-from graphkiln.targets.cpu.runtime.thread_pool import now
-from graphkiln.targets.cpu.target import chosen_isa
+from graphkiln.targets.cpu.runtime.loader import Library
+from graphkiln.targets.cpu.runtime.os_calls import now, thread_id
 from graphkiln.targets.memory import address_of
 
 MOST_SPANS = 200_000
@@ -71,7 +71,7 @@ def _timing_wrapper(count: int) -> Function:
     start = now(fn)
     fn.run(registers[count + operands[KERNEL_WORD]].bitcast(PTR), *fn.parameters)
     word = (operands.address.bitcast(I64) - registers[Reserved.BYTECODE]) // 8 + KERNEL_WORD
-    span = start, now(fn), fn.call("pthread_self", I64), word, end - begin
+    span = start, now(fn), thread_id(fn), word, end - begin
     with fn.when(begin.eq(0)):
         trips.value.pointing_at(I64)[word] += 1
     row = filled.atomic_add(1)
@@ -81,16 +81,12 @@ def _timing_wrapper(count: int) -> Function:
     return fn
 
 
-def _now() -> int:
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-
-
 class _TracedContext(CpuContext):
     _on_host: list[tuple[int, int, HostStep]]
 
     def trace(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Trace:
         bytecode, usual = self._bytecode, list(self.registers)
-        wrapper = Library(compile_functions([_timing_wrapper(len(usual))], chosen_isa()))
+        wrapper = Library(compile_functions([_timing_wrapper(len(usual))], self._target))
         log, launches = np.empty((MOST_SPANS, len(Span._fields)), INT64), np.empty(len(bytecode.words), INT64)
         registers = [*usual, *usual, 0, address_of(log), address_of(launches)]
         self.registers = (ctypes.c_int64 * len(registers))(*registers)
@@ -98,9 +94,9 @@ class _TracedContext(CpuContext):
             self.registers[register] = wrapper.addresses[0]
         for _ in range(2):  # The first call touches the memory and wakes the threads.
             launches[:], self.registers[-3], self._on_host = 0, 0, []
-            origin = _now()
+            origin = threads.now()
             self.call(inputs, sizes, [None] * len(self._plan.outputs))
-            duration = _now() - origin
+            duration = threads.now() - origin
 
         numbers = {step: number for number, step in enumerate(bytecode.timers)}
         words = {
@@ -111,9 +107,9 @@ class _TracedContext(CpuContext):
         trips = Counter(numbers[step] for *_, step in self._on_host)
         trips.update({number: int(launches[word]) for word, number in words.items()})
         rows = log[: self.registers[-3]].tolist()
-        threads = {threading.get_ident(): 0}
+        numbered = {threading.get_ident(): 0}
         spans = [
-            Span(start - origin, end - origin, threads.setdefault(thread, len(threads)), words[word], units)
+            Span(start - origin, end - origin, numbered.setdefault(thread, len(numbered)), words[word], units)
             for start, end, thread, word, units in rows
         ]
         spans += [Span(start - origin, end - origin, 0, numbers[s], 1) for start, end, s in self._on_host]
@@ -127,9 +123,9 @@ class _TracedContext(CpuContext):
         )
 
     def _host_step(self, step: HostStep) -> None:
-        start = _now()
+        start = threads.now()
         super()._host_step(step)
-        self._on_host.append((start, _now(), step))
+        self._on_host.append((start, threads.now(), step))
 
     def _places(self) -> dict[Buffer, range]:
         bytecode, registers = self._bytecode, self.registers

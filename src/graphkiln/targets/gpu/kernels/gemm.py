@@ -14,7 +14,8 @@ from graphkiln.ops.products import sum_type
 from graphkiln.ops.views import flatten
 from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, literal, position
-from graphkiln.planner.ir.kernels import BlockQuantization, Gemm, volume
+from graphkiln.planner.ir.kernels import Gemm, volume
+from graphkiln.planner.ir.packing import BlockQuantization
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
 from graphkiln.targets.gpu.source import TritonSource
@@ -101,13 +102,15 @@ def _block_depth(tile: Tile, dtype: DType, depth: Sequence[Symbol]) -> int:
 
 def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
     """The offset of one of the `lines` elements that each column of the right side has."""
-    panel, lane = kernel.n // kernel.panel, kernel.n % kernel.panel
-    return kernel.rhs.offset + (panel * lines + line) * kernel.panel + lane
+    assert kernel.packing is not None
+    nr = kernel.packing.nr
+    panel, lane = kernel.n // nr, kernel.n % nr
+    return kernel.rhs.offset + (panel * lines + line) * nr + lane
 
 
 def _plain(kernel: Gemm) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
     right, depth = kernel.rhs, kernel.k
-    if kernel.panel:
+    if kernel.packing:
         offset = _in_panels(kernel, flatten(depth, tuple(loop.extent for loop in depth)), volume(*depth))
         right = Load(right.dtype, right.slot, offset, (), ())
     return kernel.lhs, right, depth

@@ -11,19 +11,21 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.attention import decode
 from graphkiln.targets.cpu.kernels.attention.prefill import QueryBlock
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.microkernels.table import find_microkernel
+from graphkiln.targets.cpu.target import CpuTarget
 
 
-def emit_attention(kernel: TiledAttention, isa: Isa) -> EmittedKernel:
+def emit_attention(kernel: TiledAttention, target: CpuTarget) -> EmittedKernel:
     """A unit of work is a single query or a vector of them, and a call joins its vectors into blocks.
 
     With a window, the keys that a block visits depend on all its queries. A unit is then a whole block.
     """
-    root, rows = VectorScope(Frame(kernel, isa)), kernel.row.extent
-    fn, vectors = root.fn, ceil_div(rows, isa.lanes)
-    joined = 1 if kernel.is_windowed else isa.widest_tile
-    units = ceil_div(vectors, isa.widest_tile // joined)
-    are_few = at_most(rows, isa.lanes // 2).as_size() if decode.suits(kernel, isa) else 0
+    root, rows = VectorScope(Frame(kernel, target)), kernel.row.extent
+    fn, vectors = root.fn, ceil_div(rows, target.lanes)
+    max_vectors = find_microkernel(target).max_vectors(target)
+    joined = 1 if kernel.is_windowed else max_vectors
+    units = ceil_div(vectors, max_vectors // joined)
+    are_few = at_most(rows, target.lanes // 2).as_size() if decode.suits(kernel, target) else 0
     counts = (*(loop.extent for loop in kernel.batch), units + are_few * (rows - units))
     with root.frame.flushing_subnormals():
         for batch, first, stop in root.frame.runs(*map(root.size, counts)):
@@ -39,5 +41,5 @@ def emit_attention(kernel: TiledAttention, isa: Isa) -> EmittedKernel:
                     edges = (first + (block + n) * (stop - first) // blocks for n in (0, 1))
                     start, end = (unit * root.size(vectors) // root.size(units) for unit in edges)
                     QueryBlock(kernel, scope, start, end - start).emit()
-    steps = product(counts[:-1]) * vectors * (kernel.key.extent + isa.lanes)
+    steps = product(counts[:-1]) * vectors * (kernel.key.extent + target.lanes)
     return EmittedKernel(root.fn, product(counts), steps * (kernel.depth.extent + kernel.feature.extent))

@@ -11,7 +11,7 @@ from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.codegen.vector_math import softmax_weight
 from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, score_of, shift_for
 from graphkiln.targets.cpu.llvm.values import F32, Reg
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
@@ -19,16 +19,16 @@ MOST_VECTORS = 16
 """The query and the sums are kept in variables, so a head may be only this long."""
 
 
-def suits(kernel: TiledAttention, isa: Isa) -> bool:
+def suits(kernel: TiledAttention, target: CpuTarget) -> bool:
     rows = (kernel.keys, kernel.depth), (kernel.values, kernel.feature)
     longest = max(integers([loop.extent for _, loop in rows]))
-    return longest <= MOST_VECTORS * isa.lanes and all(
+    return longest <= MOST_VECTORS * target.lanes and all(
         stride_of(load.offset, loop) == 1 for load, loop in rows
     )
 
 
 def attend(kernel: TiledAttention, scope: VectorScope) -> None:
-    fn, lanes = scope.fn, scope.isa.lanes
+    fn, lanes = scope.fn, scope.target.lanes
     first = scope.value(kernel.first).max(0)
     stop = scope.value(kernel.stop).min(scope.size(kernel.key.extent))
     query = _row(scope, kernel.queries, kernel.depth)
@@ -74,7 +74,7 @@ def _products(
     kernel: TiledAttention, scope: VectorScope, query: list[Reg], at: Reg, first: Reg, stop: Reg
 ) -> Reg:
     """The query's product with each of a vector of keys. Those that it does not see are never read."""
-    fn, lanes = scope.fn, scope.isa.lanes
+    fn, lanes = scope.fn, scope.target.lanes
     partial = fn.array(F32.times(lanes), lanes)
     for lane in fn.range(0, lanes):
         key = scope.at({kernel.key: (at + lane).max(first).min(stop - 1)})
@@ -91,7 +91,7 @@ def _products(
 
 
 def _vectors(scope: VectorScope, loop: Symbol) -> list[VectorScope]:
-    (length,), lanes = integers([loop.extent]), scope.isa.lanes
+    (length,), lanes = integers([loop.extent]), scope.target.lanes
     return [scope.vector(loop, lanes, n, whole=(n + 1) * lanes <= length) for n in range(-(-length // lanes))]
 
 
@@ -100,5 +100,5 @@ def _row(scope: VectorScope, load: Load, loop: Symbol) -> list[Reg]:
 
 
 def _prefetch(scope: VectorScope, load: Load, loop: Symbol) -> None:
-    for part in _vectors(scope, loop)[:: CACHE_LINE // scope.isa.vector_bytes]:
+    for part in _vectors(scope, loop)[:: CACHE_LINE // scope.target.isa.vector_bytes]:
         part.pointer(load)[0].prefetch()

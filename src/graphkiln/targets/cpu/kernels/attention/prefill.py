@@ -27,9 +27,9 @@ from graphkiln.targets.cpu.codegen.vector_math import softmax_weight
 from graphkiln.targets.cpu.kernels.attention.softmax import is_kept, score_of, shift_for
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import BIT, F32, I32, I64, PTR, Int, Pointer, Reg
-from graphkiln.targets.cpu.microkernels.loop import Left, multiply, tile
-from graphkiln.targets.cpu.microkernels.steps import Dot
-from graphkiln.targets.cpu.target import MAX_MR
+from graphkiln.targets.cpu.microkernels.loop import LhsRows, call_microkernel, microkernel
+from graphkiln.targets.cpu.microkernels.steps import RegisterTile
+from graphkiln.targets.cpu.microkernels.table import MAX_MR, find_microkernel
 from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
@@ -69,13 +69,14 @@ class QueryBlock:
     def __init__(self, kernel: TiledAttention, scope: VectorScope, first_vector: Reg, vectors: Reg) -> None:
         self.kernel, self.scope, self.fn = kernel, scope, scope.fn
         self.first_vector, self.vectors = first_vector, vectors
-        self.lanes = lanes = scope.isa.lanes
+        self.lanes = lanes = scope.target.lanes
+        self.max_vectors = find_microkernel(scope.target).max_vectors(scope.target)
         self.width = vectors * lanes
         self.depth, self.features = integers([kernel.depth.extent, kernel.feature.extent])
 
         def rows(count: int) -> Pointer:
             """Room for a matrix with a column for each query."""
-            return scope.frame.scratch(F32, count * scope.isa.widest_tile * lanes)
+            return scope.frame.scratch(F32, count * self.max_vectors * lanes)
 
         self.padded_features = self.features + -self.features % lanes
         self.queries, self.scores = rows(self.depth + -self.depth % lanes), rows(KEY_BLOCK)
@@ -132,22 +133,23 @@ class QueryBlock:
         return first.value.max(0), stop.value.min(keys)
 
     def _multiply(
-        self, left: _Matrix, right: Pointer, accumulators: Pointer, adding: bool, prefetched: _Matrix
+        self, lhs: _Matrix, rhs: Pointer, accumulators: Pointer, adding: bool, prefetched: _Matrix
     ) -> None:
-        """`right` and `accumulators` have a column for each query. Each tile prefetches a share of `prefetched`."""
-        fn, isa = self.fn, self.scope.isa
-        routine, height = fn.address_of(tile(Dot(isa), 1)), fn.integer(isa.tile_height(1))
-        for vectors in range(2, isa.widest_tile + 1):
-            routine = self.vectors.eq(vectors).select(fn.address_of(tile(Dot(isa), vectors)), routine)
-            height = self.vectors.eq(vectors).select(isa.tile_height(vectors), height)
-        share = (prefetched.rows * height + left.rows - 1) // left.rows
+        """`rhs` and `accumulators` have a column for each query. Each tile prefetches a share of `prefetched`."""
+        fn = self.fn
+        narrowest, *wider = (RegisterTile.of(self.scope.target, n + 1) for n in range(self.max_vectors))
+        address, mr = fn.address_of(microkernel(narrowest)), fn.integer(narrowest.mr)
+        for tile in wider:
+            address = self.vectors.eq(tile.vectors).select(fn.address_of(microkernel(tile)), address)
+            mr = self.vectors.eq(tile.vectors).select(tile.mr, mr)
+        share = (prefetched.rows * mr + lhs.rows - 1) // lhs.rows
         fetched = fn.variable(0)
-        for top in fn.range(0, left.rows, height):
+        for top in fn.range(0, lhs.rows, mr):
             prefetched.lower(fetched.value, share.min(prefetched.rows - fetched.value)).prefetch()
             fetched.value += share
-            self.indirection.store((left.corner + (top + fn.vector(range(MAX_MR), I64)) * left.down).address)
-            part = Left(self.indirection, height.min(left.rows - top), 1, left.columns, 4 * left.along)
-            multiply(routine, part, right, accumulators + top * self.width, fn.constant(adding, BIT))
+            self.indirection.store((lhs.corner + (top + fn.vector(range(MAX_MR), I64)) * lhs.down).address)
+            part = LhsRows(self.indirection, mr.min(lhs.rows - top), 1, lhs.columns, 4 * lhs.along)
+            call_microkernel(address, part, rhs, accumulators + top * self.width, fn.constant(adding, BIT))
 
     def _online_softmax(self, scope: VectorScope, column: Reg, start: Reg, count: Reg) -> None:
         """Turn a block of scores into weights, and rescale what was summed under a lower peak."""

@@ -1,0 +1,26 @@
+"""Chooses the target for the processor that this process runs on."""
+
+import os
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.system import topology
+from graphkiln.targets.cpu.microkernels.table import extensions_of
+from graphkiln.targets.cpu.target import CpuTarget, isas_for
+
+
+def host_targets() -> dict[str, CpuTarget]:
+    """One for each ISA that it can run, the fastest first."""
+    triple, features = topology.host_triple(), topology.host_features()
+    return {
+        name: CpuTarget(triple, isa, tuple(each for each in extensions_of(isa) if each in features))
+        for name, isa in isas_for(triple).items()
+        if features.issuperset(isa.features)
+    }
+
+
+def host_target() -> CpuTarget:
+    targets = host_targets()
+    name = os.environ.get("GRAPHKILN_ISA") or next(iter(targets))
+    if name not in targets:
+        raise UnsupportedError(f"GRAPHKILN_ISA is {name!r}, but this processor runs only {list(targets)}")
+    return targets[name]

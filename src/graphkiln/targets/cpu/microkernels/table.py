@@ -1,0 +1,123 @@
+"""The table of microkernels. To use another instruction, write its function and add its row.
+
+The host is then asked for the row's features, the planner packs weights to suit it, quantised blocks use it
+if it multiplies bytes, and the tests run it, or report that they could not.
+
+A warm start reads this table, so it names types as text and imports no generator.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from graphkiln.ir.size import Size
+from graphkiln.ir.types import UINT32, DType
+from graphkiln.planner.ir.packing import BlockQuantization, Packing
+from graphkiln.targets.cpu.llvm.values import Reg
+from graphkiln.targets.cpu.microkernels import generic, x86
+from graphkiln.targets.cpu.target import CpuTarget, Isa
+
+MAX_MR = 8
+"""Each row of a tile keeps a pointer in a general register."""
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """It keeps a tile of MR × NR accumulators in registers, and takes KR elements of K at each step."""
+
+    name: str
+    lhs: str
+    rhs: str
+    accumulator: str
+    multiply: Callable[[Reg, Reg, Reg], Reg]
+    """Emits one vector of `accumulator + lhs * rhs`, from those three in the order lhs, rhs, accumulator."""
+    kr: int = 1
+    isa: str | None = None
+    """The ISA whose vectors it is written for. None suits any."""
+    needs: tuple[str, ...] = ()
+    packed: str | None = None
+    """The type in which the rhs is packed, if that is not its own."""
+    spare_registers: int = 1
+    """Those that it needs besides the accumulators and one step of the rhs."""
+
+    def suits(self, target: CpuTarget) -> bool:
+        return self.isa in (None, target.isa.name) and target.has(*self.needs)
+
+    def lanes(self, target: CpuTarget) -> int:
+        return target.isa.vector_bytes // np.dtype(self.accumulator).itemsize
+
+    def max_vectors(self, target: CpuTarget) -> int:
+        """The largest NR, in vectors."""
+        return target.isa.registers // 8
+
+    def mr(self, target: CpuTarget, vectors: int) -> int:
+        return min((target.isa.registers - vectors - self.spare_registers) // vectors, MAX_MR)
+
+    def nr(self, target: CpuTarget, columns: Size, max_vectors: int) -> int:
+        """The widest tile does the fewest loads for each multiplication, but a narrower one may pad less."""
+        lanes = self.lanes(target)
+
+        def cost(vectors: int) -> float:
+            padded = -(-columns // (vectors * lanes)) * vectors if isinstance(columns, int) else 1
+            return padded * (1 + 0.8 / vectors**2)
+
+        return lanes * min(range(max_vectors, 0, -1), key=cost)
+
+    def packing_at(self, nr: int) -> Packing:
+        return Packing(np.dtype(self.packed or self.rhs), nr, self.kr, microkernel=self.name)
+
+
+_BYTES = "uint8", "int8", "int32"
+_BFLOAT16 = "bfloat16", "bfloat16", "float32"
+_HALF_WEIGHTS = "float32", "float16", "float32"
+_WIDE_TYPES = "float32", "float64", "int32", "int64", "uint32", "uint64"
+
+MICROKERNELS = (
+    Microkernel("avx512-vnni", *_BYTES, x86.vpdpbusd, kr=4, isa="avx512", needs=("avx512vnni",)),
+    Microkernel("avx512-int8", *_BYTES, x86.vpmaddwd, kr=4, isa="avx512"),
+    Microkernel("avx2-int8", *_BYTES, x86.vpmaddwd, kr=4, isa="avx2"),
+    Microkernel("int8", *_BYTES, generic.dot_bytes, kr=4),
+    Microkernel("avx512-bf16", *_BFLOAT16, x86.vdpbf16ps, kr=2, isa="avx512", needs=("avx512bf16",)),
+    Microkernel("bfloat16", *_BFLOAT16, generic.dot_bfloat16, kr=2),
+    Microkernel("f16c", *_HALF_WEIGHTS, generic.multiply_add, needs=("f16c",)),
+    Microkernel("float16", *_HALF_WEIGHTS, generic.multiply_add, packed="float32"),
+    *(Microkernel(name, name, name, name, generic.multiply_add) for name in _WIDE_TYPES),
+)
+"""The first row that suits the types and the target is taken. The last for any types suits every target."""
+
+
+def find_microkernel(target: CpuTarget, lhs: str = "float32", rhs: str = "float32") -> Microkernel:
+    return next(row for row in MICROKERNELS if (row.lhs, row.rhs) == (lhs, rhs) and row.suits(target))
+
+
+def microkernel_of(packing: Packing) -> Microkernel:
+    return next(row for row in MICROKERNELS if row.name == packing.microkernel)
+
+
+def extensions_of(isa: Isa) -> tuple[str, ...]:
+    """The features that are worth looking for on a processor that has this ISA."""
+    return tuple(dict.fromkeys(need for row in MICROKERNELS if row.isa == isa.name for need in row.needs))
+
+
+@dataclass(frozen=True)
+class CpuMachine:
+    """Answers the planner from the table."""
+
+    target: CpuTarget
+    always_packs: ClassVar[bool] = True
+
+    def packing(self, lhs: DType, rhs: DType, columns: Size) -> Packing:
+        row = find_microkernel(self.target, lhs.name, rhs.name)
+        return row.packing_at(row.nr(self.target, columns, row.max_vectors(self.target)))
+
+    def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
+        """Codes are unpacked once for all the rows of a tile, so their tile is narrow and tall."""
+        row = (
+            find_microkernel(self.target, "uint8", "int8")
+            if blocks.in_bytes
+            else find_microkernel(self.target)
+        )
+        nr = row.nr(self.target, columns, row.max_vectors(self.target) // 2)
+        return Packing(UINT32, nr, blocks=blocks, microkernel=row.name)

@@ -1,0 +1,59 @@
+"""Puts the weights of a GEMM into the layout that its kernel reads. Every target packs them here."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphkiln.ir.types import UINT32, Array
+from graphkiln.planner.ir.packing import BlockQuantization, Packing, QuantizedMatrix, Unpacked
+from graphkiln.targets.memory import allocate
+
+PIECE_BYTES = 32 << 20
+MAX_PIECES = 32
+"""Of one tensor. Each piece may have to page all of the tensor's source in again."""
+
+
+def pack(source: Unpacked) -> Iterator[Array]:
+    """In pieces. A large matrix is cut between panels, and a stack of matrices along its first long axis."""
+    weights, packing = source.weights, source.packing
+    if isinstance(weights, QuantizedMatrix):
+        assert packing.blocks is not None
+        weights = _block_words(weights, packing.blocks)
+    axis = next((axis for axis in range(source.batch_rank) if weights.shape[axis] > 1), -1)
+    length, grain = weights.shape[axis], packing.nr if axis == -1 else 1
+    pieces = min(weights.nbytes // PIECE_BYTES + 1, MAX_PIECES)
+    step = grain * (length // grain // pieces + 1)
+    for part in np.split(weights, range(step, length, step), axis):
+        yield _panels(part, packing, source.batch_rank)
+
+
+def _panels(weights: Array, packing: Packing, batch_rank: int) -> Array:
+    batch, (*steps, kr, columns), nr = weights.shape[:batch_rank], weights.shape[batch_rank:], packing.nr
+    if nr == 1:
+        return np.moveaxis(weights, -1, batch_rank).astype(packing.dtype, order="C").reshape(-1)
+    panels = allocate((*batch, -(-columns // nr), *steps, nr, kr), packing.dtype)
+    for number, panel in enumerate(np.moveaxis(panels, batch_rank, 0)):
+        part = weights[..., number * nr : (number + 1) * nr]
+        for k in range(kr):  # NumPy is slow to copy along so short an axis.
+            panel[..., : part.shape[-1], k] = part[..., k, :]
+        panel[..., part.shape[-1] :, :] = 0
+    return panels.reshape(-1)
+
+
+def _block_words(weights: QuantizedMatrix, blocks: BlockQuantization) -> Array:
+    """`[words, 1, N]`, with the words of each step in the order that `BlockQuantization` describes."""
+    codes, zero_points, scales = weights
+    columns, steps = len(codes), scales.shape[1] // blocks.per_step
+    shifts, field_mask = range(0, 8, blocks.bits), 2**blocks.bits - 1
+    fields = np.ascontiguousarray(np.stack([(codes >> shift) & field_mask for shift in shifts], -1))
+    fours = fields.reshape(columns, steps, -1, len(shifts), 4).view(UINT32)[..., 0]
+    code_words = np.bitwise_or.reduce(fours << np.array(shifts, UINT32), -1)
+    if blocks.per_step == 2:
+        halves = scales.view(UINT32) >> 16
+        factors = [halves[:, ::2] | (halves[:, 1::2] << 16)]
+    elif blocks.has_zero_points:
+        factors = [scales.view(UINT32), (-zero_points * scales).view(UINT32)]
+    else:
+        factors = [scales.view(UINT32)]
+    words = np.concatenate([code_words, *(factor[..., None] for factor in factors)], -1)
+    return words.reshape(columns, 1, -1).T

@@ -1,0 +1,87 @@
+"""Each row of the table, on each target that takes it. Its assembly can be read on any machine."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_close
+from support.native import between_guard_pages, native_executable
+from support.plans import launches
+from support.processors import BARE, Processor, microkernel_targets, ways_to_run
+from support.quantized import random_codes
+
+from graphkiln.ir.types import TensorType
+from graphkiln.ops import Builder, MatMul
+from graphkiln.targets.cpu.host import host_target
+from graphkiln.targets.cpu.llvm.object_code import assembly
+from graphkiln.targets.cpu.microkernels import table, x86
+from graphkiln.targets.cpu.microkernels.loop import microkernel
+from graphkiln.targets.cpu.microkernels.steps import RegisterTile
+from graphkiln.targets.cpu.microkernels.table import MICROKERNELS
+
+ROWS = {f"{row.name}-on-{name}": (row, target) for row, name, target in microkernel_targets()}
+VECTORS = {64: "%zmm", 32: "%ymm", 16: r"%xmm|\bv\d+\."}
+TOO_NEW = {"avx512": "%tmm", "avx2": r"%zmm|%k\d", "generic": "%[yz]mm|vfmadd"}
+
+
+def widest_tile(row, target):
+    return RegisterTile.of(target, row.max_vectors(target), row.lhs, row.rhs)
+
+
+def test_every_row_is_chosen_somewhere():
+    assert {row for row, _ in ROWS.values()} == set(MICROKERNELS)
+    assert len({row.name for row in MICROKERNELS}) == len(MICROKERNELS)
+
+
+@pytest.mark.parametrize(("row", "target"), ROWS.values(), ids=ROWS)
+def test_a_row_compiles_to_what_its_target_has(row, target):
+    text = assembly(microkernel(RegisterTile.of(target, 1, row.lhs, row.rhs)), target)
+    assert re.search(VECTORS[target.isa.vector_bytes], text)
+    assert not re.search(TOO_NEW[target.isa.name], text)
+    assert bool(re.search(r"\bvp?dp", text)) == bool(target.extensions)
+
+
+@pytest.mark.parametrize(
+    ("row", "processor"),
+    [
+        pytest.param(row, *way.values, id=way.id, marks=way.marks)
+        for name, (row, target) in ROWS.items()
+        for way in ways_to_run(target, name)
+    ],
+)
+def test_a_row_multiplies_what_it_packs(row, processor, monkeypatch):
+    """Small whole numbers are exact in every type. The last tile and the last panel are not full."""
+    tile = widest_tile(row, processor.choose(monkeypatch))
+    m, k, n = tile.mr + 1, 5 * row.kr, tile.packing.nr + 3
+    lhs = (random_codes(np.uint8, m, k) % 8).astype(row.lhs)
+    rhs = (random_codes(np.int8, k, n) // 16).astype(row.rhs)
+    expected = (lhs.astype(np.int64) @ rhs.astype(np.int64)).astype(row.accumulator)
+    assert_close(multiply(lhs, rhs, row), expected, rtol=0, atol=0)
+
+
+def multiply(lhs, rhs, row):
+    b = Builder()
+    module = b.finish([b.emit(MatMul(), b.input("x", TensorType(lhs.dtype, lhs.shape)), b.constant(rhs))])
+    executable = native_executable(module)
+    assert [step.kernel.packing.microkernel for step in launches(executable.plan)] == [row.name]
+    return executable.run([between_guard_pages(lhs, at_end=True)], {}, [None])[0]
+
+
+@pytest.mark.parametrize("target", BARE.values(), ids=BARE)
+def test_a_tile_of_floats_multiplies_whole_vectors_and_keeps_its_accumulators_in_registers(target):
+    tile = widest_tile(table.find_microkernel(target), target)
+    text = assembly(microkernel(tile), target)
+    assert len(re.findall(r"vfmadd\d+ps|\bmulps|\bfmla\s+v", text)) >= tile.vectors * tile.mr
+    assert not re.search(r"(mul|fmadd\d+)ss|\bfmadd\s", text)
+    assert not re.search(r"%[xyz]mm\d+, -?\d*\(%rsp\)|\bst[rp]\s+q\d+.*\[sp", text)
+
+
+def test_one_more_row_is_all_that_another_instruction_needs(monkeypatch):
+    row = replace(MICROKERNELS[0], name="avx-vnni", multiply=x86.vpdpbusd, isa="avx2", needs=("avxvnni",))
+    monkeypatch.setattr(table, "MICROKERNELS", (row, *MICROKERNELS))
+    wanted = replace(BARE["avx2"], extensions=("avxvnni",))
+    Processor(wanted).choose(monkeypatch)
+    assert host_target() == wanted
+    packing = table.CpuMachine(wanted).packing(np.dtype(np.uint8), np.dtype(np.int8), 16)
+    assert re.search(r"vpdpbusd.*%ymm", assembly(microkernel(RegisterTile(wanted, packing)), wanted))
