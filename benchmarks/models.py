@@ -12,6 +12,7 @@ from benchmarks.ceilings import peak_flops
 from benchmarks.timing import check, describe_machine, in_turns, milliseconds, parser, print_table
 from benchmarks.workloads import GROUPS, SMALL, WORKLOADS, Workload
 from benchmarks.zoo import model_path
+from graphkiln.runtime.model import dispatcher_of
 
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
@@ -41,7 +42,7 @@ def measure(name: str, workload: Workload, peers: Collection[str], threads: int,
         engine: check(f"{name} on {engine}", call(), expected, workload.tolerance)
         for engine, call in calls.items()
     }
-    variant, arrays, sizes = model._prepare(feeds)
+    variant, arrays, sizes = dispatcher_of(model).bind(feeds)
     flops = sum(step.flops for step in variant.executable.profile(arrays, sizes))
     timed = {engine: call for engine, call in calls.items() if engine in ("graphkiln", *peers)}
     return Result(in_turns(timed, rounds), errors["graphkiln"], flops)

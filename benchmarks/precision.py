@@ -21,6 +21,7 @@ from benchmarks.photos import CALIBRATION, OTHERS, photo_feeds
 from benchmarks.timing import check, describe_machine, in_turns, milliseconds, parser, print_table
 from benchmarks.workloads import WORKLOADS
 from benchmarks.zoo import model_path
+from graphkiln.runtime.model import dispatcher_of
 
 OURS, ORT, OPENVINO = "graphkiln", "ONNX Runtime", "OpenVINO"
 
@@ -78,7 +79,7 @@ def race(
     expected = engines.onnxruntime(model_path(original), feeds, threads)()
     calls = {OURS: lambda: list(model.run(feeds).values()), **peers}
     errors = {who: check(f"{name} on {who}", call(), expected, NONSENSE) for who, call in calls.items()}
-    variant, arrays, sizes = model._prepare(feeds)
+    variant, arrays, sizes = dispatcher_of(model).bind(feeds)
     flops = sum(step.flops for step in variant.executable.profile(arrays, sizes))
     return Race(name, in_turns(calls, rounds), errors, flops / PRODUCTS_A_LANE[kind])
 

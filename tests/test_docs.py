@@ -10,10 +10,11 @@ from support.processors import WIDEST
 import graphkiln as gk
 from graphkiln.importer import import_model
 from graphkiln.ir.printer import print_module
-from graphkiln.passes import lower, optimize
+from graphkiln.passes import optimize
 from graphkiln.planner.ir.printer import print_plan
 from graphkiln.planner.scheduler import make_plan
-from graphkiln.runtime.program import parse_source
+from graphkiln.runtime.program import files_of, parse_source
+from graphkiln.targets.cpu.compile import lower
 from graphkiln.targets.cpu.microkernels.table import CpuMachine
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +28,7 @@ def blocks(page):
 def test_the_dumps_in_the_architecture_are_real():
     _, text, imported, optimised, planned, _ = blocks("architecture.md")
     program = gk.parse_onnx(parse(text, weights=normal(64, 64), bias=normal(64)))
-    module = import_model(parse_source(program._files), program.inputs).module
+    module = import_model(parse_source(files_of(program)), program.inputs).module
     assert str(program) == imported
     assert print_module(optimize(module)) == optimised
     assert print_plan(make_plan(lower(module), CpuMachine(WIDEST))) == planned

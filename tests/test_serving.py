@@ -22,7 +22,8 @@ from support import assert_close, normal, parse
 from support.serving import EVERY_KERNEL, bits
 
 import graphkiln as gk
-from graphkiln.runtime import compiler
+from graphkiln.runtime import pipeline
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.options import Options
 from graphkiln.targets.cpu.llvm import object_code
 
@@ -76,7 +77,7 @@ def test_a_child_that_is_forked_during_a_run_runs_and_compiles(model):
     assert bits(model, 5, 131) == expected
 
 
-@pytest.mark.parametrize(("module", "stage"), [(compiler, "import_model"), (object_code, "_object_file")])
+@pytest.mark.parametrize(("module", "stage"), [(pipeline, "import_model"), (object_code, "_object_file")])
 def test_so_does_one_that_is_forked_while_its_model_compiles(monkeypatch, module, stage):
     model, reached, original = gk.compile(parse(TWO_VARIANTS)), threading.Event(), getattr(module, stage)
 
@@ -121,7 +122,7 @@ def test_a_pickle_keeps_the_options(target, tmp_path):
     expected = model.run({"x": normal(3)})["y"]
     for original in model, gk.load(tmp_path / "model.kiln", threads=3):
         copy = pickle.loads(pickle.dumps(original))
-        assert copy._options == model._options
+        assert dispatcher_of(copy).options == dispatcher_of(model).options
         assert_close(copy.run({"x": normal(3)})["y"], expected, rtol=0, atol=0)
 
 
@@ -197,7 +198,7 @@ def test_an_interruption_at_any_line_of_a_run_does_no_harm():
     }"""
     source = parse(graph, axis=0)
     model, large = gk.compile(source), {"x": normal(5000), "at": np.arange(5000)}
-    executable = model._variants[0].executable
+    executable = dispatcher_of(model).latest.executable
     for stop, feeds in ((n, f) for f in (large, large | {"at": np.array([5000])}) for n in range(150)):
         executable._idle.clear()
         model.run({"x": [1], "at": [0]})
@@ -218,7 +219,7 @@ def test_an_interruption_at_any_line_of_a_run_does_no_harm():
         assert_close(model.run(large)["y"], -np.arange(5000))
 
 
-@pytest.mark.parametrize(("module", "stage"), [(compiler, "lower"), (object_code, "_object_file")])
+@pytest.mark.parametrize(("module", "stage"), [(pipeline, "lower"), (object_code, "_object_file")])
 def test_a_model_whose_compilation_was_interrupted_compiles_again(monkeypatch, module, stage):
     model, resume = gk.compile(parse(TWO_VARIANTS)), threading.Event()
 
@@ -242,7 +243,7 @@ def test_nothing_keeps_a_dropped_model_or_its_feeds():
     feed = weakref.ref(x)
     del x
     assert feed() is None
-    parts = [weakref.ref(part) for part in (model, model._variants[0].executable._library)]
+    parts = [weakref.ref(part) for part in (model, dispatcher_of(model).latest.executable._library)]
     del model
     gc.collect()
     assert [part() for part in parts] == [None, None]

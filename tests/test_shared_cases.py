@@ -1,4 +1,4 @@
-"""The cases in `../shared/cases`, by the rule in the README there."""
+"""The cases in `../shared`, by the rule in the README of its `cases`."""
 
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from support import assert_close
 
 import graphkiln as gk
 
-CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"
-FOLDERS = sorted(path.parent for path in CASES.glob("**/model.onnx"))
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+GROUPS = "cases", "new-cases/wrong"
+FOLDERS = sorted(path.parent for group in GROUPS for path in SHARED.glob(f"{group}/**/model.onnx"))
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="there is no ../shared/cases folder"))
 CAUSES = {
     "broadcast_mismatch": "Add.*cannot be broadcast",
@@ -56,7 +57,7 @@ def run_case(folder, target):
     return model
 
 
-@pytest.mark.parametrize("folder", FOLDERS or [ABSENT], ids=lambda f: f and str(f.relative_to(CASES)))
+@pytest.mark.parametrize("folder", FOLDERS or [ABSENT], ids=lambda f: f and str(f.relative_to(SHARED)))
 def test_case(folder, target):
     if (folder / "why.txt").exists():
         with pytest.raises(gk.Error, match=CAUSES.get(folder.name)):

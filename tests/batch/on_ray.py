@@ -23,6 +23,7 @@ from support import assert_close, normal, parse
 
 import graphkiln as gk
 from graphkiln.batch import Predictor
+from graphkiln.runtime.model import dispatcher_of
 
 COMMAND = [sys.executable, "-c", "from graphkiln.cli import main; main()", "batch"]
 TABLE = normal(50, 8)
@@ -103,7 +104,7 @@ def test_the_command_reads_what_ray_wrote_and_names_a_bad_row(address):
 def test_the_callable_in_a_pipeline_of_ones_own(address, batch_format):
     class Watched(Predictor):
         def __call__(self, table):
-            assert (self.model._options.thread_count, self.model.stats.compilations) == (3, 1)
+            assert (dispatcher_of(self.model).options.thread_count, self.model.stats.compilations) == (3, 1)
             return super().__call__(table)
 
     rows = ray.data.from_arrow(pa.table({"key": range(100), "ids": SENTENCES[:100]}))

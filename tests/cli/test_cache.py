@@ -9,7 +9,7 @@ def test_shows_what_compile_leaves(graphkiln, save, empty_cache):
     graphkiln("compile model.onnx")
     rows = [line.split() for line in graphkiln("cache").out.splitlines()[2:]]
     assert {kind: count for kind, count, _ in rows if kind != "kernel"} == {
-        "outline": "1",
+        "manifest": "1",
         "variant": "1",
         "weights": "1",
     }

@@ -8,6 +8,7 @@ from support import normal
 from support.language_model import write_folder
 
 import graphkiln as gk
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.targets.gpu.runtime import device
 from graphkiln.targets.gpu.target import arch_named
 from graphkiln.targets.gpu.toolchain.build import build
@@ -23,10 +24,10 @@ def test_a_file_for_a_card_that_is_not_here_holds_its_code_objects(graphkiln, no
     status, out, _ = graphkiln(f"compile model.onnx --gpu --fp16 --arch {arch} --plan -o m.kiln")
     assert status == 0 and "matmul for" in out and "1 host steps" in out
     model = gk.compile("model.onnx", target="gpu", precision="fp16", arch=arch)
-    programs = model._variants[0].blueprint.code.image.programs
+    programs = dispatcher_of(model).latest.artifact.code.binary.candidates
     assert len(programs) >= 2
     for (program,) in programs.values():
-        image = build(program.code, arch_named(arch)).image
+        image = build(program.code, arch_named(arch)).contents
         assert image.startswith(b"\x7fELF") and image in Path("m.kiln").read_bytes()
     assert graphkiln("params m.kiln").status == 0
     status, _, err = graphkiln("run m.kiln")
@@ -56,7 +57,7 @@ def test_generate(graphkiln, gpu, tmp_path):
 
 def test_only_compiling_for_a_gpu_needs_triton(graphkiln):
     program = """if True:
-        import sys, graphkiln.cli, graphkiln.runtime.gpu, graphkiln.targets.gpu.compile
+        import sys, graphkiln.cli, graphkiln.targets.gpu.backend, graphkiln.targets.gpu.compile
         assert not {"triton", "cuda", "hip"} & {*sys.modules}
         sys.modules["triton"] = None
         graphkiln.cli.main("compile model.onnx --gpu --arch sm_80".split())"""

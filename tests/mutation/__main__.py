@@ -20,7 +20,7 @@ from pathlib import Path
 import onnx
 
 import graphkiln as gk
-import graphkiln.runtime.compiler  # Imported once, and not by each worker.
+import graphkiln.runtime.pipeline  # Imported once, and not by each worker.
 from mutation import damage
 
 MEMORY = 1 << 30

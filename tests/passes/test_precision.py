@@ -7,7 +7,7 @@ from support.rewrites import Rewritten, imported
 
 from graphkiln.ops import Cast
 from graphkiln.ops.interpreter import interpret
-from graphkiln.passes import lower
+from graphkiln.targets.cpu.compile import lower
 
 BLOCK = """({0}[n, 32] x) => (y) {{
     p = MatMul(x, w) b = Add(p, c) g = Gelu(b)

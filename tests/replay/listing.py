@@ -13,17 +13,17 @@ from pathlib import Path
 import graphkiln as gk
 from graphkiln.importer import import_model
 from graphkiln.ir.facts import FeedsNeeded
-from graphkiln.passes import lower
-from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import open_source
 from graphkiln.targets.cpu.assembler import assemble
+from graphkiln.targets.cpu.compile import lower as lower_for_cpu
 from graphkiln.targets.cpu.kernels import emit
 from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.microkernels.table import CpuMachine, extensions_of
 from graphkiln.targets.cpu.runtime import thread_pool, vm
 from graphkiln.targets.cpu.target import CpuTarget, isas_for
 from graphkiln.targets.gpu import kernels as gpu_kernels
+from graphkiln.targets.gpu.compile import lower as lower_for_gpu
 from graphkiln.targets.gpu.target import ARCHS
 from graphkiln.targets.weights import Weights
 
@@ -51,29 +51,25 @@ def function_hash(function, target):
     return digest(re.sub(GENERATED_NAME, "", text), *callees)
 
 
-def kernels_of(plan):
-    return dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
-
-
 def weights_hash(plan):
     return digest(*Weights(buffer for step in plan.steps for buffer in step.buffers).pieces())
 
 
 def hashes(path, precision):
-    def lowered(target):
-        return lower(import_model(open_source(path), gk.parse_onnx(path).inputs).module, precision, target)
+    def lowered(lower):
+        return lower(import_model(open_source(path), gk.parse_onnx(path).inputs).module, precision)
 
-    module = lowered("cpu")
+    module = lowered(lower_for_cpu)
     for name, target in TARGETS.items():
         plan = make_plan(module, CpuMachine(target))
-        codes = {kernel: emit(kernel, target) for kernel in kernels_of(plan)}
+        codes = {kernel: emit(kernel, target) for kernel in plan.kernels}
         for number, (kernel, code) in enumerate(codes.items()):
             yield name, f"{kernel.kind}{number}", function_hash(code.function, target)
         bytecode = assemble(plan, codes)
         yield name, "bytecode", digest(str([*map(int, bytecode.words)]), str(bytecode.initial))
         yield name, "weights", weights_hash(plan)
-    plan = make_plan(lowered("gpu"), ARCHS["sm_90"])
-    for number, kernel in enumerate(kernels_of(plan)):
+    plan = make_plan(lowered(lower_for_gpu), ARCHS["sm_90"])
+    for number, kernel in enumerate(plan.kernels):
         sources = (code.source for code in gpu_kernels.emit(kernel, ARCHS["sm_90"], precision))
         yield "sm_90", f"{kernel.kind}{number}", digest(*(text[text.index("def ") :] for text in sources))
     yield "sm_90", "weights", weights_hash(plan)

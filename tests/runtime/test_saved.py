@@ -16,7 +16,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.runtime import compiler, saved
+from graphkiln.runtime import pipeline, saved
 from graphkiln.targets.cpu.host import host_targets
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -27,7 +27,7 @@ MUTANTS = int(os.environ.get("GRAPHKILN_MUTANTS", 1000))
 
 @pytest.fixture
 def imports():
-    with mock.patch.object(compiler, "import_model", wraps=compiler.import_model) as spy:
+    with mock.patch.object(pipeline, "import_model", wraps=pipeline.import_model) as spy:
         yield spy
 
 

@@ -22,8 +22,8 @@ DAMAGES = {
 }
 
 
-def write_block(*pieces):
-    return cache.write_block("owner", sum(map(len, pieces)), map(memoryview, pieces))
+def write_weights(*pieces):
+    return cache.write_weights("owner", sum(map(len, pieces)), map(memoryview, pieces))
 
 
 def test_a_name_depends_on_where_its_parts_meet():
@@ -39,18 +39,18 @@ def test_an_entry_is_read_back_and_is_private(empty_cache):
 
 @pytest.mark.parametrize("cuts", [(), (0, 0), (1,), (cache.HUGE_PAGE,), (5, 2 * cache.HUGE_PAGE + 1)])
 def test_a_block_is_the_same_however_it_was_cut(cuts):
-    block, mapping = write_block(*(CONTENTS[a:b] for a, b in zip((0, *cuts), (*cuts, None))))
-    assert mapping[:] == cache.read_block(block)[:] == CONTENTS
-    assert write_block(CONTENTS)[0] == block and len(cache.entries()) == 1
+    block, mapping = write_weights(*(CONTENTS[a:b] for a, b in zip((0, *cuts), (*cuts, None))))
+    assert mapping[:] == cache.read_weights(block)[:] == CONTENTS
+    assert write_weights(CONTENTS)[0] == block and len(cache.entries()) == 1
 
 
 @pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
 def test_a_damaged_entry_is_missing(empty_cache, damage):
     cache.write(NAME, CONTENTS)
-    block, _ = write_block(CONTENTS)
+    block, _ = write_weights(CONTENTS)
     for path in empty_cache.iterdir():
         path.write_bytes(damage(path.read_bytes()))
-    assert cache.read(NAME) is None and cache.read_block(block) is None
+    assert cache.read(NAME) is None and cache.read_weights(block) is None
 
 
 def test_an_entry_under_another_name_is_missing(empty_cache):
@@ -104,7 +104,7 @@ def test_a_full_disk_leaves_nothing_behind(empty_cache):
         yield memoryview(CONTENTS)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    assert cache.write_block("owner", 2 * len(CONTENTS), pieces()) is None
+    assert cache.write_weights("owner", 2 * len(CONTENTS), pieces()) is None
     assert not list(empty_cache.iterdir())
 
 
@@ -123,7 +123,7 @@ def test_the_entry_that_was_used_longest_ago_goes_first(empty_cache, monkeypatch
 def test_an_entry_larger_than_the_cache_displaces_nothing(monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_MB", "1")
     cache.write(NAME, b"code")
-    assert write_block(CONTENTS) is None
+    assert write_weights(CONTENTS) is None
     assert cache.read(NAME) == b"code"
 
 
@@ -132,11 +132,11 @@ def test_only_old_unfinished_entries_are_swept_up(empty_cache):
     old, new = (empty_cache / f"{NAME}.{digit * 16}" for digit in "01")
     old.touch(), new.touch()
     os.utime(old, (time.time() - 2 * cache.ABANDONED_SECONDS,) * 2)
-    write_block(CONTENTS)
+    write_weights(CONTENTS)
     assert (old.exists(), new.exists()) == (False, True)
 
 
 def test_a_mapping_outlives_its_entry(empty_cache):
-    block, mapping = write_block(CONTENTS)
+    block, mapping = write_weights(CONTENTS)
     (empty_cache / block.name).unlink()
     assert mapping[:] == CONTENTS

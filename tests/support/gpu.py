@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 import graphkiln as gk
-from graphkiln.passes import lower
 from graphkiln.planner.scheduler import make_plan
+from graphkiln.targets.gpu.compile import lower
 from graphkiln.targets.gpu.kernels import emit
 from graphkiln.targets.gpu.target import ARCHS
 from graphkiln.targets.gpu.toolchain.build import assembly, best
@@ -39,7 +39,7 @@ class OnGpu(Checked):
 
 
 def gpu_plan(model, precision="fp32", arch="sm_90"):
-    return make_plan(lower(imported(model), precision, "gpu"), ARCHS[arch])
+    return make_plan(lower(imported(model), precision), ARCHS[arch])
 
 
 def compiled(plan, arch, precision="fp32"):

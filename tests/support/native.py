@@ -8,12 +8,15 @@ import graphkiln as gk
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import INT32, TensorType
 from graphkiln.ops import Builder
-from graphkiln.targets.cpu import CpuExecutable
+from graphkiln.targets.base import CompileJob
 from graphkiln.targets.cpu.compile import compile_module
 from graphkiln.targets.cpu.host import host_target
+from graphkiln.targets.cpu.runtime.executable import CpuExecutable
 from graphkiln.targets.cpu.tools.guard_pages import between_guard_pages
 from graphkiln.targets.weights import join
 from support import assert_close, assert_native, normal
+
+IN_MEMORY = CompileJob(lambda weights: join(weights.size, weights.pieces()), {})
 
 
 def poisoned(like):
@@ -70,8 +73,8 @@ class Checked:
 
 def native_executable(module):
     """The module just as it is, with no passes."""
-    binary, weights = compile_module(module, host_target(), {}, lambda w: join(w.size, w.pieces()))
-    return CpuExecutable(binary, weights, 1, {})
+    code = compile_module(module, host_target(), IN_MEMORY)
+    return CpuExecutable(code.binary, code.weights, 1, {})
 
 
 def chooser(build, *dtypes):

@@ -1,8 +1,8 @@
 """Plans, made without compiling their kernels."""
 
-from graphkiln.passes import lower
 from graphkiln.planner.ir.plan import Launch
 from graphkiln.planner.scheduler import make_plan
+from graphkiln.targets.cpu.compile import lower
 from graphkiln.targets.cpu.microkernels.table import CpuMachine
 from support.processors import WIDEST
 from support.rewrites import imported

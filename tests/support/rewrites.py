@@ -9,8 +9,9 @@ from unittest import mock
 import graphkiln as gk
 from graphkiln.importer import import_model
 from graphkiln.ops.interpreter import interpret
-from graphkiln.passes import lower, optimize
+from graphkiln.passes import optimize
 from graphkiln.runtime.program import open_source
+from graphkiln.targets.cpu.compile import lower
 from support import assert_close
 from support.native import made_up_feeds
 

@@ -14,7 +14,7 @@ from graphkiln.batch.columns import BadRow, Cells, Part
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING, Array, is_float, show
-from graphkiln.runtime.model import Model, compile
+from graphkiln.runtime.model import Model, compile, dispatcher_of
 from graphkiln.runtime.program import OnnxSource, Program
 
 Table = TypeVar("Table")
@@ -50,7 +50,7 @@ class Predictor:
             raise InputError("a compiled model keeps its own precision")
         self.model, self._batch_size = model, batch_size
 
-        self._specs = {spec.name: spec for spec in (*model.inputs, *model._signature.defaulted)}
+        self._specs = {spec.name: spec for spec in (*model.inputs, *dispatcher_of(model).signature.defaulted)}
         required = {spec.name: spec.name for spec in model.inputs if "optional" not in spec.containers}
         self._feed = {
             name: [given] if isinstance(given, str) else list(given)
@@ -152,8 +152,8 @@ class Predictor:
             feeds |= {name: feeds[name][np.arange(size).clip(max=count - 1)] for name in stacked}
 
         # The compiler knows which outputs begin with the axis of the rows. Equal lengths might be chance.
-        variant = self.model._prepare(feeds)[0]
-        firsts = [variant.blueprint.shapes[name] for name in stacked]
+        variant = dispatcher_of(self.model).bind(feeds)[0]
+        firsts = [variant.artifact.shapes[name] for name in stacked]
         axes = {str(shape[0]) for shape in firsts if shape} | ({"1"} if size == 1 else set())
         by_row = {
             spec.name

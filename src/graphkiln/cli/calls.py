@@ -18,7 +18,7 @@ from graphkiln.importer import Source
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING
 from graphkiln.quantizer.driver import Quantizer
-from graphkiln.runtime.model import Model, load
+from graphkiln.runtime.model import Model, dispatcher_of, load
 from graphkiln.runtime.options import Options
 
 
@@ -79,5 +79,5 @@ def compile_model(source: Source, options: Options, feeds: Mapping[str, Any] | N
     with progress("Compiling") as advance:
         model = Model(source.serialized(), replace(options, progress=advance))
         if feeds is not None:
-            model._prepare(feeds)
+            dispatcher_of(model).bind(feeds)
     return model

@@ -13,8 +13,8 @@ from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
 from graphkiln.errors import InputError
 from graphkiln.planner.ir.printer import print_plan
-from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.gpu.runtime.executable import GpuExecutable
+from graphkiln.runtime.model import dispatcher_of
+from graphkiln.targets.execution import PlanExecutable
 
 
 def compile(
@@ -42,8 +42,9 @@ def compile(
         compiled = compile_model(source, options, gather_feeds(source, specs, inputs))
     seconds, stats = time.perf_counter() - start, compiled.stats
     if plan:
-        executable = compiled._variants[0].executable
-        if not isinstance(executable, CpuExecutable | GpuExecutable):
+        variant = dispatcher_of(compiled).latest
+        executable = variant.executable if variant else None
+        if not isinstance(executable, PlanExecutable):
             raise InputError("the reference target has no plan. `graphkiln read` prints what it runs")
         say(print_plan(executable.plan) + "\n")
     say(f"Compiled in {seconds:.2f} s: {stats.native_steps} native steps, {stats.host_steps} host steps")

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from graphkiln.cli.sizes import fix_sizes
 from graphkiln.errors import ModelError, needs_extra
 from graphkiln.importer import Source, read_signature
-from graphkiln.runtime import saved
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import open_source, parse_source
+from graphkiln.runtime.saved import read_saved
 
 
 def is_saved(name: str) -> bool:
@@ -19,7 +19,7 @@ def is_saved(name: str) -> bool:
 
 def open_saved(name: str, threads: int | None) -> tuple[Source, Options]:
     """The source that a saved model holds, with the sizes that were fixed in it."""
-    files, options, _ = saved.read(name, threads, with_code=False)
+    files, options, _ = read_saved(name, threads, with_code=False)
     source = parse_source(files)
     fix_sizes(source, read_signature(source.proto.graph, options.dims).inputs)
     return source, replace(options, dims={})

@@ -18,7 +18,9 @@ from graphkiln.cli.report.trace import render_trace
 from graphkiln.cli.terminal import note, progress, say, table
 from graphkiln.errors import InputError
 from graphkiln.ir.types import show
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.options import Options
+from graphkiln.targets.cpu.backend import CpuBackend
 from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.tools.trace import MOST_SPANS
 
@@ -41,10 +43,10 @@ def perf(
     check_destination(html, ".html")
     check_destination(trace, ".json")
     compiled, feeds = prepare_call(model, inputs, sizes, build)
-    options = compiled._options
-    if options.target == "ref":
+    options, backend = dispatcher_of(compiled).options, dispatcher_of(compiled).backend
+    if not backend.generates_code:
         raise InputError("the reference target has no kernels. `graphkiln time` times its runs")
-    if options.target == "gpu" and (html or trace):
+    if (html or trace) and not isinstance(backend, CpuBackend):
         raise InputError("--html and --trace show the threads and the limits of a CPU, so not those of a GPU")
     profile = profile_model(compiled, feeds, iterations)
     if as_json:

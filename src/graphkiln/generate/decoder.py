@@ -12,7 +12,7 @@ from graphkiln.generate import edits
 from graphkiln.generate.folder import Config
 from graphkiln.generate.switches import Switches
 from graphkiln.ir.types import INT32, INT64, Array
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.model import Model, dispatcher_of
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import open_source
 
@@ -71,11 +71,7 @@ class Decoder:
         donations = self._pasts if self._in_place else {}
         self.model = Model(source.serialized(), replace(options, donations=donations))
         self._inputs = {spec.name: spec for spec in self.model.inputs}
-        self._place: Callable[[Array], Any] = np.asarray
-        if options.target == "gpu":
-            from graphkiln.targets.gpu.runtime.arrays import to_device
-
-            self._place = to_device
+        self._place = dispatcher_of(self.model).backend.to_device
 
     def empty_cache(self) -> Cache:
         specs = [self._inputs[name] for name in self._pasts.values()]
@@ -124,7 +120,7 @@ class Decoder:
                 cache.last.feeds[name][...] = feed
             logits = cache.last.repeat()[0]
         else:
-            repeat = self.model._repeater(cache.tensors | fresh)
+            repeat = dispatcher_of(self.model).repeater(cache.tensors | fresh)
             logits, *presents = repeat()
             has_stayed = all(map(operator.is_, presents, cache.tensors.values()))
             cache.tensors = dict(zip(cache.tensors, presents))

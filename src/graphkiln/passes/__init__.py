@@ -1,4 +1,4 @@
-"""From IR to better IR. The pipeline is listed here, in order.
+"""From IR to better IR. The passes for every target are listed here, in order. Each target adds its own.
 
 Constant folding, shape arithmetic and common subexpressions need no pass: the builder does them whenever
 an instruction is emitted, and the driver drops dead code after each pass.
@@ -10,13 +10,11 @@ from graphkiln.passes import (
     batching,
     broadcasts,
     integers,
-    lowering,
     precision,
     recognise,
     siblings,
     simplify,
     weights,
-    winograd,
 )
 from graphkiln.passes.driver import Pass, run_passes
 
@@ -42,40 +40,3 @@ OPTIMISATIONS = (
 
 def optimize(module: Module) -> Module:
     return run_passes(module, OPTIMISATIONS)
-
-
-def lowerings(precision_name: str) -> tuple[Pass, ...]:
-    decompositions = lowering.decompose, lowering.thin_product, lowering.thin_convolution
-    rounding = Pass("bfloat16", survey=precision.bfloat16_products, repeat=False)
-    return (
-        # Afterwards, the only composites and products left are those that have a kernel.
-        Pass("decompose", decompositions, optional=False),
-        *([rounding] if precision_name == "bf16" else []),
-        Pass("winograd", (winograd.choose_tile,), repeat=False),
-        Pass("halves", survey=precision.half_weights(may_round=precision_name == "fp16"), repeat=False),
-        Pass("split", (lowering.split_reduction,), repeat=False),
-    )
-
-
-def gpu_lowerings(precision_name: str) -> tuple[Pass, ...]:
-    """Matrix units leave Winograd's method nothing to gain, and take both of their operands narrow."""
-    decompositions = (
-        lowering.decompose,
-        lowering.large_heads,
-        lowering.thin_product,
-        lowering.thin_convolution,
-    )
-    dtype = precision.HALVES.get(precision_name)
-    narrowing = precision.half_weights(may_round=False) if dtype is None else precision.narrow_operands(dtype)
-    return (
-        Pass("decompose", decompositions, optional=False),
-        Pass("halves", survey=narrowing, repeat=False),
-        Pass("split", (lowering.split_reduction,), repeat=False),
-    )
-
-
-def lower(module: Module, precision_name: str = "fp32", target: str = "cpu") -> Module:
-    """Optimise a module, and make it ready for the planner."""
-    return run_passes(
-        module, OPTIMISATIONS + (gpu_lowerings if target == "gpu" else lowerings)(precision_name)
-    )

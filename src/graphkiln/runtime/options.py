@@ -7,9 +7,9 @@ from numbers import Integral
 
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.system.topology import usable_cores
+from graphkiln.targets import TARGETS, TargetEntry
 
-TARGETS = ("cpu", "gpu", "ref")
-PRECISIONS = ("fp32", "bf16", "fp16", "tf32")
+PRECISIONS = tuple(dict.fromkeys(precision for entry in TARGETS.values() for precision in entry.precisions))
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,16 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, value, choices in (
-            ("target", self.target, TARGETS),
+            ("target", self.target, tuple(TARGETS)),
             ("precision", self.precision, PRECISIONS),
         ):
             if value not in choices:
                 raise UnsupportedError(f"the {name} {value!r} is not supported; choose from {list(choices)}")
-        if self.target != "gpu" and (self.arch is not None or self.precision == "tf32"):
-            asked = "the precision 'tf32'" if self.arch is None else "an architecture"
-            raise UnsupportedError(f"{asked} is for the target 'gpu', not for {self.target!r}")
+        if self.arch is not None:
+            self._require_target("an architecture", lambda entry: entry.has_architectures)
+        self._require_target(
+            f"the precision {self.precision!r}", lambda entry: self.precision in entry.precisions
+        )
         if not isinstance(self.arch, str | None):
             raise InputError(f"arch must be a name such as 'sm_90', not {self.arch!r}")
         if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):
@@ -49,6 +51,11 @@ class Options:
             raise InputError(f"seed must be a whole number, not {self.seed!r}")
         if not isinstance(self.dims, Mapping):
             raise InputError(f"dims must be a dict from names to sizes, not {self.dims!r}")
+
+    def _require_target(self, asked: str, supports: Callable[[TargetEntry], bool]) -> None:
+        if not supports(TARGETS[self.target]):
+            others = " or ".join(repr(name) for name, entry in TARGETS.items() if supports(entry))
+            raise UnsupportedError(f"{asked} is for the target {others}, not for {self.target!r}")
 
     @cached_property
     def thread_count(self) -> int:

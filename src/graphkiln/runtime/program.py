@@ -54,6 +54,10 @@ class Program:
             return None
 
 
+def files_of(program: Program) -> ModelFiles:
+    return program._files
+
+
 def parse_onnx(source: OnnxSource) -> Program:
     """Read a model from a path, from bytes or from a `ModelProto`."""
     with new_lock(), needs_memory("reading the model"):

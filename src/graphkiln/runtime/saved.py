@@ -12,22 +12,30 @@ from graphkiln.errors import InputError
 from graphkiln.ir.signature import Signature
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
+from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.supply import describe_machine, release
-from graphkiln.runtime.variant import Blueprint
+from graphkiln.runtime.store import release
 from graphkiln.storage.container import Reader, Span, Writer
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles, open_file, replacing
+from graphkiln.targets import open_backend
+from graphkiln.targets.base import Backend
 from graphkiln.targets.memory import CACHE_LINE, address_of
 from graphkiln.targets.weights import join
 
 
 @dataclass(frozen=True)
-class Compiled:
+class SavedVariants:
     signature: Signature
-    blueprints: list[Blueprint]
+    artifacts: list[Artifact]
 
 
-def write(path: str | os.PathLike[str], files: ModelFiles, options: Options, compiled: Compiled) -> None:
+def write_saved(
+    path: str | os.PathLike[str],
+    files: ModelFiles,
+    options: Options,
+    backend: Backend,
+    compiled: SavedVariants,
+) -> None:
     files.check_unchanged()
     writer = Writer()
     index: dict[str, object] = {
@@ -40,15 +48,15 @@ def write(path: str | os.PathLike[str], files: ModelFiles, options: Options, com
             "seed": None if options.seed is None else int(options.seed) % 2**64,
         },
     }
-    if options.target != "ref":
+    if backend.generates_code:
         with suppress(codec.Unwritable):
-            index["compiled"] = _add_compiled(writer, compiled, options)
+            index["compiled"] = _add_compiled(writer, compiled, backend)
     with replacing(_to_path(path)) as file:
         writer.write(file, index)
         files.check_unchanged()
 
 
-def _add_compiled(writer: Writer, compiled: Compiled, options: Options) -> dict[str, object]:
+def _add_compiled(writer: Writer, compiled: SavedVariants, backend: Backend) -> dict[str, object]:
     spans: dict[bytes, Span] = {}
 
     def store(weights: Array) -> Span:
@@ -58,14 +66,14 @@ def _add_compiled(writer: Writer, compiled: Compiled, options: Options) -> dict[
             spans[blob.digest] = writer.add(blob)
         return spans[blob.digest]
 
-    stored = replace(compiled, blueprints=[each.with_weights(store) for each in compiled.blueprints])
+    stored = replace(compiled, artifacts=[each.with_weights(store) for each in compiled.artifacts])
     code = writer.add(Blob(codec.encode(stored)))
-    return {"release": release(), "processor": describe_machine(options), "code": code}
+    return {"release": release(), "processor": backend.describe(), "code": code}
 
 
-def read(
+def read_saved(
     path: str | os.PathLike[str], threads: int | None, with_code: bool = True
-) -> tuple[ModelFiles, Options, Compiled | None]:
+) -> tuple[ModelFiles, Options, SavedVariants | None]:
     description, options = f"'{path}'", Options(threads=threads)
     reader = Reader(open_file(_to_path(path), description), description, options.thread_count)
     match reader.index:
@@ -83,7 +91,7 @@ def read(
         case None:
             return files, options, None
         case {"release": theirs, "processor": processor, "code": code} if theirs == release():
-            if processor == describe_machine(options):
+            if processor == open_backend(options).describe():
                 return files, options, _read_compiled(reader, code)
             origin = f"for another processor ({processor})"
         case _:
@@ -96,17 +104,17 @@ def read(
     return files, options, None
 
 
-def _read_compiled(reader: Reader, code: object) -> Compiled:
+def _read_compiled(reader: Reader, code: object) -> SavedVariants:
     def fetch(span: Span) -> Array:
         weights = np.frombuffer(reader.section(span).contents, UINT8)
         is_aligned = address_of(weights) % CACHE_LINE == 0  # A small file is read, not mapped.
         return weights if is_aligned else join(weights.size, [weights.data])
 
     try:
-        stored: Compiled = codec.decode(bytes(reader.section(code).contents))
+        stored: SavedVariants = codec.decode(bytes(reader.section(code).contents))
     except ValueError:
         raise reader.damage("its compiled part cannot be read") from None
-    return replace(stored, blueprints=[each.with_weights(fetch) for each in stored.blueprints])
+    return replace(stored, artifacts=[each.with_weights(fetch) for each in stored.artifacts])
 
 
 def _to_path(path: object) -> Path:

@@ -82,7 +82,7 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 
 @dataclass(frozen=True)
-class Block:
+class CachedWeights:
     """Says which block is meant. Blocks of one owner that have the same contents are one entry."""
 
     owner: str
@@ -94,25 +94,27 @@ class Block:
         return name_for("weights", self)
 
 
-def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Block, memoryview] | None:
+def write_weights(
+    owner: str, size: int, pieces: Iterable[memoryview]
+) -> tuple[CachedWeights, memoryview] | None:
     """Store bytes that are made a piece at a time, and map them."""
-    block = Block(owner, size, 0)
-    with suppress(OSError), _draft(block.name, size) as file:
+    weights = CachedWeights(owner, size, 0)
+    with suppress(OSError), _draft(weights.name, size) as file:
         for page in in_chunks(pieces, HUGE_PAGE):
             file.write(page)
-            block = replace(block, checksum=zlib.crc32(page, block.checksum))
-        _publish(file, block.name)
-        return block, FileMapping(file).contents
+            weights = replace(weights, checksum=zlib.crc32(page, weights.checksum))
+        _publish(file, weights.name)
+        return weights, FileMapping(file).contents
     return None
 
 
-def read_block(block: Block) -> memoryview | None:
-    with suppress(OSError), _opened(block.name) as file:
+def read_weights(weights: CachedWeights) -> memoryview | None:
+    with suppress(OSError), _opened(weights.name) as file:
         mapping, checksum = FileMapping(file), 0
         for start in range(0, len(mapping.contents), HUGE_PAGE):
             checksum = zlib.crc32(mapping.contents[start : start + HUGE_PAGE], checksum)
             mapping.release(start, start + HUGE_PAGE)  # Only what a run reads need be resident.
-        if (len(mapping.contents), checksum) == (block.size, block.checksum):
+        if (len(mapping.contents), checksum) == (weights.size, weights.checksum):
             return mapping.contents
     return None
 

@@ -1,26 +1,31 @@
-"""Targets turn a module into something that runs."""
+"""Targets turn a module into something that runs. Each is a `Backend`, imported when it is first asked for."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+import importlib
+from typing import NamedTuple
 
-from graphkiln.ir.types import Array
+from graphkiln.targets.base import Backend, Settings
 
 
-class Executable(Protocol):
-    native_steps: int
-    host_steps: int
+class TargetEntry(NamedTuple):
+    module: str
+    backend: str
+    precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
+    has_architectures: bool = False
 
-    @property
-    def arena_bytes(self) -> int:
-        """The largest arena that a call has needed so far."""
-        ...
 
-    def run(
-        self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
-    ) -> list[Array]:
-        """Run on contiguous, aligned inputs whose shapes give the symbols these values.
+TARGETS = {
+    "cpu": TargetEntry("graphkiln.targets.cpu.backend", "CpuBackend"),
+    "gpu": TargetEntry(
+        "graphkiln.targets.gpu.backend",
+        "GpuBackend",
+        ("fp32", "bf16", "fp16", "tf32"),
+        has_architectures=True,
+    ),
+    "ref": TargetEntry("graphkiln.targets.ref", "ReferenceBackend"),
+}
 
-        `into` offers a contiguous array for some outputs, which is used if its shape turns out right. The
-        results share no memory with each other, the inputs, or anything that a later run touches.
-        """
-        ...
+
+def open_backend(settings: Settings) -> Backend:
+    entry = TARGETS[settings.target]
+    backend: Backend = getattr(importlib.import_module(entry.module), entry.backend)(settings)
+    return backend

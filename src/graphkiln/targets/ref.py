@@ -11,6 +11,26 @@ from graphkiln.ir.module import Module
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
 from graphkiln.system.memory import no_room, require_room
+from graphkiln.targets.base import Backend, CompileJob, Executable, NativeCode, Settings
+
+
+class ReferenceBackend(Backend):
+    generates_code = False
+
+    def __init__(self, settings: Settings) -> None:
+        pass
+
+    def describe(self) -> str:
+        return "NumPy"
+
+    def lower(self, module: Module) -> Module:
+        return module
+
+    def compile(self, lowered: Module, job: CompileJob) -> Module:
+        return lowered
+
+    def load(self, code: NativeCode) -> Executable:
+        raise AssertionError("the reference target has no native code")
 
 
 class Reference:

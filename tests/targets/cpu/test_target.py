@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from replay.corpus import layers, quantized_layers
 from support import normal, parse
-from support.native import Checked
+from support.native import IN_MEMORY, Checked
 from support.processors import BARE, EMULATOR, HOST_TRIPLE, WIDEST, Portable, Processor
 from support.quantized import nbits_model
 from support.rewrites import imported
 
 import graphkiln as gk
-from graphkiln.passes import lower
-from graphkiln.targets.cpu.compile import compile_module
+from graphkiln.targets.cpu.compile import compile_module, lower
 from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.microkernels.loop import microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
@@ -33,7 +32,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
 @pytest.mark.parametrize("name", ["network", "attention", "bytes"])
 def test_a_model_compiles_for_another_architecture(name, target):
     model = dict([*layers(), *quantized_layers()])[name]
-    binary, _ = compile_module(lower(imported(model)), target, {}, lambda weights: None)
+    binary = compile_module(lower(imported(model)), target, IN_MEMORY).binary
     machines = {code[18] for code in (*binary.kernels.objects, *binary.vm.objects)}
     assert machines == {ELF_MACHINES[target.triple.partition("-")[0]]}
 

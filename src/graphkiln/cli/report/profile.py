@@ -11,11 +11,11 @@ import numpy as np
 
 from graphkiln.ir.module import Origin
 from graphkiln.planner.ir.plan import Plan
-from graphkiln.runtime.model import Model
-from graphkiln.targets.cpu import CpuExecutable
+from graphkiln.runtime.model import Model, dispatcher_of
+from graphkiln.targets.cpu.runtime.executable import CpuExecutable
 from graphkiln.targets.cpu.tools.trace import Trace, trace_call
-from graphkiln.targets.gpu.runtime.executable import GpuExecutable
-from graphkiln.targets.steps import StepTime
+from graphkiln.targets.execution import PlanExecutable
+from graphkiln.targets.step_times import StepTime
 
 PERCENTILES = {"fastest": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99}
 FEWEST_RUNS, MOST_RUNS = 5, 1000
@@ -120,9 +120,9 @@ def time_runs(model: Model, feeds: Mapping[str, Any], count: int | None) -> Runs
 
 def profile_model(model: Model, feeds: Mapping[str, Any], count: int | None) -> Profile:
     runs = time_runs(model, feeds, count)
-    variant, arrays, sizes = model._prepare(feeds)
+    variant, arrays, sizes = dispatcher_of(model).bind(feeds)
     executable = variant.executable
-    assert isinstance(executable, CpuExecutable | GpuExecutable)
+    assert isinstance(executable, PlanExecutable)
     profiles = [executable.profile(arrays, sizes) for _ in runs.seconds]
     trace = trace_call(executable, arrays, sizes) if isinstance(executable, CpuExecutable) else None
     all_trips = trace.trips if trace else itertools.repeat(1)  # A GPU's profile has counted them.

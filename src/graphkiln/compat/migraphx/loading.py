@@ -13,6 +13,7 @@ from graphkiln.compat.migraphx.programs import Notes, program
 from graphkiln.compat.migraphx.shapes import dynamic_dimension
 from graphkiln.errors import InputError, ModelError, needs_memory
 from graphkiln.runtime import model
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.program import parse_source
 from graphkiln.storage.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
 
@@ -124,8 +125,13 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
             "Parse the ONNX model, and save that"
         )
     loaded = model.load(filename)
-    notes = Notes.read(loaded._files)
-    return program._of(loaded._files, notes, loaded._options.precision, loaded if notes.is_compiled else None)
+    notes = Notes.read(dispatcher_of(loaded).files)
+    return program._of(
+        dispatcher_of(loaded).files,
+        notes,
+        dispatcher_of(loaded).options.precision,
+        loaded if notes.is_compiled else None,
+    )
 
 
 @needs_memory("saving the model")

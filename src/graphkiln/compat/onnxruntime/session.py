@@ -26,7 +26,7 @@ from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue
 from graphkiln.errors import Error, ModelError
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.model import Model, dispatcher_of
 from graphkiln.runtime.options import Options
 from graphkiln.storage.files import ExternalData, ModelFiles, replacing
 
@@ -69,7 +69,7 @@ class InferenceSession:
         except Error as error:
             _parse(self._files)
             raise errors.translated(error) from None
-        self._signature, self._inferred = self._compiled._signature, self._compiled.outputs
+        self._signature, self._inferred = dispatcher_of(self._compiled).signature, self._compiled.outputs
         self._scalars = [spec.name for spec in self._signature.inputs if spec.shape == ()]
         if options.optimized_model_filepath:
             _save(self._files, Path(options.optimized_model_filepath))

@@ -179,3 +179,16 @@ class Plan:
     """For each buffer in the arena, those that must end before it starts. They come earlier in this table."""
     blocks: dict[Buffer, int] = field(default_factory=dict)
     """The block that each growable buffer uses."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Each distinct one, in the order of their first launches."""
+        return list(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
+
+    def detach(self) -> None:
+        """Through its operands, one instruction would keep most of the module alive, with all its constants."""
+        for step in self.steps:
+            if isinstance(step, Launch):
+                step.checks = tuple(instruction.detached() for instruction in step.checks)
+            elif isinstance(step, HostStep | ReadSizes):
+                step.instruction = step.instruction.detached()

@@ -1,20 +1,18 @@
-"""The CPU target: kernels generated as LLVM IR, played from a tape by native threads.
+"""The CPU target: kernels generated as LLVM IR, launched from bytecode by native threads.
 
-| modules                                    | job                                                 |
-|--------------------------------------------|-----------------------------------------------------|
-| registers, function                        | the vocabulary in which code is written             |
-| elements, arithmetic, approximations       | element types, and the functions of `Map`           |
-| frame, scope                               | how a kernel is called, and how its body is emitted |
-| nest, product, attention, sequential       | the kernels                                         |
-| tile, dots                                 | the innermost loop of products, and its one step    |
-| isa, jit                                   | the processor, and machine code                     |
-| player, pool                               | the code that plays a tape, and shares out its work |
-| compiler, assembler                        | from a module to an image                           |
-| image, tape                                | a compiled module as plain data                     |
-| executable, run, threads, guarded          | running an image, also between guard pages          |
-| timeline, ceilings                         | what each thread did, and what the machine could do |
+Each of these imports only those beneath it, and the runtime imports no generator.
+
+| module or package | job                                                                 |
+|-------------------|---------------------------------------------------------------------|
+| backend           | what the rest of graphkiln calls                                    |
+| tools             | guard pages, traces of the threads, and the machine's roofline      |
+| compile           | from a module to a binary                                           |
+| assembler         | from a plan to bytecode                                             |
+| kernels           | a generator for each kind of kernel                                 |
+| host              | the target for this processor                                       |
+| microkernels      | the innermost loop of a GEMM, and the table of its instructions     |
+| codegen           | how a kernel is called, and how its scalar expressions are emitted  |
+| runtime           | the bytecode and its VM, the thread pool, contexts and the loader   |
+| llvm              | values, functions and object code                                   |
+| target            | a processor as a value                                              |
 """
-
-from graphkiln.targets.cpu.runtime.executable import CpuExecutable
-
-__all__ = ["CpuExecutable"]

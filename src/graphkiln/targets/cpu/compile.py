@@ -1,13 +1,13 @@
-"""From a module to an image. Nothing that only runs an image imports this file, or the generators."""
+"""From a module to a binary. Nothing that only runs a binary imports this file, or the generators."""
 
-from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import TypeVar
 
 from graphkiln.ir.module import Module
-from graphkiln.planner.ir.plan import Launch
+from graphkiln.passes import OPTIMISATIONS, lowering, precision, winograd
+from graphkiln.passes.driver import Pass, run_passes
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.system.parallel import in_parallel
+from graphkiln.targets.base import CompileJob, NativeCode
 from graphkiln.targets.cpu.assembler import assemble
 from graphkiln.targets.cpu.kernels import emit
 from graphkiln.targets.cpu.llvm.object_code import MachineCode, compile_functions
@@ -15,33 +15,36 @@ from graphkiln.targets.cpu.microkernels.table import CpuMachine
 from graphkiln.targets.cpu.runtime import thread_pool, vm
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.target import CpuTarget
-from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights
 
-Home = TypeVar("Home")
+
+def lower(module: Module, precision_name: str = "fp32") -> Module:
+    decompositions = lowering.decompose, lowering.thin_product, lowering.thin_convolution
+    rounding = Pass("bfloat16", survey=precision.bfloat16_products, repeat=False)
+    lowerings = (
+        # Afterwards, the only composites, MatMuls and Convs left are those that have a kernel.
+        Pass("decompose", decompositions, optional=False),
+        *([rounding] if precision_name == "bf16" else []),
+        Pass("winograd", (winograd.choose_tile,), repeat=False),
+        Pass("halves", survey=precision.half_weights(may_round=precision_name == "fp16"), repeat=False),
+        Pass("split", (lowering.split_reduction,), repeat=False),
+    )
+    return run_passes(module, OPTIMISATIONS + lowerings)
 
 
-def compile_module(
-    module: Module,
-    target: CpuTarget,
-    donations: Mapping[int, int],
-    house: Callable[[Weights], Home],
-    threads: int = 1,
-    progress: Callable[[int, int], None] | None = None,
-) -> tuple[CpuBinary, Home]:
-    """`house` puts the weights somewhere. It does so while LLVM is at work, if there are threads for both."""
-    plan = make_plan(module, CpuMachine(target), donations)
-    detach(plan)
-    kernels = dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
-    codes = {kernel: emit(kernel, target) for kernel in kernels}
-    bytecode = assemble(plan, codes)
+def compile_module(lowered: Module, target: CpuTarget, job: CompileJob) -> NativeCode:
+    """The weights are packed while LLVM is at work, if there are threads for both."""
+    plan = make_plan(lowered, CpuMachine(target), job.donations)
+    plan.detach()
+    emitted = {kernel: emit(kernel, target) for kernel in plan.kernels}
+    bytecode = assemble(plan, emitted)
     weights = Weights([*bytecode.addresses, *(buffer for buffer, _ in plan.outputs)])
-    functions = [code.function for code in codes.values()]
-    jobs = partial(compile_functions, functions, target, threads, progress), partial(house, weights)
-    machine_code, home = in_parallel(jobs, threads)
-    return CpuBinary(
-        target, plan, bytecode, machine_code, _vm_code(target.baseline), weights.offsets, weights.extents
-    ), home
+    functions = [each.function for each in emitted.values()]
+    compile_kernels = partial(compile_functions, functions, target, job.threads, job.progress)
+    kernels, stored = in_parallel([compile_kernels, partial(job.weight_sink, weights)], job.threads)
+    vm_code = _vm_code(target.baseline)
+    binary = CpuBinary(target, plan, bytecode, kernels, vm_code, weights.offsets, weights.extents)
+    return NativeCode(binary, stored, list(job.donations))
 
 
 @cache

@@ -1,56 +1,64 @@
 """From a module to an image."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from graphkiln.errors import needs_extra
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import UINT8
-from graphkiln.planner.ir.plan import Buffer, Launch
+from graphkiln.passes import OPTIMISATIONS, lowering
+from graphkiln.passes.driver import Pass, run_passes
+from graphkiln.passes.precision import HALVES, half_weights, narrow_operands
+from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.system.parallel import in_parallel
+from graphkiln.targets.base import CompileJob, NativeCode
 from graphkiln.targets.gpu.kernels import emit
 from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.gpu.source import CodeObject, TritonSource
 from graphkiln.targets.gpu.target import Arch
-from graphkiln.targets.steps import detach
 from graphkiln.targets.weights import Weights
 
-Home = TypeVar("Home")
+
+def lower(module: Module, precision_name: str = "fp32") -> Module:
+    """Matrix units leave Winograd's method nothing to gain, and take both of their operands narrow."""
+    decompositions = (
+        lowering.decompose,
+        lowering.large_heads,
+        lowering.thin_product,
+        lowering.thin_convolution,
+    )
+    dtype = HALVES.get(precision_name)
+    narrowing = half_weights(may_round=False) if dtype is None else narrow_operands(dtype)
+    lowerings = (
+        Pass("decompose", decompositions, optional=False),
+        Pass("halves", survey=narrowing, repeat=False),
+        Pass("split", (lowering.split_reduction,), repeat=False),
+    )
+    return run_passes(module, OPTIMISATIONS + lowerings)
 
 
-def compile_module(
-    module: Module,
-    donations: Mapping[int, int],
-    house: Callable[[Weights], Home],
-    threads: int,
-    progress: Callable[[int, int], None] | None,
-    arch: Arch,
-    precision: str,
-    tune: bool,
-) -> tuple[GpuBinary, Home]:
-    """`house` puts the weights somewhere."""
-    plan = make_plan(module, arch, donations)
-    detach(plan)
-    kernels = dict.fromkeys(step.kernel for step in plan.steps if isinstance(step, Launch))
-    candidates = {kernel: tuple(emit(kernel, arch, precision)) for kernel in kernels}
-    distinct, built = set(candidates.values()), {}
+def compile_module(lowered: Module, arch: Arch, job: CompileJob, precision: str, tune: bool) -> NativeCode:
+    plan = make_plan(lowered, arch, job.donations)
+    plan.detach()
+    sources = {kernel: tuple(emit(kernel, arch, precision)) for kernel in plan.kernels}
+    distinct, built = set(sources.values()), {}
 
     def build(codes: tuple[TritonSource, ...]) -> None:
         built[codes] = _candidates(codes, arch, tune)
-        if progress:
-            progress(len(built), len(distinct))
+        if job.progress:
+            job.progress(len(built), len(distinct))
 
-    in_parallel([partial(build, codes) for codes in distinct], threads)
-    programs = {kernel: built[codes] for kernel, codes in candidates.items()}
+    in_parallel([partial(build, codes) for codes in distinct], job.threads)
+    candidates = {kernel: built[codes] for kernel, codes in sources.items()}
     buffers = [*(b for step in plan.steps for b in step.buffers), *(b for b, _ in plan.outputs)]
-    buffers += [each.code_object for found in programs.values() for each in found if each.code_object]
+    buffers += [each.code_object for found in candidates.values() for each in found if each.code_object]
     weights = Weights(buffers)
-    return GpuBinary(arch.name, plan, programs, weights.offsets, weights.extents), house(weights)
+    binary = GpuBinary(arch.name, plan, candidates, weights.offsets, weights.extents)
+    return NativeCode(binary, job.weight_sink(weights), list(job.donations))
 
 
 def _candidates(codes: Sequence[TritonSource], arch: Arch, tune: bool) -> list[Candidate]:

@@ -37,7 +37,7 @@ def test_callers_at_once_get_what_each_would_alone(model):
 def test_a_launch_in_time_slices_gives_the_same_bits(model, threads, monkeypatch):
     monkeypatch.setattr(vm, "SLICE_WORK", 7001)
     monkeypatch.setattr(vm, "SLICE_NANOSECONDS", 0)
-    monkeypatch.setattr(compiler, "_player_code", cache(compiler._vm_code.__wrapped__))
+    monkeypatch.setattr(compiler, "_vm_code", cache(compiler._vm_code.__wrapped__))
     assert bits(gk.compile(EVERY_KERNEL, threads=threads), 37, 131) == bits(model, 37, 131)
 
 

@@ -10,6 +10,7 @@ from support.native import Checked
 from support.serving import EVERY_KERNEL
 
 import graphkiln as gk
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS
 from graphkiln.targets.cpu.tools.guard_pages import between_guard_pages
 
@@ -45,7 +46,7 @@ def tampered(kind, change):
     graph = "(float[1, 5] x) => (y) { p = MatMul(x, w) s = CumSum(p, axis) y = Add(s, bias) }"
     model = gk.compile(parse(graph, w=normal(5, 64), bias=normal(64), axis=1), threads=1)
     model.run({"x": normal(1, 5)})
-    (run,) = model._variants[0].executable._idle
+    (run,) = dispatcher_of(model).latest.executable._idle
     buffer = next(buffer for buffer in run._bytecode.addresses if buffer.kind == kind)
     change(run, buffer)
     return model.run({"x": normal(1, 5)})["y"]

@@ -6,6 +6,7 @@ from support import normal, parse
 
 import graphkiln as gk
 from graphkiln.planner.memory import lifetimes
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.targets.cpu.tools import trace
 
 
@@ -13,7 +14,7 @@ def traced(graph, feeds, threads=1, **constants):
     """The model, and a function that watches a run of it."""
     model = gk.compile(parse(graph, **constants), threads=threads)
     model.run(feeds)
-    variant, arrays, sizes = model._prepare(feeds)
+    variant, arrays, sizes = dispatcher_of(model).bind(feeds)
     return model, lambda: trace.trace_call(variant.executable, arrays, sizes)
 
 
@@ -48,7 +49,7 @@ def test_buffers_that_are_alive_together_lie_apart():
     graph = """(float[N, 16] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w) d = Add(c, a)
         e = NonZero(d) y = ReduceSum(e) }"""
     model, trace_call = traced(graph, {"x": normal(10, 16)}, w=normal(16, 16))
-    places, spans = trace_call().places, lifetimes(model._variants[0].executable.plan)
+    places, spans = trace_call().places, lifetimes(dispatcher_of(model).latest.executable.plan)
     assert {buffer.kind for buffer in places} == {"arena", "growable"} and len(
         next(iter(places.values()))
     ) == 640

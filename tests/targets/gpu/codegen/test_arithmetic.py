@@ -1,9 +1,12 @@
 """Every function of `Map` and every cast, for every type, against its NumPy meaning."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 from support.gpu import ARCHS, MATRIX_INSTRUCTIONS, best, emit
+from support.native import IN_MEMORY
 from support.plans import launches
 from targets.cpu.codegen.test_arithmetic import (
     ROUNDED_EXACTLY,
@@ -23,7 +26,6 @@ from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.gpu.compile import compile_module
 from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.executable import GpuExecutable
-from graphkiln.targets.weights import join
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 
@@ -47,10 +49,9 @@ def results(write, x, y):
     """For each of the values written, its name, what the GPU makes of it, and what NumPy does."""
     b, values = written(write, x.dtype)
     module, arch = b.finish(list(values.values())), ARCHS[open_device().driver.arch]
-    binary, weights = compile_module(
-        module, {}, lambda w: join(w.size, w.pieces()), 8, None, arch, "fp32", False
-    )
-    executable, job = GpuExecutable(binary, weights, ()), ([np.arange(len(x)) % 3 == 0, x, y], {"n": len(x)})
+    code = compile_module(module, arch, replace(IN_MEMORY, threads=8), "fp32", tune=False)
+    executable = GpuExecutable(code.binary, code.weights, ())
+    job = [np.arange(len(x)) % 3 == 0, x, y], {"n": len(x)}
     assert executable.host_steps == 0
     return zip(values, executable.run(*job, [None] * len(values)), interpret(module, *job))
 

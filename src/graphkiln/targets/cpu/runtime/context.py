@@ -10,13 +10,19 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Symbol, evaluate
 from graphkiln.ir.types import Array, DType
-from graphkiln.ops.control import range_complaint
-from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.system.memory import SMALL_CHANGE, require_room
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
 from graphkiln.targets.cpu.runtime.workers import VirtualMachine
+from graphkiln.targets.execution import (
+    check_sizes,
+    grown_capacity,
+    handed_over,
+    overflow_error,
+    owned,
+    run_host_step,
+)
 from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from
 
 
@@ -39,7 +45,7 @@ class CpuContext:
         self._provide(Reserved.SCRATCH, SCRATCH_BYTES)
 
         outputs = [buffer for buffer, _ in self._plan.outputs]
-        self._handed_over = {b for n, b in enumerate(outputs) if b.kind == "output" or n in donated}
+        self._handed_over = handed_over(self._plan, donated)
         positions = {
             buffer: n for n, buffer in enumerate(self._bytecode.arrays) if buffer in self._handed_over
         }
@@ -126,8 +132,7 @@ class CpuContext:
         buffer = tensor[0]
         if buffer in self._handed_over and buffer in self._arrays:
             return self._arrays[buffer]
-        array = self._fetch(tensor)
-        return array if array.flags.owndata else array.copy()
+        return owned(self._fetch(tensor))
 
     def _fetch(self, tensor: Tensor) -> Array:
         """The array that a buffer is, or else a copy of what it holds."""
@@ -157,7 +162,7 @@ class CpuContext:
     def _reserve(self, buffer: Buffer, count: int) -> None:
         block = self._bytecode.blocks[self._plan.blocks[buffer]]
         old = self._memory.get(block.address, aligned_bytes(0))
-        self.registers[block.capacity] = capacity = max(count, 2 * old.size)
+        self.registers[block.capacity] = capacity = grown_capacity(old.size, count)
         self._provide(block.address, capacity)[: old.size] = old
 
     def _answer(self, step: object) -> None:
@@ -170,20 +175,18 @@ class CpuContext:
                 self.registers[self._bytecode.timers[step]] += time.perf_counter_ns() - started
             case Launch():
                 raise InputError(step.complaint(*(self.registers[n] for n in FAULT_REGISTERS)))
-            case ReadSizes(symbols=symbols, instruction=instruction):
-                symbol = next(s for s in symbols if not s.low <= self.value_of(s) <= s.high)
-                raise InputError(instruction.blame(range_complaint(self.value_of(symbol), symbol)))
-            case Require(condition=condition, complaint=complaint):
-                raise InputError(condition.explain(complaint, self.value_of))
+            case ReadSizes() | Require():
+                check_sizes(step, self.value_of)
+                raise AssertionError(f"the VM stopped at {step}, which holds")
             case _:
-                raise InputError("with these feeds, a size is too large for 64 bits")
+                raise overflow_error()
 
     def _host_step(self, step: HostStep) -> None:
         assert self._sizes is not None
         sizes = {name: self.registers[register] for name, register in self._bytecode.symbols.items()}
         sizes |= self._sizes
-        results: Sequence[Array] = execute(step.instruction, [self._fetch(arg) for arg in step.args], sizes)
+        results = run_host_step(step, [self._fetch(arg) for arg in step.args], sizes)
         self._set_symbols(sizes)
-        for buffer, result in zip(step.results, results):
-            self._arrays[buffer] = np.require(result, requirements=["C", "A"])
-            self.registers[self._bytecode.addresses[buffer]] = address_of(self._arrays[buffer])
+        self._arrays |= results
+        for buffer, result in results.items():
+            self.registers[self._bytecode.addresses[buffer]] = address_of(result)

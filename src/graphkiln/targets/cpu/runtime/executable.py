@@ -1,32 +1,34 @@
 """An image that has been loaded into this process."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from graphkiln.ir.types import INT64, Array
-from graphkiln.planner.ir.plan import HostStep, Launch
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.cpu.runtime.workers import MOST_THREADS, shared_vm
-from graphkiln.targets.cpu.tools.guard_pages import GuardedContext
+from graphkiln.targets.execution import PlanExecutable
 from graphkiln.targets.memory import address_of
-from graphkiln.targets.steps import StepTime, step_time
+from graphkiln.targets.step_times import StepTime, step_time
 
 Context = TypeVar("Context", bound=CpuContext)
 
 
-class CpuExecutable:
-    def __init__(self, binary: CpuBinary, weights: Array, threads: int, donated: Collection[int]) -> None:
-        """`donated` numbers the outputs that may be an input, overwritten."""
-        self.plan = plan = binary.plan
-        self.native_steps = sum(isinstance(step, Launch) for step in plan.steps)
-        self.host_steps = sum(isinstance(step, HostStep) for step in plan.steps)
-
+class CpuExecutable(PlanExecutable):
+    def __init__(
+        self,
+        binary: CpuBinary,
+        weights: Array,
+        threads: int,
+        donated: Collection[int],
+        context_type: type[CpuContext] = CpuContext,
+    ) -> None:
+        super().__init__(binary.plan)
+        self._context_type = context_type
         self._binary, self._weights, self._donated = binary, weights, donated
         self._library, self._words = Library(binary.kernels), np.array(binary.bytecode.words, INT64)
         self._vm, self._threads = shared_vm(binary.vm), min(threads, MOST_THREADS)
@@ -44,7 +46,6 @@ class CpuExecutable:
         return results
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[StepTime]:
-        """Run once, and say how long each step took."""
         context, timers = self._take(), self._binary.bytecode.timers
         for register in timers.values():
             context.registers[register] = 0
@@ -64,14 +65,12 @@ class CpuExecutable:
         try:
             return self._idle.pop()
         except IndexError:
-            return self.new_context(GuardedContext if os.environ.get("GRAPHKILN_GUARD") else CpuContext)
+            return self.new_context(self._context_type)
 
     def new_context(self, kind: type[Context]) -> Context:
         context = kind(self._binary, self._weights, self._vm, self._donated)
         for register, address in zip(self._binary.bytecode.kernels, self._library.addresses):
             context.registers[register] = address
-        context.registers[Reserved.BYTECODE], context.registers[Reserved.THREADS] = (
-            address_of(self._words),
-            self._threads,
-        )
+        context.registers[Reserved.BYTECODE] = address_of(self._words)
+        context.registers[Reserved.THREADS] = self._threads
         return context

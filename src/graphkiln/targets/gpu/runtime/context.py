@@ -13,8 +13,6 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate
 from graphkiln.ir.types import INT64, Array
-from graphkiln.ops.control import range_complaint
-from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -29,6 +27,7 @@ from graphkiln.planner.ir.plan import (
     Tensor,
 )
 from graphkiln.planner.native import NATIVE_TYPES
+from graphkiln.targets.execution import check_sizes, grown_capacity, handed_over, owned, run_host_step
 from graphkiln.targets.gpu.runtime.arrays import DeviceArray
 from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.gpu.runtime.device import ALIGNMENT, Device, Memory
@@ -53,7 +52,7 @@ class GpuContext:
         launches = [step for step in plan.steps if isinstance(step, Launch)]
         self._slots = {buffer for launch in launches for buffer in launch.slots}
         self._written = {launch.slots[slot] for launch in launches for slot in stored_slots(launch.kernel)}
-        self._handed_over = {b for n, (b, _) in enumerate(plan.outputs) if b.kind == "output" or n in donated}
+        self._handed_over = handed_over(plan, donated)
 
         self._uploaded = device.allocate(weights.nbytes)
         device.upload(self._uploaded.address, weights)
@@ -131,15 +130,14 @@ class GpuContext:
                     self._host_step(step)
                     if seconds is not None:
                         seconds[step].append(time.perf_counter() - start)
-                case ReadSizes(source=source, symbols=symbols, instruction=instruction):
-                    for symbol, value in zip(symbols, self._read(source, (len(symbols),)).tolist()):
-                        if not symbol.low <= value <= symbol.high:
-                            raise InputError(instruction.blame(range_complaint(value, symbol)))
-                        self._sizes[symbol.name] = value
+                case ReadSizes(source=source, symbols=symbols):
+                    values = self._read(source, (len(symbols),)).tolist()
+                    self._sizes.update({symbol.name: value for symbol, value in zip(symbols, values)})
+                    check_sizes(step, self.value_of)
                 case Assign(sizes=sizes):
                     self._sizes.update({symbol.name: self._value(size) for symbol, size in sizes.items()})
-                case Require(condition=condition, complaint=complaint) if not condition.holds(self.value_of):
-                    raise InputError(condition.explain(complaint, self.value_of))
+                case Require():
+                    check_sizes(step, self.value_of)
                 case Reserve(buffer=buffer, count=count):
                     self._reserve(buffer, self._value(count) * buffer.dtype.itemsize)
                 case Jump(target=target, unless=unless):
@@ -153,8 +151,8 @@ class GpuContext:
     def _host_step(self, step: HostStep) -> None:
         args = [self._fetch(buffer, self._shape(type_.shape)) for buffer, type_ in step.args]
         self._wait()
-        for buffer, result in zip(step.results, execute(step.instruction, args, self._sizes)):
-            self._provide(buffer, np.require(result, requirements=["C", "A"]))
+        for buffer, result in run_host_step(step, args, self._sizes).items():
+            self._provide(buffer, result)
 
     def _wait(self) -> None:
         """Whatever comes from the device is believed only after this."""
@@ -184,7 +182,7 @@ class GpuContext:
         number = self._plan.blocks[buffer]
         old = self._blocks.get(number)
         if old is None or old.size < count:
-            self._blocks[number] = new = self._device.allocate(max(count, 2 * old.size if old else 0))
+            self._blocks[number] = new = self._device.allocate(grown_capacity(old.size if old else 0, count))
             if old:
                 self._device.copy(new.address, old.address, old.size)
             self._addresses.update({b: new.address for b, n in self._plan.blocks.items() if n == number})
@@ -243,4 +241,4 @@ class GpuContext:
         if stays and buffer.dtype in NATIVE_TYPES:
             return self._clone(buffer, shape, self._addresses[buffer])
         array = self._fetch(buffer, shape, into)
-        return array if array is into or array.flags.owndata else array.copy()
+        return array if array is into else owned(array)

@@ -6,18 +6,17 @@ from typing import Any
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.types import Array
 from graphkiln.planner.ir.plan import HostStep, Launch, Step
+from graphkiln.targets.execution import PlanExecutable
 from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.gpu.runtime.context import GpuContext
 from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
-from graphkiln.targets.steps import StepTime, step_time
+from graphkiln.targets.step_times import StepTime, step_time
 
 
-class GpuExecutable:
+class GpuExecutable(PlanExecutable):
     def __init__(self, binary: GpuBinary, weights: Array, donated: Collection[int]) -> None:
-        self.plan = plan = binary.plan
-        self.native_steps = sum(isinstance(step, Launch) for step in plan.steps)
-        self.host_steps = sum(isinstance(step, HostStep) for step in plan.steps)
+        super().__init__(binary.plan)
         self._binary, self._weights, self._donated = binary, weights, donated
         self._context: GpuContext | None = None
 
@@ -30,7 +29,7 @@ class GpuExecutable:
             return self._loaded().call(inputs, sizes, into)
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> list[StepTime]:
-        """Run once, and say how long each step took. Work and traffic cover all the trips of a loop."""
+        """Work and traffic cover all the trips of a loop."""
         steps = [step for step in self.plan.steps if isinstance(step, Launch | HostStep)]
         seconds: dict[Step, list[float]] = {step: [] for step in steps}
         with open_device().turn():

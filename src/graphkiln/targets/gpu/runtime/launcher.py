@@ -14,6 +14,7 @@ from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
 from graphkiln.planner.ir.overflow import launch_bounds
 from graphkiln.planner.ir.plan import Buffer, Launch, Step
 from graphkiln.storage import cache
+from graphkiln.targets.execution import overflow_error
 from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
 from graphkiln.targets.gpu.runtime.device import Device, Graph
 from graphkiln.targets.gpu.runtime.drivers import Call
@@ -112,7 +113,7 @@ class Launcher:
     def _call(self, launch: Launch, candidate: Candidate) -> Call:
         kernel, count = launch.kernel, max(self._value(candidate.code.programs), 0)
         if any(abs(self._value(size)) >= 2**63 for size in self._checked[kernel]):
-            raise InputError("with these feeds, a size is too large for 64 bits")
+            raise overflow_error()
         if count * candidate.threads > MOST_THREADS:
             raise InputError(f"with these feeds, a kernel needs {count:,} programs, too many for one launch")
         addresses = (self._addresses[launch.slots[slot]] for slot in candidate.code.slots)

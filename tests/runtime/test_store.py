@@ -11,7 +11,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.runtime import compiler, supply
+from graphkiln.runtime import pipeline, store
 from graphkiln.storage import cache
 from graphkiln.targets.cpu.target import CpuTarget
 
@@ -24,7 +24,7 @@ X, W = normal(3, 512), normal(512, 512) / 16
 @pytest.fixture
 def imports():
     """Counts the times that the compiler is started."""
-    with mock.patch.object(compiler, "import_model", wraps=compiler.import_model) as spy:
+    with mock.patch.object(pipeline, "import_model", wraps=pipeline.import_model) as spy:
         yield spy
 
 
@@ -61,7 +61,7 @@ def test_processes_race_and_are_killed_and_the_next_imports_no_compiler(save):
     for process in [start_process(path), start_process(path)]:
         modules_of(process)
     slow = {"onnx", "ml_dtypes", "loky", "typer", "graphkiln.importer", "graphkiln.passes"}
-    slow |= {"graphkiln.planner.scheduler", "graphkiln.targets.cpu.compile"}
+    slow |= {"graphkiln.planner.scheduler", "graphkiln.targets.cpu.compile", "graphkiln.targets.cpu.kernels"}
     assert not modules_of(start_process(path)) & slow
 
 
@@ -152,9 +152,9 @@ def test_all_that_decides_the_code_is_in_the_key(save, imports, monkeypatch):
     assert gk.compile(path, dims={"N": 3}).inputs[0].shape == (3, 512)
     monkeypatch.setenv("GRAPHKILN_SKIP", "batching")
     gk.compile(path)
-    monkeypatch.setattr(CpuTarget, "__repr__", lambda _: "another processor")
+    monkeypatch.setattr(CpuTarget, "__str__", lambda _: "another processor")
     gk.compile(path)
-    monkeypatch.setattr(supply, "release", lambda: "another release")
+    monkeypatch.setattr(store, "release", lambda: "another release")
     gk.compile(path)
     assert imports.call_count == 5
 
@@ -166,7 +166,7 @@ def test_a_dump_is_printed_every_time(save, monkeypatch, capsys):
         assert "---- after" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", ["outline", "variant", "weights"])
+@pytest.mark.parametrize("kind", ["manifest", "variant", "weights"])
 def test_a_damaged_entry_is_made_again(save, imports, empty_cache, kind):
     gk.compile(path := save(LAYER, w=W))
     (entry,) = empty_cache.glob(f"graphkiln-{kind}-*")
@@ -193,7 +193,7 @@ def test_a_model_runs_when_the_disk_fills_up_amid_its_weights(save):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert_close(model.run({"x": X})["y"], X @ W, atol=1e-4)
-    assert {entry.kind for entry in cache.entries()} <= {"kernel", "outline"}
+    assert {entry.kind for entry in cache.entries()} <= {"kernel", "manifest"}
 
 
 TWO_VARIANTS = "(float[N, 512] x, float[M, 512] b) => (y) { p = MatMul(x, w) y = Add(p, b) }"

@@ -1,4 +1,4 @@
-"""What any target that compiles a plan needs to know about its steps."""
+"""What a profile says of each step of a plan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,16 +6,7 @@ from dataclasses import dataclass, replace
 from graphkiln.ir.module import Origin
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Symbol, evaluate
-from graphkiln.planner.ir.plan import HostStep, Launch, Plan, ReadSizes
-
-
-def detach(plan: Plan) -> None:
-    """Through its operands, one instruction would keep most of the module alive, with all its constants."""
-    for step in plan.steps:
-        if isinstance(step, Launch):
-            step.checks = tuple(instruction.detached() for instruction in step.checks)
-        elif isinstance(step, HostStep | ReadSizes):
-            step.instruction = step.instruction.detached()
+from graphkiln.planner.ir.plan import HostStep, Launch
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""One compilation of a model, and the guards that say which calls it serves."""
+"""One compilation of a model, as data and loaded, with the guards that say which calls it serves."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,47 +13,30 @@ from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Symbol
 from graphkiln.ir.types import Array
 from graphkiln.runtime.feeds import from_box
-from graphkiln.storage.cache import Block
-from graphkiln.targets import Executable
-from graphkiln.targets.cpu import CpuExecutable
-from graphkiln.targets.cpu.runtime.binary import CpuBinary
-from graphkiln.targets.gpu.runtime.binary import GpuBinary
+from graphkiln.targets.base import Backend, Compiled, Executable, NativeCode
 from graphkiln.targets.ref import Reference
 
-Home: TypeAlias = Block | tuple[int, int] | Array
-"""Weights are in the cache, between two offsets of a saved file, or right here."""
-
 
 @dataclass(frozen=True)
-class NativeCode:
-    binary: CpuBinary | GpuBinary
-    weights: Home
-    donated: list[int]
-
-
-Code: TypeAlias = NativeCode | Module
-"""A module is run as it is, by the reference target."""
-
-
-@dataclass(frozen=True)
-class Blueprint:
+class Artifact:
     """A variant as plain data. It is what the compiler makes, and what the cache keeps."""
 
     shapes: dict[str, Shape]
     guards: list[Guard]
-    probes: list[tuple[Code, Array]]
+    probes: list[tuple[Compiled, Array]]
     """Guards on contents: each, run on the feeds, must give its array."""
-    code: Code
+    code: Compiled
     outputs: tuple[TensorSpec, ...]
     is_random: bool
 
     @property
-    def weights(self) -> list[Home]:
+    def weights(self) -> list[Any]:
+        """Each is in the cache, between two offsets of a saved file, or an array."""
         codes = self.code, *(code for code, _ in self.probes)
         return [code.weights for code in codes if isinstance(code, NativeCode)]
 
-    def with_weights(self, move: Callable[[Any], Home]) -> "Blueprint":
-        def moved(code: Code) -> Code:
+    def with_weights(self, move: Callable[[Any], Any]) -> "Artifact":
+        def moved(code: Compiled) -> Compiled:
             return replace(code, weights=move(code.weights)) if isinstance(code, NativeCode) else code
 
         probes = [(moved(code), expected) for code, expected in self.probes]
@@ -79,21 +62,14 @@ class Blueprint:
 
 
 class Variant:
-    def __init__(self, blueprint: Blueprint, threads: int) -> None:
-        def load(code: Code) -> Executable:
-            if isinstance(code, Module):
-                return Reference(code)
-            assert isinstance(code.weights, np.ndarray)
-            if isinstance(code.binary, GpuBinary):
-                from graphkiln.targets.gpu.runtime.executable import GpuExecutable
+    def __init__(self, artifact: Artifact, backend: Backend) -> None:
+        def load(code: Compiled) -> Executable:
+            return Reference(code) if isinstance(code, Module) else backend.load(code)
 
-                return GpuExecutable(code.binary, code.weights, code.donated)
-            return CpuExecutable(code.binary, code.weights, threads, code.donated)
-
-        self.guards, self.outputs, self.is_random = blueprint.guards, blueprint.outputs, blueprint.is_random
-        self.blueprint, self.bind = blueprint, blueprint.bind
-        self.executable = load(blueprint.code)
-        self._probes = [(load(code), expected) for code, expected in blueprint.probes]
+        self.guards, self.outputs, self.is_random = artifact.guards, artifact.outputs, artifact.is_random
+        self.artifact, self.bind = artifact, artifact.bind
+        self.executable = load(artifact.code)
+        self._probes = [(load(code), expected) for code, expected in artifact.probes]
         self._boxed_outputs = [position for position, spec in enumerate(self.outputs) if spec.containers]
 
     def accepts_contents(self, feeds: Sequence[Array], sizes: dict[str, int]) -> bool:

@@ -3,7 +3,7 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.runtime.model import MOST_VARIANTS
+from graphkiln.runtime.variants import MAX_VARIANTS
 
 ADD = "(float[{}] a, float[{}] b) => (y) {{ y = Add(a, b) }}"
 
@@ -83,8 +83,8 @@ def test_the_variant_that_was_needed_longest_ago_is_dropped():
         model.run({"x": np.ones([1] * rank, np.float32)})
         return model.stats.compilations > before
 
-    assert all(compiles(rank) for rank in range(MOST_VARIANTS))
-    assert [compiles(rank) for rank in (0, MOST_VARIANTS, 0, 1)] == [False, True, False, True]
+    assert all(compiles(rank) for rank in range(MAX_VARIANTS))
+    assert [compiles(rank) for rank in (0, MAX_VARIANTS, 0, 1)] == [False, True, False, True]
 
 
 def test_an_initializer_is_a_default_that_a_feed_replaces_for_one_run(target):

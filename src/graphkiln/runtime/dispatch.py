@@ -1,0 +1,108 @@
+"""Binds the feeds of a call to a variant. This is all of a `Model` that the rest of the package may use."""
+
+import itertools
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.errors import needs_memory
+from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.types import STRING, UINT64, Array
+from graphkiln.runtime.artifact import Variant
+from graphkiln.runtime.feeds import check_shape, fed_inputs, layout_of, to_array
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.saved import SavedVariants
+from graphkiln.runtime.variants import Variants
+from graphkiln.storage.files import ModelFiles
+from graphkiln.system.forks import new_lock
+from graphkiln.targets import open_backend
+
+REMEMBERED_LAYOUTS = 256
+
+BoundCall = tuple[Variant, list[Array], dict[str, int]]
+"""The variant that serves a call, its inputs, and the value of each of its input symbols."""
+
+
+class _Route(NamedTuple):
+    """What one call found out, for later calls whose feeds have the same layout."""
+
+    variant: Variant
+    sizes: dict[str, int]
+    ready: list[str] | None
+    """The names of the inputs in order, if such feeds can be used just as they are."""
+
+
+class Dispatcher:
+    """Any number of threads may use it at once."""
+
+    def __init__(self, files: ModelFiles, options: Options, saved: SavedVariants | None = None) -> None:
+        self.files, self.options = files, options
+        self._runs = itertools.count()
+        self._lock = new_lock()
+        self._routes: dict[object, _Route] = {}
+        with self._lock, needs_memory("compiling the model"):
+            self.backend = open_backend(options)
+            self.variants = Variants(files, options, self.backend)
+            if saved is None:
+                self.signature = self.variants.start()
+            else:
+                self.signature = saved.signature
+                for artifact in reversed(saved.artifacts):
+                    self.variants.add(Variant(artifact, self.backend))
+
+    @property
+    def latest(self) -> Variant | None:
+        """The variant that was needed last. A model that needs feeds has none before its first call."""
+        return next(iter(self.variants.loaded), None)
+
+    def bind(self, feeds: Mapping[str, Any]) -> BoundCall:
+        """Check and convert the feeds. This compiles a variant if none serves them."""
+        feeds = self.backend.borrow_feeds(feeds)
+        layout = layout_of(feeds)
+        route = self._routes.get(layout)
+        if route is None or route.ready is None:
+            arrays = [self._convert(spec, feeds.get(spec.name)) for spec in fed_inputs(self.signature, feeds)]
+        else:
+            arrays = [feeds[name] for name in route.ready]
+        if route is None or not route.variant.accepts_contents(arrays, route.sizes):
+            route = self._find_route(feeds, arrays, layout)
+        variant, sizes, _ = route
+        if variant.is_random:
+            seed = self.options.seed  # One that was drawn only once would be the same in every forked child.
+            seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
+            arrays.append(np.array([seed, next(self._runs)], UINT64))
+        return variant, arrays, sizes
+
+    def repeater(self, feeds: Mapping[str, Array]) -> Callable[[], list[Any]]:
+        """A function that runs the model on whatever these arrays hold by then. It checks them only now."""
+        no_offers = [None] * len(self.signature.outputs)
+
+        def bind_and_run() -> list[Any]:
+            variant, arrays, sizes = self.bind(feeds)
+            return variant.run(arrays, sizes, no_offers)
+
+        variant, arrays, sizes = self.bind(feeds)
+        if variant.artifact.probes or {*map(id, arrays)} != {*map(id, feeds.values())}:
+            return bind_and_run
+        return partial(variant.run, arrays, sizes, no_offers)
+
+    def _convert(self, spec: TensorSpec, feed: Any) -> Any:
+        return feed if self.backend.is_on_device(spec, feed) else to_array(spec, feed)
+
+    def _find_route(self, feeds: Mapping[str, Any], arrays: Sequence[Array], layout: object) -> _Route:
+        specs = fed_inputs(self.signature, feeds)
+        for spec, array in zip(specs, arrays):
+            check_shape(spec, array.shape)
+        names = [spec.name for spec in specs]
+        is_ready = all(x is feeds.get(name) and x.dtype != STRING for name, x in zip(names, arrays))
+        with self._lock:
+            before = self.variants.count
+            route = _Route(*self.variants.select(specs, arrays), names if is_ready else None)
+            if self.variants.count != before or len(self._routes) >= REMEMBERED_LAYOUTS:
+                self._routes.clear()  # A route would keep alive a variant that has been dropped.
+            if layout is not None:
+                self._routes[layout] = route
+        return route

@@ -1,0 +1,60 @@
+"""From a model's files to an artifact. It knows no cache, and a warm start never imports it."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from graphkiln.importer import import_model, read_signature
+from graphkiln.ir.module import Module
+from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.types import Array
+from graphkiln.ops import Attention, Conv, Loop, MatMul
+from graphkiln.runtime.artifact import Artifact
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import inferred_outputs, parse_source
+from graphkiln.storage.files import ModelFiles
+from graphkiln.targets.base import Backend, Compiled, CompileJob
+from graphkiln.targets.weights import Weights
+
+
+class Pipeline:
+    """It holds the parsed model, which may be as large as the weights, so nothing keeps it for long."""
+
+    def __init__(
+        self, files: ModelFiles, options: Options, backend: Backend, weight_sink: Callable[[Weights], object]
+    ) -> None:
+        self._files, self._options, self._backend, self._weight_sink = files, options, backend, weight_sink
+        self._source = parse_source(files)
+        self._source.open_data()
+        self.signature = read_signature(self._source.proto.graph, options.dims)
+
+    def compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Artifact:
+        """For these inputs in general, or for calls like the one with these feeds. It can be called once."""
+        with self._files.releasing():
+            imported = import_model(self._source, specs, feeds and [*map(np.asarray, feeds)])
+        del self._source
+        outputs = inferred_outputs(self.signature.outputs, imported)
+        donations = {
+            number: list(imported.shapes).index(self._options.donations[spec.name])
+            for number, spec in enumerate(outputs)
+            if spec.name in self._options.donations
+        }
+        probes = [
+            (self._compile(probe.module, {}) if _is_heavy(probe.module) else probe.module, probe.expected)
+            for probe in imported.facts.probes
+        ]
+        code = self._compile(imported.module, donations)
+        return Artifact(
+            dict(imported.shapes), imported.facts.guards, probes, code, outputs, imported.is_random
+        )
+
+    def _compile(self, module: Module, donations: Mapping[int, int]) -> Compiled:
+        with self._files.releasing():
+            module = self._backend.lower(module)
+        job = CompileJob(self._weight_sink, donations, self._options.thread_count, self._options.progress)
+        return self._backend.compile(module, job)
+
+
+def _is_heavy(module: Module) -> bool:
+    """Most value guards read a few numbers, which is not worth a compilation. Some run half the model."""
+    return any(isinstance(instruction.op, MatMul | Conv | Attention | Loop) for instruction in module.walk())

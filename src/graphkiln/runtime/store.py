@@ -1,0 +1,155 @@
+"""The artifacts of one model in the cache. It knows no compiler."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from graphkiln.ir.signature import Signature
+from graphkiln.ir.types import UINT8, Array
+from graphkiln.runtime import codec
+from graphkiln.runtime.artifact import Artifact
+from graphkiln.runtime.options import Options
+from graphkiln.storage import cache
+from graphkiln.storage.cache import CachedWeights
+from graphkiln.storage.files import LARGE, ModelFiles
+from graphkiln.targets.base import Backend
+from graphkiln.targets.weights import Weights, join
+
+SLOTS = 16
+"""The cache holds this many variants of a model, besides the general one."""
+
+Slot = int | Literal["general"]
+Stored = Artifact | Literal["needs feeds"]
+"""The text stands for the general variant of a model that has none."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What has to be known of a model before a variant of it can be looked for."""
+
+    signature: Signature
+    data_locations: list[str]
+
+
+class Store:
+    """Where a model is not worth caching, it finds nothing and keeps nothing."""
+
+    def __init__(self, files: ModelFiles, options: Options, backend: Backend) -> None:
+        self._files, self._options, self._machine = files, options, backend.describe()
+        self._is_enabled = backend.generates_code and _is_worth_caching(files, options)
+        self._identity: list[object] = []
+        """All that is fixed about this model and decides its variants."""
+        self._mapped: dict[CachedWeights, Array] = {}
+
+    def open(self, read_manifest: Callable[[], Manifest]) -> Signature:
+        """This comes before any `get` or `put`. `read_manifest` is called only if the cache lacks it."""
+        if not self._is_enabled:
+            return read_manifest().signature
+        options = replace(self._options, dims=dict(self._options.dims), threads=1, seed=0, progress=None)
+        identity = [release(), _dependencies(), options, self._files.model.digest]
+        name = cache.name_for("manifest", identity)
+        manifest: Manifest | None = _read(name)
+        if manifest is None:
+            manifest = read_manifest()
+            self._write(name, manifest)
+        self._identity = identity + [
+            self._files.data[location].digest for location in manifest.data_locations
+        ]
+        return manifest.signature
+
+    @property
+    def needs_opening(self) -> bool:
+        return self._is_enabled and not self._identity
+
+    def get(self, slot: Slot) -> Stored | None:
+        stored: Stored | None = _read(self._name(slot)) if self._is_enabled else None
+        return stored
+
+    def put(self, slot: Slot, item: Stored) -> None:
+        weights = item.weights if isinstance(item, Artifact) else []
+        if self._is_enabled and all(isinstance(each, CachedWeights) for each in weights):
+            self._write(self._name(slot), item)
+
+    def weight_sink(self, weights: Weights) -> CachedWeights | Array:
+        """Weights that go straight to the cache are in memory once, and just as a warm start finds them."""
+
+        def pieces() -> Iterator[memoryview]:
+            for piece in weights.pieces():
+                yield piece
+                self._files.release()
+
+        written = (
+            cache.write_weights(repr(self._identity), weights.size, pieces()) if self._is_enabled else None
+        )
+        if written is None:
+            return join(weights.size, pieces())
+        cached, contents = written
+        self._mapped[cached] = np.frombuffer(contents, UINT8)
+        return cached
+
+    def with_mapped_weights(self, artifact: Artifact) -> Artifact | None:
+        """None if the cache has lost any of them."""
+        for cached in artifact.weights:
+            if isinstance(cached, CachedWeights) and cached not in self._mapped:
+                if (contents := cache.read_weights(cached)) is None:
+                    return None
+                self._mapped[cached] = np.frombuffer(contents, UINT8)
+        return artifact.with_weights(
+            lambda each: self._mapped[each] if isinstance(each, CachedWeights) else each
+        )
+
+    def forget_mappings(self) -> None:
+        """From now on, each lasts only as long as a variant that uses it."""
+        self._mapped = {}
+
+    def _name(self, slot: Slot) -> str:
+        assert self._identity, "the store has not been opened"
+        switches = sorted(item for item in os.environ.items() if _is_switch(item[0]))
+        return cache.name_for("variant", self._identity, switches, self._machine, slot)
+
+    def _write(self, name: str, item: object) -> None:
+        self._files.check_unchanged()
+        with suppress(codec.Unwritable):
+            cache.write(name, codec.encode(item))
+
+
+def _read(name: str) -> Any:
+    text = cache.read(name)
+    return None if text is None else codec.decode(text)
+
+
+def _is_worth_caching(files: ModelFiles, options: Options) -> bool:
+    """Small models that exist only in memory are mostly made by the thousand, and never seen again."""
+    is_lasting = files.data.model_path is not None or files.size >= LARGE
+    return (
+        cache.capacity() > 0 and is_lasting and not options.throwaway and not os.environ.get("GRAPHKILN_DUMP")
+    )
+
+
+def _is_switch(variable: str) -> bool:
+    return variable.startswith("GRAPHKILN_") and not variable.startswith("GRAPHKILN_CACHE")
+
+
+@functools.cache
+def release() -> str:
+    """A digest of our source."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(f"{path.relative_to(package)} {path.stat().st_size}\n".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _dependencies() -> list[str]:
+    """The versions of the packages that have a say in what we compile."""
+    from importlib.metadata import version  # A saved model starts without it.
+
+    return [version(name) for name in ("llvmlite", "ml_dtypes", "numpy", "onnx")]

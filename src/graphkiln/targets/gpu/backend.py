@@ -1,0 +1,60 @@
+"""A GPU as the runtime sees it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from graphkiln.errors import InputError
+from graphkiln.ir.module import Module
+from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.types import Array, dtype_name
+from graphkiln.targets.base import Backend, CompileJob, NativeCode, Settings
+from graphkiln.targets.gpu.runtime.arrays import DeviceArray, borrow, to_device
+from graphkiln.targets.gpu.runtime.device import open_device
+from graphkiln.targets.gpu.runtime.drivers import is_interpreted
+from graphkiln.targets.gpu.runtime.executable import GpuExecutable
+from graphkiln.targets.gpu.target import Arch, arch_named
+
+
+class GpuBackend(Backend):
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def arch(self) -> Arch:
+        """Asking for a GPU where there is none fails here."""
+        name = self._settings.arch
+        return arch_named(open_device().driver.arch if name is None else name)
+
+    def describe(self) -> str:
+        return f"{self.arch.name}, interpreted" if is_interpreted() else self.arch.name
+
+    def lower(self, module: Module) -> Module:
+        from graphkiln.targets.gpu.compile import lower
+
+        return lower(module, self._settings.precision)
+
+    def compile(self, lowered: Module, job: CompileJob) -> NativeCode:
+        from graphkiln.targets.gpu.compile import compile_module
+
+        return compile_module(lowered, self.arch, job, self._settings.precision, self._settings.tune)
+
+    def load(self, code: NativeCode) -> GpuExecutable:
+        return GpuExecutable(code.binary, code.weights, code.donated)
+
+    def borrow_feeds(self, feeds: Any) -> Any:
+        return {name: borrow(name, x) for name, x in feeds.items()} if isinstance(feeds, Mapping) else feeds
+
+    def is_on_device(self, spec: TensorSpec, feed: Any) -> bool:
+        if not isinstance(feed, DeviceArray) or spec.containers:
+            return False
+        assert spec.dtype is not None
+        if feed.dtype != spec.dtype:
+            raise InputError(
+                f"the input {spec.name!r} is on the GPU, so it must hold {dtype_name(spec.dtype)} itself, "
+                f"not {dtype_name(feed.dtype)}"
+            )
+        return True
+
+    def to_device(self, array: Array) -> DeviceArray:
+        return to_device(array)
