@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from graphkiln.planner.kernels import Product
 from support import normal, parse, run
@@ -43,6 +44,32 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected.astype(float))
 
 
+def _subgraphs(graph):
+    return [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+
+
+def with_unsigned_weights(model):
+    """A copy that means the same, with 128 added to each int8 weight and zero point.
+
+    Without VNNI, ONNX Runtime's sums of uint8 times int8 saturate. Those of uint8 times uint8 are exact
+    on every processor. The activations must be uint8 already.
+    """
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    signed = {tensor.name for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.INT8}
+    for tensor in model.graph.initializer:
+        if tensor.name in signed:
+            shifted = numpy_helper.to_array(tensor).view(np.uint8) ^ 128
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(shifted), tensor.name))
+    model.graph.initializer.append(numpy_helper.from_array(np.array(128, np.uint8), "shifted_zero"))
+    graphs = [model.graph]
+    for graph in graphs:
+        graphs += _subgraphs(graph)
+        for node in graph.node:
+            if node.op_type == "MatMulInteger" and len(node.input) == 3 and node.input[1] in signed:
+                node.input.append("shifted_zero")
+    return model
+
+
 def loss(quantized, original, feeds):
     """The largest error of an output, on our reference target and on ONNX Runtime as users run it."""
     import onnxruntime
@@ -51,7 +78,11 @@ def loss(quantized, original, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, its sums saturate.
+    options.log_severity_level = 3
     theirs = onnxruntime.InferenceSession(quantized.SerializeToString(), options).run(None, feeds)
+    if _subgraphs(quantized.graph):  # That entry does not reach weights that a subgraph reads from outside.
+        unsigned = with_unsigned_weights(quantized).SerializeToString()
+        theirs = onnxruntime.InferenceSession(unsigned, options).run(None, feeds)
     expected = run(original, feeds, "ref")
     return max(map(relative_error, [*run(quantized, feeds, "ref"), *theirs], 2 * expected))
 

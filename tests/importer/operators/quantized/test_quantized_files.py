@@ -1,6 +1,7 @@
 """Files that ONNX Runtime's quantiser and optimiser write.
 
-The weights are uint8, since its sums of uint8 times int8 saturate on some processors.
+Its sums of uint8 times int8 saturate on some processors, so it is only ever asked to run uint8 weights. Its
+quantiser writes int8 for convolutions by channel and for LSTM, whatever it is told.
 """
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnxruntime
 import pytest
 from onnxruntime import quantization
 from support import assert_close, normal, onnxruntime_outputs, parse, run
+from support.quantized import with_unsigned_weights
 
 NETWORK = """(float[N,3,8,8] x) => (float[N,5] y) {
     a = Conv<pads=[1,1,1,1]>(x, filters, bias)
@@ -79,7 +81,7 @@ def test_static_quantisation(target, tmp_path, form, level, written):
     )
     model, feeds = optimised(tmp_path / "int8.onnx", level), {"x": normal(3, 3, 8, 8)}
     assert written <= operators_of(model)
-    assert_close(*run(model, feeds, target), *onnxruntime_outputs(model, feeds))
+    assert_close(*run(model, feeds, target), *onnxruntime_outputs(with_unsigned_weights(model), feeds))
 
 
 @pytest.mark.parametrize(
@@ -128,4 +130,4 @@ def test_dynamic_quantisation_of_an_lstm(target, tmp_path, per_channel):
     )
     model, feeds = onnx.load(tmp_path / "int8.onnx"), {"x": normal(5, 2, 6)}
     assert "DynamicQuantizeLSTM" in operators_of(model)
-    assert_close(*run(model, feeds, target), *onnxruntime_outputs(model, feeds))
+    assert_close(*run(model, feeds, target), *onnxruntime_outputs(with_unsigned_weights(model), feeds))
