@@ -176,3 +176,23 @@ def test_an_image_that_does_not_suit_the_weights_is_refused(shape, complaint):
     model = gk.compile(proto, target="ref")
     with pytest.raises(gk.InputError, match=f"Conv 'node': .*{complaint}"):
         model.run({"x0": normal(*shape)})
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("op_type", "dtype", "attributes", "complaint"),
+    [
+        ("Conv", np.float32, {}, "is larger"),
+        ("Conv", np.float32, {"strides": [1, 3], "auto_pad": "VALID"}, "is larger"),
+        ("Conv", np.float32, {"dilations": [1, 2], "pads": [0, 1, 0, 1]}, "is larger"),
+        ("ConvInteger", np.uint8, {"strides": [2, 2]}, "is larger"),
+        ("FusedConv", np.float32, {"activation": "Relu", "domain": "com.microsoft"}, "is larger"),
+        ("ConvTranspose", np.float32, {"pads": [0, 2, 0, 2]}, "leaves no pixel"),
+    ],
+)
+def test_an_image_that_gives_no_pixel_is_refused(target, symbolic, op_type, dtype, attributes, complaint):
+    x, weights = np.ones((1, 2, 5, 2), dtype), Const(np.ones((2, 2, 3, 3)), dtype)
+    with pytest.raises(
+        gk.InputError if symbolic else gk.ModelError, match=f"{op_type} 'node': .*{complaint}"
+    ):
+        run_node(target, op_type, x, weights, symbolic=symbolic, **attributes)

@@ -2,7 +2,18 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close, assert_native, node_model, normal, run_node
+from support import (
+    Const,
+    assert_close,
+    assert_native,
+    node_model,
+    normal,
+    onnxruntime_outputs,
+    parse,
+    run,
+    run_node,
+)
+from support.calls import check_calls
 from support.sliding import inside, placement, random_attributes, spans, taps_at
 
 import graphkiln as gk
@@ -53,6 +64,55 @@ def test_ceil_mode_drops_a_window_that_would_start_in_the_padding(target):
     x = np.arange(4, dtype=np.float32).reshape(1, 1, 4)
     result = run_node(target, "MaxPool", x, kernel_shape=[2], strides=[2], pads=[0, 1], ceil_mode=1)
     assert result.tolist() == [[[1, 3]]]
+
+
+OVERHANGING = {"kernel_shape": [3, 5], "strides": [3, 3], "pads": [0, 1, 0, 0]}
+SMALL_IMAGES = (7, 9), (2, 9), (7, 3), (1, 2), (4, 1)
+"""Whole windows; an overhang on either axis and on both; and one of a stride, which leaves no window."""
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("MaxPool", {"outputs": 2}),
+        ("MaxPool", {"kernel_shape": [2, 3], "dilations": [2, 2], "ceil_mode": 1}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 11}),
+        ("LpPool", {"kernel_shape": [3, 4], "pads": None, "auto_pad": "VALID"}),
+    ],
+)
+def test_a_window_may_overhang_a_small_image_by_less_than_a_stride(target, op_type, attributes):
+    images = [normal(2, 3, *image) for image in SMALL_IMAGES]
+    attributes = OVERHANGING | attributes
+    check_calls(node_model(op_type, images[0], symbolic=True, **attributes)[0], target, *zip(images))
+    check_calls(node_model(op_type, images[3], **attributes)[0], target, [images[3]])
+
+
+def test_a_quantised_pool_may_overhang(target):
+    x, parameters = np.uint8([[[3, 9]]]), [Const(1, np.float32), Const(0, np.uint8)] * 2
+    attributes = {"kernel_shape": [3], "strides": [3], "domain": "com.microsoft"}
+    for count_include_pad in 0, 1:
+        model, feeds = node_model(
+            "QLinearAveragePool", x, *parameters, count_include_pad=count_include_pad, **attributes
+        )
+        assert_close(*run(model, feeds, target), *onnxruntime_outputs(model, feeds))
+
+
+def test_a_window_may_overhang_an_image_whose_size_comes_from_data(target):
+    proto = parse("""(float[1, 2, N] x, bool[N] kept) => (y) {
+        image = Compress<axis = 2>(x, kept)
+        y = AveragePool<kernel_shape = [4], strides = [3]>(image)
+    }""")
+    calls = [(normal(1, 2, 9), np.arange(9) < length) for length in (9, 6, 4, 3, 2, 1)]
+    assert check_calls(proto, target, *calls).stats.compilations == 1
+
+
+@pytest.mark.parametrize(("length", "complaint"), [(1, "is larger than"), (0, "has no pixels")])
+def test_an_image_that_is_far_too_small_is_refused(target, length, complaint):
+    proto, feeds = node_model("MaxPool", normal(1, 1, length), kernel_shape=[5], strides=[2], symbolic=True)
+    with pytest.raises(gk.InputError, match=f"MaxPool 'node': .*{complaint}"):
+        run(proto, feeds, target)
 
 
 @pytest.mark.parametrize("storage_order", [0, 1])

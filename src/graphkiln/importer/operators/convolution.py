@@ -185,7 +185,7 @@ def conv_transpose(
                 else per_axis(x, "output_shape", output_shape, 0)[axis]
             )
             start, _ = split_padding(whole - wanted, auto_pad)
-        b.require(at_most(0, wanted), f"'pads' cuts off more than the input {x.type} gives")
+        b.require(at_most(1, wanted), f"the input {x.type} leaves no pixel in the output")
         starts.append(start)
         image.append(b.named(wanted))
     ends = [start + length for start, length in zip(starts, image)]

@@ -11,7 +11,7 @@ from graphkiln.importer.operators.sliding import (
     explicit_pads,
     image_of,
     per_axis,
-    slide,
+    slide_pool,
     span_of,
 )
 from graphkiln.importer.registry import Ints, Node, operator
@@ -28,10 +28,10 @@ def _padded_image(x: Value, sliding: Sliding) -> Shape:
     )
 
 
-def _windows(b: Builder, x: Value, sliding: Sliding, fill: float, ceil_mode: bool) -> tuple[Value, range]:
+def _windows(b: Builder, x: Value, sliding: Sliding, fill: float) -> tuple[Value, range]:
     """`[N, C, *positions, *window]`, and the axes of the window."""
     image = _padded_image(x, sliding)
-    if ceil_mode:
+    if sliding.overhangs:
         parts = zip(
             image, sliding.positions, sliding.strides, map(span_of, sliding.window, sliding.dilations)
         )
@@ -55,14 +55,13 @@ def max_pool(
     strides: Ints | None = None,
     node: Node,
 ) -> tuple[Value, Value | None]:
-    window = per_axis(x, "kernel_shape", kernel_shape, 1)
-    sliding = slide(b, x, window, auto_pad, pads, strides, dilations, ceil_mode)
-    windows, axes = _windows(b, x, sliding, extremes(x.dtype)[0], ceil_mode)
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    windows, axes = _windows(b, x, sliding, extremes(x.dtype)[0])
     peaks = b.squeeze(b.reduce("max", windows, axes), *axes)
     if not node.wants(1):
         return peaks, None
     # The padding's label loses every tie with a pixel, and is left only where a window holds no pixel.
-    labels, _ = _windows(b, b.reshape(b.iota(x.type.count), x.shape), sliding, LONGEST_AXIS, ceil_mode)
+    labels, _ = _windows(b, b.reshape(b.iota(x.type.count), x.shape), sliding, LONGEST_AXIS)
     found = b.squeeze(position_of(b, "max", windows, labels, axes), *axes)
     indices = _column_major(b, found, image_of(x)) if storage_order else found
     return peaks, b.select(b.eq(found, LONGEST_AXIS), -1, indices)
@@ -89,20 +88,22 @@ def average_pool(
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
+    node: Node,
 ) -> Value:
     def sums(x: Value, sliding: Sliding) -> Value:
-        windows, axes = _windows(b, x, sliding, 0, ceil_mode)
+        windows, axes = _windows(b, x, sliding, 0)
         return b.squeeze(b.reduce("add", windows, axes), *axes)
 
-    window = per_axis(x, "kernel_shape", kernel_shape, 1)
-    sliding = slide(b, x, window, auto_pad, pads, strides, dilations, ceil_mode)
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     totals = sums(wide_float(b, x), sliding)
     counted = image_of(x)
-    if count_include_pad:  # What `ceil_mode` adds beyond the padding still does not count.
-        zeros = (0,) * len(window)
+    if count_include_pad:  # What a window overhangs beyond the padding still does not count.
+        zeros = (0,) * len(kernel_shape)
         counted, sliding = _padded_image(x, sliding), replace(sliding, before=zeros, after=zeros)
-    if not ceil_mode and {*sliding.before, *sliding.after} == {0}:
-        return b.cast(b.div(totals, product(window)), x.dtype)
+    # Only ONNX Runtime defines an overhang without `ceil_mode`. Before opset 19 it counts it as padding.
+    counts_overhang = count_include_pad and not ceil_mode and node.opset < 19
+    if {*sliding.before, *sliding.after} == {0} and (counts_overhang or not sliding.overhangs):
+        return b.cast(b.div(totals, product(kernel_shape)), x.dtype)
     return b.cast(b.div(totals, sums(b.full((1, 1, *counted), 1, totals.dtype), sliding)), x.dtype)
 
 
@@ -119,9 +120,8 @@ def lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    window = per_axis(x, "kernel_shape", kernel_shape, 1)
-    sliding = slide(b, x, window, auto_pad, pads, strides, dilations, ceil_mode)
-    windows, axes = _windows(b, wide_float(b, x), sliding, 0, ceil_mode)
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    windows, axes = _windows(b, wide_float(b, x), sliding, 0)
     return b.cast(b.squeeze(lp_norm(b, windows, axes, p), *axes), x.dtype)
 
 

@@ -1,7 +1,7 @@
 """Where the windows of a convolution or a pool lie, as ONNX's attributes describe it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
@@ -59,7 +59,7 @@ def split_padding(excess: Size, auto_pad: AutoPad) -> tuple[Size, Size]:
 
 @dataclass(frozen=True)
 class Sliding:
-    """Each field has an entry for each spatial axis."""
+    """Each shape has an entry for each spatial axis."""
 
     window: Shape
     strides: Shape
@@ -67,19 +67,19 @@ class Sliding:
     before: Shape
     after: Shape
     positions: Shape
+    overhangs: bool = False
+    """Whether a last window may reach beyond the padding."""
 
 
-def slide(
-    b: Builder,
+def _fit_windows(
     x: Value,
     window: Sequence[Size],
-    auto_pad: AutoPad = "NOTSET",
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-    dilations: Ints | None = None,
-    ceil_mode: bool = False,
+    auto_pad: AutoPad,
+    pads: Ints | None,
+    strides: Ints | None,
+    dilations: Ints | None,
 ) -> Sliding:
-    """Place windows on `[N, C, *image]`. The sizes of both the image and the window may be symbolic."""
+    """The windows that lie wholly within the padded image. Where none does, the count is 0 or negative."""
     strides, dilations = per_axis(x, "strides", strides, 1), per_axis(x, "dilations", dilations, 1)
     before, after = (list[Size](side) for side in explicit_pads(x, auto_pad, pads))
     positions = []
@@ -88,12 +88,68 @@ def slide(
         if auto_pad.startswith("SAME"):
             count = ceil_div(length, stride)
             before[axis], after[axis] = split_padding((count - 1) * stride + span - length, auto_pad)
-        elif ceil_mode and auto_pad != "VALID":
-            # The last window may overhang the padding, but must not start in it.
-            count = ceil_div(before[axis] + length + minimum(after[axis] + stride - span, 0), stride)
         else:
             count = (before[axis] + length + after[axis] - span) // stride + 1
-        b.require(at_most(0, count), f"the window {show(window)} is larger than the padded input {x.type}")
-        positions.append(b.named(count))
-    found = Sliding(tuple(window), strides, dilations, tuple(before), tuple(after), tuple(positions))
-    return b.facts.resolve(found)
+        positions.append(count)
+    return Sliding(tuple(window), strides, dilations, tuple(before), tuple(after), tuple(positions))
+
+
+def _with_at_least(b: Builder, x: Value, sliding: Sliding, least: int) -> Sliding:
+    """Require `least` positions along each axis."""
+    complaint = f"the window {show(sliding.window)} is larger than the padded input {x.type}"
+    for count in sliding.positions:
+        b.require(at_most(least, count), complaint)
+    return b.facts.resolve(replace(sliding, positions=tuple(map(b.named, sliding.positions))))
+
+
+def slide(
+    b: Builder,
+    x: Value,
+    window: Sequence[Size],
+    auto_pad: AutoPad,
+    pads: Ints | None,
+    strides: Ints | None,
+    dilations: Ints | None,
+) -> Sliding:
+    """Place a convolution's windows on `[N, C, *image]`. Both the image and the window may be symbolic."""
+    return _with_at_least(b, x, _fit_windows(x, window, auto_pad, pads, strides, dilations), 1)
+
+
+def slide_pool(
+    b: Builder,
+    x: Value,
+    kernel_shape: Ints,
+    auto_pad: AutoPad,
+    pads: Ints | None,
+    strides: Ints | None,
+    dilations: Ints | None,
+    ceil_mode: bool,
+) -> Sliding:
+    """Place a pool's windows. Unlike those of a convolution, they may overhang.
+
+    Without `ceil_mode`, the count is still rounded up along an axis on which no whole window fits. ONNX
+    Runtime's division rounds toward zero, and models such as PP-OCRv4 have come to depend on that window.
+    """
+    whole = _fit_windows(x, per_axis(x, "kernel_shape", kernel_shape, 1), auto_pad, pads, strides, dilations)
+    for length in image_of(x):
+        b.require(at_most(1, length), f"the input {x.type} has no pixels to pool")
+    if auto_pad.startswith("SAME"):
+        return _with_at_least(b, x, whole, 0)
+    positions = []
+    for axis, (length, stride, count) in enumerate(zip(image_of(x), whole.strides, whole.positions)):
+        span = span_of(whole.window[axis], whole.dilations[axis])
+        # The last window may overhang the padding, but must not start in it.
+        rounded_up = ceil_div(
+            whole.before[axis] + length + minimum(whole.after[axis] + stride - span, 0), stride
+        )
+        fits = at_most(1, count)
+        if ceil_mode and auto_pad != "VALID":
+            positions.append(rounded_up)
+        elif stride == 1:
+            positions.append(count)
+        elif b.can_decide(fits):  # A variant for the rare case spares the usual one its checks of bounds.
+            positions.append(count if b.decide(fits) else rounded_up)
+        else:
+            positions.append(fits.select(count, rounded_up))
+    overhangs = tuple(positions) != whole.positions
+    return _with_at_least(b, x, replace(whole, positions=tuple(positions), overhangs=overhangs), 0)

@@ -1,11 +1,13 @@
-"""ONNX Runtime's `QLinear` layers. Each dequantises, applies the ordinary operator, and quantises."""
+"""ONNX Runtime's `QLinear` layers. Most dequantise, apply the ordinary operator, and quantise."""
 
 from graphkiln.importer.operators.activations import leaky_relu
 from graphkiln.importer.operators.pooling import average_pool, global_average_pool
 from graphkiln.importer.operators.quantized.linear import MICROSOFT, dequantize, quantize, to_codes
+from graphkiln.importer.operators.shapes import as_scalar
 from graphkiln.importer.operators.sliding import AutoPad
-from graphkiln.importer.registry import Ints, operator
+from graphkiln.importer.registry import Ints, Node, operator
 from graphkiln.ir.module import Value
+from graphkiln.ir.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from graphkiln.ops import Builder, Softmax
 from graphkiln.ops.rules import expect
 
@@ -15,26 +17,70 @@ def _like(b: Builder, codes: Value, result: Value, scale: Value, zero_point: Val
     return quantize(b, result, scale, zero_point or b.scalar(0, codes.dtype))
 
 
-def _register(name: str, function: str) -> None:
-    @operator(name, domain=MICROSOFT)
-    def binary(
-        b: Builder,
-        left: Value,
-        left_scale: Value,
-        left_zero_point: Value | None,
-        right: Value,
-        right_scale: Value,
-        right_zero_point: Value | None,
-        y_scale: Value,
-        y_zero_point: Value | None = None,
-    ) -> Value:
-        first = dequantize(b, left, left_scale, left_zero_point)
-        second = dequantize(b, right, right_scale, right_zero_point)
-        return _like(b, left, b.map(function, first, second), y_scale, y_zero_point)
+def _as_floats(b: Builder, codes: Value) -> Value:
+    """By way of int32, which is where the passes look for signed codes to store unsigned."""
+    expect(codes.dtype in (INT8, UINT8), f"the codes must be int8 or uint8, but are {codes.type}")
+    return b.cast(b.cast(codes, INT32), FLOAT32)
 
 
-_register("QLinearAdd", "add")
-_register("QLinearMul", "mul")
+def _offset(b: Builder, zero_point: Value | None) -> Value:
+    if zero_point is None:
+        return b.constant(0, FLOAT32)
+    return b.cast(as_scalar(b, zero_point, "a zero point"), FLOAT32)
+
+
+def _ratio(b: Builder, scale: Value, y_scale: Value) -> Value:
+    return b.div(as_scalar(b, scale, "a scale"), as_scalar(b, y_scale, "a scale"))
+
+
+def _shift_and_round(b: Builder, steps: Value, zero_point: Value | None, dtype: DType) -> Value:
+    """Unlike QuantizeLinear, this adds the zero point before it rounds, which decides where a tie goes."""
+    return to_codes(b, b.add(steps, _offset(b, zero_point)), None, dtype)
+
+
+@operator("QLinearAdd", domain=MICROSOFT)
+def qlinear_add(
+    b: Builder,
+    left: Value,
+    left_scale: Value,
+    left_zero_point: Value | None,
+    right: Value,
+    right_scale: Value,
+    right_zero_point: Value | None,
+    y_scale: Value,
+    y_zero_point: Value | None = None,
+) -> Value:
+    """The arithmetic is in ONNX Runtime's order, since in GELU's `erf(x) + 1` every sum lies on a tie."""
+    left_ratio, right_ratio = _ratio(b, left_scale, y_scale), _ratio(b, right_scale, y_scale)
+    zeros = b.add(
+        b.mul(_offset(b, left_zero_point), left_ratio), b.mul(_offset(b, right_zero_point), right_ratio)
+    )
+    total = b.sub(_offset(b, y_zero_point), zeros)
+    if left.type.count == 1:
+        left, left_ratio, right, right_ratio = right, right_ratio, left, left_ratio
+    total = b.add(total, b.mul(_as_floats(b, right), right_ratio))
+    # It fuses the last multiply-add. Float64 rounds alike, and is worth its cost where one number is added.
+    dtype = FLOAT64 if right.type.count == 1 else FLOAT32
+    codes, ratio, total = (b.cast(x, dtype) for x in (_as_floats(b, left), left_ratio, total))
+    return to_codes(b, b.cast(b.add(b.mul(codes, ratio), total), FLOAT32), None, left.dtype)
+
+
+@operator("QLinearMul", domain=MICROSOFT)
+def qlinear_mul(
+    b: Builder,
+    left: Value,
+    left_scale: Value,
+    left_zero_point: Value | None,
+    right: Value,
+    right_scale: Value,
+    right_zero_point: Value | None,
+    y_scale: Value,
+    y_zero_point: Value | None = None,
+) -> Value:
+    first = b.sub(_as_floats(b, left), _offset(b, left_zero_point))
+    second = b.sub(_as_floats(b, right), _offset(b, right_zero_point))
+    ratio = _ratio(b, b.mul(left_scale, right_scale), y_scale)
+    return _shift_and_round(b, b.mul(b.mul(first, second), ratio), y_zero_point, left.dtype)
 
 
 @operator("QLinearSigmoid", domain=MICROSOFT)
@@ -131,6 +177,7 @@ def qlinear_average_pool(
     count_include_pad: bool = False,
     pads: Ints | None = None,
     strides: Ints | None = None,
+    node: Node,
 ) -> Value:
     channel_axis = b.axis(-1 if channels_last else 1, x.rank)
     means = average_pool(
@@ -142,7 +189,6 @@ def qlinear_average_pool(
         count_include_pad=count_include_pad,
         pads=pads,
         strides=strides,
+        node=node,
     )
-    # In this operator alone, ONNX Runtime adds the zero point before it rounds.
-    shifted = b.add(b.div(means, y_scale), b.scalar(y_zero_point or 0, means.dtype))
-    return b.move_axis(to_codes(b, shifted, None, x.dtype), 1, channel_axis)
+    return b.move_axis(_shift_and_round(b, b.div(means, y_scale), y_zero_point, x.dtype), 1, channel_axis)
