@@ -20,6 +20,7 @@ from graphkiln.importer.source import Source
 from graphkiln.importer.support import check_nesting, count_nodes, node_name, opsets_of
 from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Origin, Value
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import UINT64, Array
 from graphkiln.ops import Builder
 
@@ -101,7 +102,10 @@ class GraphImporter:
                 raise ModelError(f"the graph {graph.name!r} has {len(names)} inputs, but gets {len(inputs)}")
             return self._record_graph(graph, scope, b, dict(zip(names, inputs)))
 
-        return Subgraph(record, tuple(read_spec(info.name, info.type) for info in graph.output))
+        def declared(infos: Sequence[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
+            return tuple(read_spec(info.name, info.type) for info in infos)
+
+        return Subgraph(record, declared(graph.input), declared(graph.output))
 
     def _record_nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope, b: Builder

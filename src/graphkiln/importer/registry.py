@@ -44,8 +44,9 @@ class Subgraph:
     """A graph attribute. Calling it records the graph's nodes, and returns its outputs."""
 
     record: Callable[[Builder, Sequence[Value]], Sequence[Value]]
+    inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    """As the file declares them."""
+    """Both as the file declares them."""
 
     def __call__(self, b: Builder, *inputs: Value) -> Sequence[Value]:
         return self.record(b, inputs)

@@ -266,3 +266,27 @@ def test_the_scan_of_opset_8_has_a_batch_and_lengths(target):
     model = check_calls(proto, target, (np.array([4, 1, 3]), normal(3, 2), normal(3, 4, 2)))
     with pytest.raises(gk.InputError, match="longer than the inputs"):
         model.run(feeds_for(proto, (np.array([5]), normal(1, 2), normal(1, 4, 2))))
+
+
+@pytest.mark.parametrize("counter", ["int64", "int64[1]", "int64[one]"])
+@pytest.mark.parametrize(
+    ("given", "taken"), [("bool", "bool"), ("bool[1]", "bool[1]"), ("bool[1]", ""), (None, "bool[1]")]
+)
+def test_the_counter_and_the_condition_have_the_ranks_that_the_body_declares(target, counter, given, taken):
+    proto = parse(f"""(float[T, 3] x, int64[1] m, {given or "bool"} go) => (rows, flags) {{
+        rows, flags = Loop(m, {"go" if given else '""'}) <body = g ({counter} i, {taken} c)
+                => (d, row, flag) {{
+            d = Identity(c)  row = Gather(x, i)  flag = Not(c)
+        }}>
+    }}""")
+    go = np.full([1] if given == "bool[1]" else [], True)
+    assert_native(check_calls(proto, target, (normal(4, 3), [4], go), (normal(5, 3), [2], go)), target)
+
+
+def test_an_unrolled_trip_gets_the_declared_counter_too(target):
+    proto = parse("""(int64 m, int64 start) => (total) {
+        total = Loop(m, "", start) <body = g (int64[1] i, bool c, a) => (d, b) {
+            d = Identity(c)  b = Add(a, i)
+        }>
+    }""")
+    assert_close(gk.compile(proto, target=target).run({"m": 4, "start": 10})["total"], np.int64([16]))

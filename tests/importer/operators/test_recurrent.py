@@ -33,7 +33,7 @@ def check(model, proto, feeds):
 
 @pytest.mark.parametrize("op_type", GATES)
 def test_one_compilation_serves_every_batch_and_length(target, op_type):
-    cases = [(4, 3, [4, 1, 2]), (1, 1, [1]), (9, 2, [3, 7])]
+    cases = [(4, 3, [4, 1, 2]), (1, 1, [1]), (9, 2, [3, 7]), (3, 2, [2, 0]), (2, 2, [0, 0])]
     model = gk.compile(network(op_type, *cases[0], direction="bidirectional")[0], target=target)
     for case in cases:
         check(model, *network(op_type, *case, direction="bidirectional"))
@@ -89,13 +89,15 @@ def test_other_floats(dtype):
         assert_close(actual, wanted.astype(dtype), atol=1e-5 if dtype == np.float64 else None)
 
 
-def test_a_sequence_without_steps_keeps_its_initial_state(target):
+@pytest.mark.parametrize("lengths", [None, [0, 0]])
+def test_an_input_without_steps_ends_in_zeros(target, lengths):
+    history, *finals = run(*network("LSTM", 0, 2, lengths), target)
+    assert history.shape == (0, 1, 2, HIDDEN)
+    assert_close(np.stack(finals), np.zeros((2, 1, 2, HIDDEN), np.float32))
+
+
+def test_lengths_beyond_the_input_are_refused(target):
     model = gk.compile(network("RNN", 2, 2, [0, 0])[0], target=target)
-    for steps in (2, 0):
-        _, feeds = network("RNN", steps, 2, [0, 0])
-        history, last = model.run(feeds).values()
-        assert_close(history, np.zeros((steps, 1, 2, HIDDEN), np.float32))
-        assert_close(last, feeds["x5"])
     for lengths in ([3, 1], [1, -1]):
         with pytest.raises(gk.InputError, match="'sequence_lens' must lie between"):
             model.run(network("RNN", 2, 2, lengths)[1])

@@ -10,7 +10,7 @@ from graphkiln.importer.registry import Boxable, Ints, Subgraph, operator
 from graphkiln.ir.condition import at_most, equal, less
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.ir.size import LONGEST_AXIS, Size, symbols_of
+from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, symbols_of
 from graphkiln.ir.types import BOOL, FLOAT32, INT64
 from graphkiln.ops import Builder, Loop, Sizes, Trip
 from graphkiln.ops.nesting import bound_by
@@ -59,9 +59,13 @@ class _Loop:
 
     body: Subgraph
     limit: Size
+    counter_shape: Shape
+    condition_shape: Shape
 
     def trip(self, b: Builder, number: Size, carried: Sequence[Value]) -> Trip:
-        again, *results = self.body(b, b.scalar(number, INT64), b.constant(True), *carried)
+        counter = b.reshape(b.scalar(number, INT64), self.counter_shape)
+        condition = b.reshape(b.constant(True), self.condition_shape)
+        again, *results = self.body(b, counter, condition, *carried)
         return Trip(results[: len(carried)], results[len(carried) :], _condition(b, again))
 
     def run(self, b: Builder, start: int, enter: Value, carried: Sequence[Value]) -> list[Value]:
@@ -137,15 +141,23 @@ def _as_declared_if_empty(b: Builder, stack: Value, spec: TensorSpec) -> Value:
     return b.reshape(stack, (trips, *sizes))
 
 
+def _shape_of_one(spec: TensorSpec, undeclared_rank: int) -> Shape:
+    """A body may take its counter and its condition as scalars or as tensors of one element."""
+    return (1,) * (undeclared_rank if spec.shape is None else len(spec.shape))
+
+
 @operator("Loop")
 def loop(
     b: Builder, trip_count: Value | None, cond: Value | None, *initial: Boxable, body: Subgraph
 ) -> Sequence[Value]:
     """The body's condition counts even without `cond`, since that is how ONNX Script writes a `break`."""
+    expect(len(body.inputs) >= 2, "the body must take a counter and a condition")
     expect(len(body.outputs) > len(initial), "the body must give a condition, and each carried value")
     limit = LONGEST_AXIS if trip_count is None else b.sizes(as_scalar(b, trip_count, "M"))[0]
     enter = b.constant(True) if cond is None else _condition(b, cond)
-    return _Loop(body, limit).run(b, 0, enter, initial)
+    counter_shape = _shape_of_one(body.inputs[0], 0)
+    condition_shape = _shape_of_one(body.inputs[1], 0 if cond is None else cond.rank)
+    return _Loop(body, limit, counter_shape, condition_shape).run(b, 0, enter, initial)
 
 
 def _scan(

@@ -13,7 +13,7 @@ from graphkiln.importer.operators.quantized.linear import centred, dequantize, d
 from graphkiln.importer.registry import Floats, Strings, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import show
+from graphkiln.ir.types import INT64, show
 from graphkiln.ops import Builder, Trip
 from graphkiln.ops.rules import expect, expect_same_dtype
 
@@ -154,6 +154,7 @@ class _Network:
         """The hidden state of every step, and then the last states.
 
         Beyond its length a sequence keeps its states, so a backward sweep starts in effect at its true end.
+        One of length 0 has no last states, and gets zeros as in ONNX Runtime.
         """
         steps, backwards = projected.shape[0], layer.number == 1 or self.direction == "reverse"
 
@@ -167,7 +168,8 @@ class _Network:
             return Trip(kept, [b.select(within, kept[0], 0)])
 
         finals, (history,) = b.loop(trip, initial, steps)
-        return [flipped(b, history) if backwards else history, *finals]
+        has_steps = b.lt(0, b.scalar(steps, INT64) if lengths is None else b.unsqueeze(lengths, 1))
+        return [flipped(b, history) if backwards else history, *(b.select(has_steps, x, 0) for x in finals)]
 
 
 def _conform(b: Builder, name: str, x: Value, shape: Sequence[Size]) -> Value:
