@@ -45,6 +45,21 @@ def test_causal_attention_on_a_past(target):
     agrees(target, "MultiHeadAttention", QUERY, *new, BIAS, None, None, *PAST, outputs=3, unidirectional=1)
 
 
+@pytest.mark.parametrize("past", [(), PAST], ids=["no past", "past"])
+def test_causal_attention_with_unequal_lengths_and_padding(target, past):
+    def case(queries, keys):
+        mask = ints(normal(2, keys + 4 * bool(len(past))) > -1)
+        mask[:, 0] = 1
+        inputs = normal(2, queries, 16), *normal(2, 2, keys, 16), None, mask, None, *past
+        attributes = {"domain": "com.microsoft", "num_heads": 2, "unidirectional": 1}
+        return node_model("MultiHeadAttention", *inputs, outputs=3, symbolic=True, **attributes)
+
+    model = gk.compile(case(1, 1)[0], target=target)
+    for lengths in (3, 5), (5, 3), (1, 5), (4, 4):
+        proto, feeds = case(*lengths)
+        assert_close(model.run(feeds)["y0"], onnxruntime_outputs(proto, feeds)[0])
+
+
 def test_packed_layouts(target):
     packed = normal(2, 5, 2, 3, 8)
     queries, keys, values = packed.transpose(3, 0, 2, 1, 4)

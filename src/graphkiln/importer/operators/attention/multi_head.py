@@ -178,10 +178,9 @@ def _mask(b: Builder, queries: Value, new: Value, seen: Value, causal: bool, bia
     tokens, length = queries.shape[2], seen.shape[2]
     stop = b.scalar(length, INT64)
     if causal:
-        start = length - new.shape[2]
-        if new.shape[2] != tokens:
-            start = equal(tokens, 1).select(length, start)  # A lone query comes after every key.
-        stop = b.min(stop, b.add(b.iota(tokens), start + 1))
+        stop = b.min(stop, b.add(b.iota(tokens), length - new.shape[2] + 1))
+        if new.shape[2] != tokens:  # ONNX Runtime lets the last query see every key, even if there are more.
+            stop = b.select(b.eq(b.iota(tokens), tokens - 1), length, stop)
     return Mask(bias and b.widen(shaped(b, "attention_bias", bias, None, None, tokens, length)), stop=stop)
 
 
