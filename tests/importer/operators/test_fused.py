@@ -29,6 +29,8 @@ def contrib(target, op_type, *inputs, **attributes):
         ("FastGelu", [X, BIAS], {}),
         ("QuickGelu", [X], {}),
         ("QuickGelu", [X], {"alpha": -0.5}),
+        ("CDist", [X[0], normal(5, 20)], {"metric": "sqeuclidean"}),
+        ("CDist", [X[0], normal(3, 20)], {"metric": "euclidean"}),
         ("TransposeMatMul", [normal(4, 4), normal(4, 4, seed=1)], {"transA": 1}),
         ("FusedMatMul", [normal(2, 4, 4), normal(4, 4)], {"transB": 1, "alpha": 0.5}),
         ("FusedMatMul", [normal(4), normal(2, 4, 4)], {"transA": 1}),

@@ -5,12 +5,13 @@ Each is taken apart again into the operators that it came from. The planner does
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Literal
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.importer.operators import activations
 from graphkiln.importer.operators.activations import gelu, swish, wide_float
 from graphkiln.importer.operators.convolution import conv
-from graphkiln.importer.operators.expectations import shaped
+from graphkiln.importer.operators.expectations import expect_rank, shaped
 from graphkiln.importer.operators.products import gemm, wide_matmul
 from graphkiln.importer.operators.sliding import AutoPad
 from graphkiln.importer.registry import Floats, Ints, Node, operator
@@ -148,6 +149,19 @@ def fused_gemm(
 def gemm_fast_gelu(b: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
     expect_same_dtype(x.type, weights.type)
     return b.cast(fast_gelu(b, wide_matmul(b, x, weights), bias and b.widen(bias)), x.dtype)
+
+
+@microsoft("CDist")
+def cdist(
+    b: Builder, left: Value, right: Value, *, metric: Literal["euclidean", "sqeuclidean"] = "sqeuclidean"
+) -> Value:
+    """The distance from each row of `left` to each row of `right`, which skl2onnx can write."""
+    expect_same_dtype(left.type, right.type)
+    expect_rank("A", left, 2)
+    right = shaped(b, "B", right, None, left.shape[1])
+    differences = b.sub(b.unsqueeze(wide_float(b, left), 1), wide_float(b, right))
+    squares = b.squeeze(b.reduce("add", b.mul(differences, differences), [2]), 2)
+    return b.cast(b.map("sqrt", squares) if metric == "euclidean" else squares, left.dtype)
 
 
 # ---------------------------------------------------------------- convolutions

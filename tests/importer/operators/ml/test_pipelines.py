@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import DictionaryType, FloatTensorType, StringTensorType
-from sklearn import ensemble, linear_model, naive_bayes, neighbors, preprocessing, svm, tree
+from sklearn import ensemble, gaussian_process, linear_model, naive_bayes, neighbors, preprocessing, svm, tree
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from support import assert_close, normal, onnxruntime_outputs
+from support import assert_close, normal, onnxruntime_outputs, run
 
 import graphkiln as gk
 
@@ -46,6 +46,7 @@ MODELS = {
     "one-class svm": (svm.OneClassSVM(), None),
     "bayes": (naive_bayes.GaussianNB(), FOUR),
     "neighbours": (neighbors.KNeighborsRegressor(3), REAL),
+    "gaussian process": (gaussian_process.GaussianProcessRegressor(alpha=0.1, optimizer=None), REAL),
 }
 
 
@@ -72,6 +73,35 @@ def test_a_numeric_model_is_native_for_any_batch(name, target):
         check(model, converted(name), {"X": rows})
     assert model.stats.compilations == 1
     assert target == "ref" or model.stats.host_steps == 0
+
+
+@pytest.mark.parametrize(
+    ("forest", "trees", "y"),
+    [
+        (ensemble.RandomForestClassifier, 100, FOUR),
+        (ensemble.RandomForestClassifier, 20, TWO),
+        (ensemble.ExtraTreesClassifier, 100, TWO),
+    ],
+)
+def test_the_first_class_wins_a_tied_vote_as_in_scikit_learn(target, forest, trees, y):
+    estimator, rows = forest(trees, random_state=0).fit(X, y), normal(3000, 5)
+    shares = np.sort(estimator.predict_proba(rows))
+    tied = rows[shares[:, -1] == shares[:, -2]]
+    assert len(tied) > 10
+    model = gk.compile(to_onnx(estimator, X[:1], options={"zipmap": False}), target=target)
+    expected = estimator.predict(tied)
+    assert_close(model.run({"X": tied})["label"], expected)
+    assert [model.run({"X": row[None]})["label"].item() for row in tied[:10]] == expected[:10].tolist()
+
+
+def test_a_gaussian_process_in_doubles_agrees_with_scikit_learn(target):
+    """Its sum cancels so heavily that in float32 each engine gives other digits."""
+    x, unseen = X.astype(np.float64), UNSEEN.astype(np.float64)
+    kernel = 1e4 * gaussian_process.kernels.RBF(10)
+    estimator = gaussian_process.GaussianProcessRegressor(kernel, alpha=0.1, optimizer=None).fit(x, REAL)
+    for options in None, {"optim": "cdist"}:
+        (actual,) = run(to_onnx(estimator, x[:1], options=options), {"X": unseen}, target)
+        assert_close(actual, estimator.predict(unseen)[:, None], atol=1e-8)
 
 
 def test_a_table_with_gaps_and_words_gives_named_classes_and_a_map_for_each_row(target):

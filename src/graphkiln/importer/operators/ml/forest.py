@@ -14,7 +14,7 @@ from graphkiln.importer.operators.ml.common import any_true
 from graphkiln.ir.condition import less
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, ceil_div
-from graphkiln.ir.types import INT32, Array, DType
+from graphkiln.ir.types import FLOAT64, INT32, Array, DType
 from graphkiln.ops import Builder, Gather
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.reductions import Combiner, identity_of
@@ -126,7 +126,10 @@ def predict(
     {"min": np.minimum, "max": np.maximum, "add": np.add}[combine].at(
         table, (votes.leaves, votes.targets), votes.weights
     )
-    scores = b.squeeze(b.reduce(combine, b.take(b.constant(table), walk(b, forest, rows), 0), [1]), 1)
+    reached = b.take(b.constant(table), walk(b, forest, rows), 0)
+    # Forests often tie. In float32, the order in which vectors add equal votes would pick the winner.
+    wide = b.cast(reached, FLOAT64) if combine == "add" else reached
+    scores = b.cast(b.squeeze(b.reduce(combine, wide, [1]), 1), rows.dtype)
     if aggregate == "AVERAGE":
         return b.div(scores, len(forest.roots))
     return b.select(b.eq(scores, nothing), 0, scores) if nothing else scores
