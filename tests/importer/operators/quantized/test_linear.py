@@ -12,6 +12,14 @@ def test_values_beyond_every_integer_saturate(target, dtype):
     assert_close(codes, dtype([limits.min, limits.min, 5, 7, limits.max, limits.max]))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+def test_nan_becomes_the_lowest_code(target, dtype):
+    codes = run_node(
+        target, "QuantizeLinear", np.float32([np.nan, 2] * 20), Const(1, np.float32), Const(3, dtype)
+    )
+    assert_close(codes, dtype([np.iinfo(dtype).min, 5] * 20))
+
+
 def test_blocks_along_an_axis_of_any_length(target):
     model, _ = node_model("DequantizeLinear", np.int8([[0]]), normal(1, 1), block_size=4, symbolic=True)
     compiled = gk.compile(model, target=target)

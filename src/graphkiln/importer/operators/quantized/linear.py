@@ -46,7 +46,9 @@ def to_codes(
     scaled = b.cast(scaled, FLOAT64) if dtype.itemsize > 2 else scaled
     zero = b.constant(0, INT32) if zero_point is None else b.cast(zero_point, INT32)
     low, high = (b.sub(limit, b.cast(zero, scaled.dtype)) for limit in extremes(dtype))
-    return b.cast(b.add(b.cast(b.map("round", b.clamp(scaled, low, high)), INT32), zero), dtype)
+    # Unlike a maximum, this takes NaN to the lowest code, as ONNX's reference and ONNX Runtime do.
+    limited = b.min(b.select(b.lt(low, scaled), scaled, low), high)
+    return b.cast(b.add(b.cast(b.map("round", limited), INT32), zero), dtype)
 
 
 def spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
