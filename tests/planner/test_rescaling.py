@@ -30,5 +30,6 @@ def test_codes_that_never_reach_memory_are_only_rounded(zero):
 
 def test_codes_that_may_wrap_around_stay_integers():
     codes = """low = Constant<value = float {-300}>()  high = Constant<value = float {300}>()
-        c = Clip(p, low, high)  r = Round(c)  i = Cast<to = 6>(r)  codes = Cast<to = 2>(i)"""
+        above = Less(low, p)  raised = Where(above, p, low)  c = Min(raised, high)
+        r = Round(c)  i = Cast<to = 6>(r)  codes = Cast<to = 2>(i)"""
     assert roundings_and_casts(codes, np.uint8(3))[1] > 1

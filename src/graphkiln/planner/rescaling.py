@@ -77,7 +77,9 @@ def _as_codes(node: Node) -> _Codes | None:
 def _limits(node: Node) -> tuple[float, float] | None:
     match node:
         case Apply(
-            function="min", args=[Apply(function="max", args=[_, Literal(value=low)]), Literal(value=high)]
+            function="min", args=[Apply(function="select", args=[is_above, x, low]), Literal(value=high)]
         ):
-            return low, high
+            match is_above:
+                case Apply(function="lt", args=[Literal(value=lowest) as limit, y]) if (limit, y) == (low, x):
+                    return lowest, high
     return None
