@@ -79,7 +79,7 @@ def test_a_numeric_model_is_native_for_any_batch(name, target):
     ("forest", "trees", "y"),
     [
         (ensemble.RandomForestClassifier, 100, FOUR),
-        (ensemble.RandomForestClassifier, 20, TWO),
+        (ensemble.RandomForestClassifier, 60, TWO),
         (ensemble.ExtraTreesClassifier, 100, TWO),
     ],
 )
@@ -90,7 +90,9 @@ def test_the_first_class_wins_a_tied_vote_as_in_scikit_learn(target, forest, tre
     assert len(tied) > 10
     model = gk.compile(to_onnx(estimator, X[:1], options={"zipmap": False}), target=target)
     expected = estimator.predict(tied)
-    assert_close(model.run({"X": tied})["label"], expected)
+    labels, probabilities = model.run({"X": tied}).values()
+    assert_close(labels, expected)
+    np.testing.assert_array_equal(*np.sort(probabilities)[:, -2:].T)
     assert [model.run({"X": row[None]})["label"].item() for row in tied[:10]] == expected[:10].tolist()
 
 
