@@ -2,6 +2,7 @@ import errno
 import hashlib
 import json
 import os
+import pickle
 import random
 import struct
 import subprocess
@@ -213,3 +214,9 @@ def test_any_index_with_a_right_checksum_loads_or_is_an_error(tmp_path, monkeypa
         except gk.Error:
             outcomes.add("refused")
     assert outcomes == {(3, 4), "refused"}
+
+
+def test_pickles_from_the_first_release_open():
+    model, program = pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
+    for each in model, gk.compile(program):
+        assert each.run({"x": [[1, 1]]})["y"].tolist() == [[4, 6]]
