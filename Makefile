@@ -6,7 +6,7 @@ MUTANTS ?= 0:100000
 NATIVE ?= 1
 COMMITS ?= HEAD
 BIN := .venv/bin
-KERNEL_TESTS := tests/targets tests/importer/operators tests/passes tests/test_conformance.py tests/test_differential.py
+KERNEL_TESTS := tests/targets tests/frontends/onnx/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
 .PHONY: demo test test-cluster test-install differential replay mutants guarded bench clients gpu-models gpu-check lint format clean
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from graphkiln.importer.catalogue import Entry, catalogue
+from graphkiln.frontends.onnx.catalogue import Entry, catalogue
 from graphkiln.planner.native import NATIVE_TYPES
 
 PAGE = Path(__file__).with_name("operators.md")

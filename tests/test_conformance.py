@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from benchmarks.conformance import failure, node_tests
 from docs.operator_tables import how_it_runs
 from graphkiln import backend
-from graphkiln.importer.catalogue import catalogue
+from graphkiln.frontends.onnx.catalogue import catalogue
 from graphkiln.planner.native import NATIVE_TYPES
 
 SHARES = 16

@@ -8,7 +8,7 @@ from support import normal, parse
 from support.processors import WIDEST
 
 import graphkiln as gk
-from graphkiln.importer import import_model
+from graphkiln.frontends.onnx import import_model
 from graphkiln.ir.printer import print_module
 from graphkiln.passes import optimize
 from graphkiln.planner.ir.printer import print_plan

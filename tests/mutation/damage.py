@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import Message
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from graphkiln.importer.catalogue import catalogue
+from graphkiln.frontends.onnx.catalogue import catalogue
 
 SMALL = [-3, -2, -1, -1, 0, 0, 0, 1, 1, 2, 3, 4, 5, 7, 8, 17, 100]
 HUGE = [2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**48, 2**62, 2**63 - 1, -(2**31), -(2**40), -(2**63)]

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 
 import graphkiln as gk
-from graphkiln.importer import import_model
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.frontends.onnx import import_model
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import open_source
 from graphkiln.targets.cpu.assembler import assemble

@@ -77,7 +77,7 @@ print(model.run({"x": x, "b": x})["y"][0, 0], sys.argv[1] in open("/proc/self/ma
     answer, is_mapped, *modules = report.decode().split()
     assert float(answer) == pytest.approx(normal(800, 800)[:, 0].sum() + 1, abs=1e-3)
     assert is_mapped == "True" and not (tmp_path / "new").exists()
-    assert not {"onnx", "graphkiln.importer", "graphkiln.targets.cpu.compile"} & set(modules)
+    assert not {"onnx", "graphkiln.frontends.onnx", "graphkiln.targets.cpu.compile"} & set(modules)
 
 
 @pytest.mark.parametrize(

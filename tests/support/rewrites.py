@@ -7,7 +7,7 @@ import re
 from unittest import mock
 
 import graphkiln as gk
-from graphkiln.importer import import_model
+from graphkiln.frontends.onnx import import_model
 from graphkiln.ops.interpreter import interpret
 from graphkiln.passes import optimize
 from graphkiln.runtime.program import open_source

@@ -14,7 +14,7 @@ from graphkiln.cli.samples import make_up
 from graphkiln.cli.sizes import find_input, sized_inputs, with_shapes
 from graphkiln.cli.terminal import note, printable, progress
 from graphkiln.errors import InputError
-from graphkiln.importer import Source
+from graphkiln.frontends.onnx import Source
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING
 from graphkiln.quantizer.driver import Quantizer

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.errors import InputError, ModelError
-from graphkiln.importer import Source
+from graphkiln.frontends.onnx import Source
 from graphkiln.ir.types import FLOAT32, INT8, STRING, Array, is_float
 from graphkiln.storage.files import ExternalData, replacing
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from graphkiln.cli.sizes import fix_sizes
 from graphkiln.errors import ModelError, needs_extra
-from graphkiln.importer import Source, read_signature
+from graphkiln.frontends.onnx import Source, read_signature
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import open_source, parse_source
 from graphkiln.runtime.saved import read_saved

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from graphkiln.cli.terminal import say
-from graphkiln.importer import operator_names
+from graphkiln.frontends.onnx import operator_names
 
 
 def onnx(

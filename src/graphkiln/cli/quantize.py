@@ -18,8 +18,8 @@ from graphkiln.cli.hub import open_model
 from graphkiln.cli.sizes import sized_inputs
 from graphkiln.cli.terminal import progress, say, table
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.importer import Source
-from graphkiln.importer.support import node_name
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.support import node_name
 from graphkiln.ir.types import FLOAT64, STRING, Array
 from graphkiln.quantizer.calibration import Samples, blaming, observe
 from graphkiln.quantizer.driver import Quantizer, Scheme

@@ -15,9 +15,9 @@ from graphkiln.cli.report.graphviz import render_graphs
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.importer import Imported, Source, import_model, read_signature
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.frontends.onnx import Imported, Source, import_model, read_signature
 from graphkiln.ir.printer import print_module
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.runtime.feeds import fed_inputs, to_array
 
 

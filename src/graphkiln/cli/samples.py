@@ -9,10 +9,10 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.cli.sizes import satisfy
 from graphkiln.errors import InputError, ModelError
-from graphkiln.importer import Imported, Source, import_model
+from graphkiln.frontends.onnx import Imported, Source, import_model
 from graphkiln.ir.condition import Condition, at_most
-from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Input, Module
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import STRING, Array, extremes, is_float

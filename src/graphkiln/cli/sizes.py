@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphkiln.cli.flags import Sizes, split_sizes
 from graphkiln.errors import InputError
-from graphkiln.importer import Source, read_signature
+from graphkiln.frontends.onnx import Source, read_signature
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.runtime.feeds import check_shape

@@ -13,9 +13,9 @@ from graphkiln.cli.containers import NOTHING, as_tensors
 from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
 from graphkiln.cli.sizes import sized_inputs
 from graphkiln.cli.terminal import note, printable, say, table
-from graphkiln.importer import Source
-from graphkiln.importer.order import in_order, names_read
-from graphkiln.importer.support import node_name
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.order import in_order, names_read
+from graphkiln.frontends.onnx.support import node_name
 from graphkiln.ir.types import Array
 from graphkiln.runtime.options import Options
 

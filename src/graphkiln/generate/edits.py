@@ -6,8 +6,8 @@ import onnx
 from onnx import helper
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.generate.folder import CONFIG, Config
-from graphkiln.importer.order import in_order, names_read
 
 LAST_POSITION = "graphkiln/last_position"
 """An input that `share_buffers` adds: int32[1], the position of the last new token."""

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.generate.edits import nodes_behind
 from graphkiln.generate.folder import Config
-from graphkiln.importer import Source
-from graphkiln.importer.order import in_order, names_read
 from graphkiln.ir.types import INT64
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options

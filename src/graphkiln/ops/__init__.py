@@ -6,8 +6,8 @@ from graphkiln.ops.control import Bind, Check, If, Loop
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather, Scatter
 from graphkiln.ops.leaves import Constant, Iota, Sizes, beneath_views, constant_of, scalar_of
+from graphkiln.ops.matmul import Conv, MatMul
 from graphkiln.ops.nesting import Trip
-from graphkiln.ops.products import Conv, MatMul
 from graphkiln.ops.reductions import ArgSort, Cumulative, Reduce
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, Slice, Transpose, View, Windows
 

@@ -14,15 +14,15 @@ import numpy.typing as npt
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.condition import Condition, at_most, equal
-from graphkiln.ir.facts import SizeConflict
 from graphkiln.ir.module import Value
+from graphkiln.ir.shape_env import SizeConflict
 from graphkiln.ir.size import HEAVIEST, Expr, Shape, Size, maximum, minimum, product, weight_of
 from graphkiln.ir.types import FLOAT32, INT32, INT64, STRING, DType, is_float, is_integer, show
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
 from graphkiln.ops.leaves import Constant, Iota, Sizes
+from graphkiln.ops.matmul import MatMul
 from graphkiln.ops.nesting import NestingRecorder
-from graphkiln.ops.products import MatMul
 from graphkiln.ops.reductions import Combiner, Reduce
 from graphkiln.ops.rules import expect_possible
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, Slice, Transpose, replaced

@@ -8,8 +8,8 @@ from typing import Self, TypeAlias, TypeVar
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.condition import equal
-from graphkiln.ir.facts import FeedsNeeded
 from graphkiln.ir.module import Instruction, Module, Value, parameter
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, maximum, minimum, symbols_of
 from graphkiln.ir.types import BOOL, BoxType, TensorType
 from graphkiln.ops.control import If, Loop

@@ -10,7 +10,7 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array, TensorType, extremes
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
-from graphkiln.ops.products import MatMul
+from graphkiln.ops.matmul import MatMul
 from graphkiln.ops.rules import expect
 
 LARGEST_BLOCK = 256

@@ -16,8 +16,8 @@ import numpy as np
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir.condition import Condition, equal
-from graphkiln.ir.facts import Facts, FeedsNeeded, Probe, SizeConflict
 from graphkiln.ir.module import Instruction, Module, Op, Origin, Value, parameter, symbols_in
+from graphkiln.ir.shape_env import Facts, FeedsNeeded, Probe, SizeConflict
 from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import INT64, Array, TensorType, is_integer
 from graphkiln.ops.control import Bind, Check

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.importer import Source
+from graphkiln.frontends.onnx import Source
 from graphkiln.ir.types import FLOAT64, Array
 from graphkiln.quantizer.editing import with_outputs
 from graphkiln.runtime.model import Model

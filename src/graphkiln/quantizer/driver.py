@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import onnx
 
 from graphkiln.errors import InputError, UnsupportedError, needs_memory
-from graphkiln.importer import Source
-from graphkiln.importer.support import node_name
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.support import node_name
 from graphkiln.quantizer import uncalibrated
 from graphkiln.quantizer.calibration import Feeds, Samples
 from graphkiln.quantizer.editing import Draft, Scope, all_graphs, subgraphs

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import helper, numpy_helper
 
-from graphkiln.importer import Source
-from graphkiln.importer.order import in_order, names_read
-from graphkiln.importer.registry import canonical_domain
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.order import in_order, names_read
+from graphkiln.frontends.onnx.registry import canonical_domain
 from graphkiln.ir.types import Array
 
 Loader: TypeAlias = Callable[[], Array]

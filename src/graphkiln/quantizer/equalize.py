@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from graphkiln.importer.order import names_read
+from graphkiln.frontends.onnx.order import names_read
 from graphkiln.ir.types import FLOAT32, Array
 from graphkiln.quantizer.calibration import Statistics
 from graphkiln.quantizer.editing import Scope, standard_op

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx
 
-from graphkiln.importer.support import node_name
+from graphkiln.frontends.onnx.support import node_name
 from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array
 from graphkiln.quantizer.calibration import Samples, calibrate
 from graphkiln.quantizer.editing import Scope, standard_op

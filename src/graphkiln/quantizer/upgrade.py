@@ -7,8 +7,8 @@ import onnx.inliner
 from onnx import helper, shape_inference, version_converter
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.importer import Source
-from graphkiln.importer.support import opsets_of
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.support import opsets_of
 from graphkiln.quantizer.editing import standard_op, with_outputs
 from graphkiln.runtime.program import Program
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.ir.facts import Guard
 from graphkiln.ir.module import Module
+from graphkiln.ir.shape_env import Guard
 from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Symbol
 from graphkiln.ir.types import Array

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.importer import import_model, read_signature
+from graphkiln.frontends.onnx import import_model, read_signature
 from graphkiln.ir.module import Module
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import onnx
 
 from graphkiln.errors import needs_memory
-from graphkiln.importer import Imported, Source, check_supported, import_model, read_signature
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.frontends.onnx import Imported, Source, check_supported, import_model, read_signature
 from graphkiln.ir.printer import print_module
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Expr, Size
 from graphkiln.ir.types import BoxType, TensorType

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import Array
 from graphkiln.runtime.artifact import Artifact, Variant

@@ -25,7 +25,7 @@ from graphkiln.compat.migraphx.programs import build_by_hand, module, program, t
 from graphkiln.compat.migraphx.quantizing import quantize_bf16, quantize_fp16, quantize_int8
 from graphkiln.compat.migraphx.shapes import shape
 from graphkiln.errors import UnsupportedError
-from graphkiln.importer import operator_names
+from graphkiln.frontends.onnx import operator_names
 
 __all__ = [
     "allocate_gpu",

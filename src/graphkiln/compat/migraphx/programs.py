@@ -14,7 +14,7 @@ import numpy as np
 from graphkiln.compat.migraphx.arguments import argument
 from graphkiln.compat.migraphx.shapes import UNBOUNDED, dynamic_dimension, shape, type_name
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.importer import Source
+from graphkiln.frontends.onnx import Source
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.options import Options

@@ -5,8 +5,8 @@ from typing import Any
 
 from graphkiln.compat.migraphx.programs import program, target
 from graphkiln.errors import UnsupportedError
-from graphkiln.importer import Source
-from graphkiln.importer.support import node_name
+from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx.support import node_name
 from graphkiln.quantizer import quantize
 from graphkiln.quantizer.editing import all_graphs
 from graphkiln.storage.files import ModelFiles

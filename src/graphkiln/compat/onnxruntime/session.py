@@ -31,7 +31,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.storage.files import ExternalData, ModelFiles, replacing
 
 if TYPE_CHECKING:
-    from graphkiln.importer import Source
+    from graphkiln.frontends.onnx import Source
 
 _seed: int | None = None
 
@@ -211,7 +211,7 @@ def _open(model: object, options: SessionOptions) -> ModelFiles:
 
 
 def _parse(files: ModelFiles) -> Source:
-    from graphkiln.importer import Source
+    from graphkiln.frontends.onnx import Source
 
     try:
         return Source.parse(files)

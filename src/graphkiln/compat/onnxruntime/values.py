@@ -24,7 +24,7 @@ def _dtype(element_type: Any) -> DType:
     """From a NumPy type, or from ONNX's number for one."""
     if not isinstance(element_type, int):
         return np.dtype(element_type)  # type: ignore[no-any-return]
-    from graphkiln.importer.source import dtype_of
+    from graphkiln.frontends.onnx.source import dtype_of
 
     return dtype_of(element_type)
 

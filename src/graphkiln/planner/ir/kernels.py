@@ -10,7 +10,7 @@ from functools import cached_property
 from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
 from graphkiln.ir.types import FLOAT32, DType
 from graphkiln.ops import Attention
-from graphkiln.ops.products import sum_type
+from graphkiln.ops.matmul import sum_type
 from graphkiln.ops.reductions import Combiner
 from graphkiln.planner.ir.expressions import Apply, Load, Reduction, ScalarExpr, Store, position, walk
 from graphkiln.planner.ir.packing import BlockQuantization, Packing

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, evaluate, index_symbol
 from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from graphkiln.ops.products import sum_type
+from graphkiln.ops.matmul import sum_type
 from graphkiln.ops.views import flatten
 from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, literal, position

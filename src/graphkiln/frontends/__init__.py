@@ -1,0 +1,1 @@
+"""Each package here turns one kind of model into a module."""

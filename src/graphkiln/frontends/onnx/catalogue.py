@@ -1,0 +1,28 @@
+"""Lists the operators that can be imported."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from graphkiln.frontends.onnx.functions import body_opsets
+from graphkiln.frontends.onnx.registry import OPERATORS, Operator
+
+
+@dataclass(frozen=True)
+class Entry:
+    domain: str
+    name: str
+    importer: Operator | None
+    """The newest one. None if ONNX's own function body is inlined instead."""
+
+
+def catalogue() -> list[Entry]:
+    found: dict[tuple[str, str], Operator | None] = {
+        (schema.domain, schema.name): None for schema in onnx.defs.get_all_schemas() if body_opsets(schema)
+    }
+    found |= {key: versions[0] for key, versions in OPERATORS.items()}
+    return [Entry(*key, found[key]) for key in sorted(found)]
+
+
+def operator_names() -> list[str]:
+    return [f"{entry.domain}.{entry.name}" if entry.domain else entry.name for entry in catalogue()]

@@ -1,0 +1,171 @@
+"""Pools. Each is a reduction over a view of the windows, so no window is ever copied."""
+
+from dataclasses import replace
+from typing import Literal
+
+from graphkiln.frontends.onnx.operators.activations import wide_float
+from graphkiln.frontends.onnx.operators.reductions import lp_norm, position_of
+from graphkiln.frontends.onnx.operators.sliding import (
+    AutoPad,
+    Sliding,
+    explicit_pads,
+    image_of,
+    per_axis,
+    slide_pool,
+    span_of,
+)
+from graphkiln.frontends.onnx.registry import Ints, Node, operator
+from graphkiln.ir.module import Value
+from graphkiln.ir.size import LONGEST_AXIS, Shape, maximum, product
+from graphkiln.ir.types import extremes
+from graphkiln.ops import Builder, Scatter, Windows
+from graphkiln.ops.rules import expect
+
+
+def _padded_image(x: Value, sliding: Sliding) -> Shape:
+    return tuple(
+        before + length + after for before, length, after in zip(sliding.before, image_of(x), sliding.after)
+    )
+
+
+def _windows(b: Builder, x: Value, sliding: Sliding, fill: float) -> tuple[Value, range]:
+    """`[N, C, *positions, *window]`, and the axes of the window."""
+    image = _padded_image(x, sliding)
+    if sliding.overhangs:
+        parts = zip(
+            image, sliding.positions, sliding.strides, map(span_of, sliding.window, sliding.dilations)
+        )
+        image = tuple(maximum(length, (count - 1) * stride + span) for length, count, stride, span in parts)
+    padded = b.pad(x, (0, 0, *sliding.before), x.shape[:2] + image, fill)
+    windows = b.emit(Windows(sliding.positions, sliding.window, sliding.strides, sliding.dilations), padded)
+    return windows, range(x.rank, windows.rank)
+
+
+@operator("MaxPool")
+def max_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints | None = None,
+    node: Node,
+) -> tuple[Value, Value | None]:
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    windows, axes = _windows(b, x, sliding, extremes(x.dtype)[0])
+    peaks = b.squeeze(b.reduce("max", windows, axes), *axes)
+    if not node.wants(1):
+        return peaks, None
+    # The padding's label loses every tie with a pixel, and is left only where a window holds no pixel.
+    labels, _ = _windows(b, b.reshape(b.iota(x.type.count), x.shape), sliding, LONGEST_AXIS)
+    found = b.squeeze(position_of(b, "max", windows, labels, axes), *axes)
+    indices = _column_major(b, found, image_of(x)) if storage_order else found
+    return peaks, b.select(b.eq(found, LONGEST_AXIS), -1, indices)
+
+
+def _column_major(b: Builder, indices: Value, image: Shape) -> Value:
+    """Renumber the pixels within each image so that its first axis runs fastest."""
+    result = b.mul(b.div(indices, product(image)), product(image))
+    for axis, length in enumerate(image):
+        coordinate = b.map("rem", b.div(indices, product(image[axis + 1 :])), length)
+        result = b.add(result, b.mul(coordinate, product(image[:axis])))
+    return result
+
+
+@operator("AveragePool")
+def average_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+    node: Node,
+) -> Value:
+    def sums(x: Value, sliding: Sliding) -> Value:
+        windows, axes = _windows(b, x, sliding, 0)
+        return b.squeeze(b.reduce("add", windows, axes), *axes)
+
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    totals = sums(wide_float(b, x), sliding)
+    counted = image_of(x)
+    if count_include_pad:  # What a window overhangs beyond the padding still does not count.
+        zeros = (0,) * len(kernel_shape)
+        counted, sliding = _padded_image(x, sliding), replace(sliding, before=zeros, after=zeros)
+    # Only ONNX Runtime defines an overhang without `ceil_mode`. Before opset 19 it counts it as padding.
+    counts_overhang = count_include_pad and not ceil_mode and node.opset < 19
+    if {*sliding.before, *sliding.after} == {0} and (counts_overhang or not sliding.overhangs):
+        return b.cast(b.div(totals, product(kernel_shape)), x.dtype)
+    return b.cast(b.div(totals, sums(b.full((1, 1, *counted), 1, totals.dtype), sliding)), x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints | None = None,
+    p: float = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    windows, axes = _windows(b, wide_float(b, x), sliding, 0)
+    return b.cast(b.squeeze(lp_norm(b, windows, axes, p), *axes), x.dtype)
+
+
+def _spatial_axes(x: Value) -> range:
+    expect(x.rank >= 2, f"the input {x.type} must have a batch axis and a channel axis")
+    return range(2, x.rank)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(b: Builder, x: Value) -> Value:
+    return b.reduce("max", x, _spatial_axes(x))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(b: Builder, x: Value) -> Value:
+    return b.cast(b.mean(wide_float(b, x), _spatial_axes(x)), x.dtype)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
+    return b.cast(lp_norm(b, wide_float(b, x), _spatial_axes(x), p), x.dtype)
+
+
+@operator("MaxUnpool", since=9)
+def max_unpool(
+    b: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    window, strides = per_axis(x, "kernel_shape", kernel_shape, 1), per_axis(x, "strides", strides, 1)
+    if output_shape is None:
+        parts = zip(image_of(x), strides, window, *explicit_pads(x, "NOTSET", pads))
+        image = (
+            (length - 1) * stride + taps - before - after for length, stride, taps, before, after in parts
+        )
+        asked = [*x.shape[:2], *image]
+    else:
+        asked = b.sizes(b.conform(output_shape, [x.rank]), 0, LONGEST_AXIS)
+    shape = [b.named(size) for size in asked]
+    indices = b.index(b.conform(indices, x.shape))
+    zeros = b.full([product(shape)], 0, x.dtype)
+    return b.reshape(b.emit(Scatter((None,)), zeros, x, indices), shape)

@@ -1,0 +1,6 @@
+"""Operators on quantised tensors, from the standard and from `com.microsoft`."""
+
+from graphkiln.frontends.onnx.operators.quantized import fused, gguf, layers, linear, weights
+from graphkiln.frontends.onnx.operators.quantized import matmul as products
+
+__all__ = ["fused", "gguf", "layers", "linear", "products", "weights"]

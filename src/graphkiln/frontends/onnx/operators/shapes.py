@@ -1,0 +1,187 @@
+"""Operators that tell or change the shape of a tensor."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.registry import Boxable, Ints, operator
+from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.module import Value
+from graphkiln.ir.shape_env import FeedsNeeded, SizeConflict
+from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, floor_div, maximum, product, total
+from graphkiln.ir.types import INT64, show
+from graphkiln.ops import Builder, Constant, Scatter, Sizes
+from graphkiln.ops.rules import expect
+
+_FAR = LONGEST_AXIS + 1
+
+
+def known_ints(b: Builder, given: Value | Ints) -> Ints:
+    """Integers that decide the structure of the program, from an attribute or an input."""
+    return tuple(b.known(b.index(given)).ravel().tolist()) if isinstance(given, Value) else given
+
+
+def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
+    """Positions or distances that may change from run to run, from an attribute or an input.
+
+    Those beyond the longest axis all mean the same, and are cut short so that no sum of them overflows.
+    """
+    if not isinstance(given, Value):
+        return given
+    if not isinstance(given.op, Constant | Sizes):
+        given = b.clamp(b.index(given), -_FAR, _FAR)
+    return b.sizes(given, -_FAR, _FAR)
+
+
+def lengths_from(b: Builder, given: Value | Ints) -> Shape:
+    """The same for lengths, which must not be negative."""
+    sizes = b.sizes(given, 0, LONGEST_AXIS) if isinstance(given, Value) else given
+    complaint = f"the sizes {show(sizes)} must not be negative"
+    for size in sizes:
+        b.require(at_most(0, size), complaint)
+    return tuple(maximum(size, 0) for size in b.facts.resolve(tuple(sizes)))
+
+
+def spread(
+    b: Builder, given: Sequence[Size], axes: Value | Sequence[int] | None, defaults: Sequence[Size]
+) -> Sequence[Size]:
+    """A size for each axis: the given ones for `axes`, or for the first axes, and else the default."""
+    complaint = f"there are {len(given)} values, but not as many axes"
+    if isinstance(axes, Value) and not isinstance(axes.op, Constant):
+        named = b.conform(b.index(axes), [len(given)], complaint)
+        if len({*given, *defaults}) == 1:
+            return defaults
+        return b.sizes(b.emit(Scatter((None,)), b.size_vector(defaults), b.size_vector(given), named))
+    listed = range(len(given)) if axes is None else known_ints(b, axes) if isinstance(axes, Value) else axes
+    expect(len(listed) == len(given), complaint)
+    by_axis = dict(zip(b.axes(listed, len(defaults)), given))
+    return [by_axis.get(axis, default) for axis, default in enumerate(defaults)]
+
+
+def as_scalar(b: Builder, x: Value, name: str) -> Value:
+    """Where the standard asks for a scalar, exporters also write a vector of one element."""
+    b.require(equal(x.type.count, 1), f"{name!r} must be a single value, but is {x.type}")
+    return b.reshape(x, [])
+
+
+@operator("Identity")
+def identity(b: Builder, x: Boxable) -> Value:
+    return x
+
+
+@operator("Shape")
+def shape_(b: Builder, data: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b.size_vector(data.shape[start:end])
+
+
+@operator("Size")
+def size_(b: Builder, data: Value) -> Value:
+    return b.scalar(data.type.count, INT64)
+
+
+@operator("Reshape")
+def reshape(b: Builder, data: Value, shape: Value | Ints, *, allowzero: bool = False) -> Value:
+    asked = b.sizes(shape, -1, LONGEST_AXIS) if isinstance(shape, Value) else list(shape)
+    complaint = f"{data.type} cannot be reshaped to {show(asked)}"
+    sizes: list[Size] = []
+    open_axes: list[Size] = []  # For each axis, 1 if its size is to be inferred and else 0.
+    for axis, size in enumerate(asked):
+        b.require(at_most(-1, size), complaint)
+        if not allowzero and axis >= data.rank:
+            b.require(~equal(size, 0), complaint)
+        elif not allowzero and size != data.shape[axis]:
+            size = _select(b, 0, size, data.shape[axis], size)
+        open_axes.append(_select(b, -1, size, 1, 0))
+        sizes.append(b.named(size + 2 * open_axes[-1]))  # Or their product has exponentially many terms.
+    b.require(at_most(total(open_axes), 1), complaint)
+    rest = product(sizes)
+    if rest == 0 and 1 in open_axes:
+        raise SizeConflict(complaint)
+    inferred = floor_div(data.type.count, rest)
+    sizes = [b.named(size + is_open * (inferred - 1)) for size, is_open in zip(sizes, open_axes)]
+    b.require(equal(product(sizes), data.type.count), complaint)
+    return b.reshape(data, sizes)
+
+
+def _select(b: Builder, special: int, size: Size, chosen: Size, otherwise: Size) -> Size:
+    """`chosen` if `size`, which is at least -1, has a special value. That is taken to be the rare case."""
+    is_special = equal(size, special)
+    if not b.can_decide(is_special):
+        return is_special.select(chosen, otherwise)
+    return otherwise if b.choose(at_most(special + 1, size), ~is_special) is not None else chosen
+
+
+@operator("Flatten")
+def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    split = x.rank if axis == x.rank else b.axis(axis, x.rank)
+    return b.reshape(x, [product(x.shape[:split]), product(x.shape[split:])])
+
+
+@operator("Squeeze")
+def squeeze(b: Builder, data: Value, axes: Value | Ints = ()) -> Value:
+    if named := known_ints(b, axes):
+        return b.squeeze(data, *named)
+    return b.squeeze(data, *[axis for axis, size in enumerate(data.shape) if _is_one(b, size)])
+
+
+def _is_one(b: Builder, size: Size) -> bool:
+    """The answer decides a rank, so it cannot be guessed."""
+    is_one = equal(size, 1)
+    if not b.can_decide(is_one):
+        return bool(b.static(is_one.as_size()))
+    if is_one.known is None and b.facts.example is None:
+        raise FeedsNeeded
+    return b.decide(is_one)
+
+
+@operator("Unsqueeze")
+def unsqueeze(b: Builder, data: Value, axes: Value | Ints) -> Value:
+    return b.unsqueeze(data, *known_ints(b, axes))
+
+
+@operator("Transpose")
+def transpose(b: Builder, data: Value, *, perm: Ints | None = None) -> Value:
+    return b.transpose(data, range(data.rank)[::-1] if perm is None else perm)
+
+
+@operator("Expand")
+def expand(b: Builder, x: Value, shape: Value) -> Value:
+    return b.broadcast(x, b.broadcast_shape(x.shape, lengths_from(b, shape)))
+
+
+@operator("Concat")
+def concat(b: Builder, *inputs: Value, axis: int) -> Value:
+    if not inputs:
+        raise ModelError("there must be at least one input")
+    return b.concat(inputs, axis)
+
+
+def _image_and_block(x: Value, blocksize: int) -> Shape:
+    expect(x.rank == 4, f"the input must be [N, C, H, W], but is {x.type}")
+    expect(blocksize > 0, f"'blocksize' is {blocksize}, but must be positive")
+    return x.shape
+
+
+def _divided(b: Builder, size: Size, divisor: int, x: Value) -> Size:
+    b.require(equal(size % divisor, 0), f"{divisor} does not divide the size {size} of {x.type}")
+    return size // divisor
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, height, width = _image_and_block(x, blocksize)
+    depth, block = _divided(b, channels, blocksize**2, x), (blocksize, blocksize)
+    if mode == "DCR":
+        moved = b.transpose(b.reshape(x, (batch, *block, depth, height, width)), [0, 3, 4, 1, 5, 2])
+    else:
+        moved = b.transpose(b.reshape(x, (batch, depth, *block, height, width)), [0, 1, 4, 2, 5, 3])
+    return b.reshape(moved, (batch, depth, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, *image = _image_and_block(x, blocksize)
+    height, width = (_divided(b, size, blocksize, x) for size in image)
+    blocks = b.reshape(x, (batch, channels, height, blocksize, width, blocksize))
+    moved = b.transpose(blocks, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return b.reshape(moved, (batch, channels * blocksize**2, height, width))

@@ -1,0 +1,104 @@
+"""Finds everything in a model that has no implementation, so that the user learns of it all at once."""
+
+from collections.abc import Iterable
+
+import onnx
+
+from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.frontends.onnx.functions import LocalFunctions, function_schema
+from graphkiln.frontends.onnx.registry import canonical_domain, find_operator
+
+NEWEST_OPSET = 29
+DEEPEST_NESTING = 30
+"""Of sub-graphs and calls of functions, counted together."""
+MOST_NODES = 1_000_000
+"""Once every call is replaced by its function's body."""
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {canonical_domain(entry.domain): entry.version for entry in imports}
+    for domain, version in opsets.items():
+        if not 0 <= version < 2**31:
+            raise ModelError(f"{version} is no version of the opset {domain or 'ai.onnx'!r}")
+    return opsets
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    """Nodes need not have names, and then their first output has to do."""
+    return node.name or next(iter(node.output), "")
+
+
+def check_nesting(level: int) -> None:
+    if level > DEEPEST_NESTING:
+        raise UnsupportedError(f"sub-graphs and functions are nested more than {DEEPEST_NESTING} deep")
+
+
+def count_nodes(model: onnx.ModelProto) -> int:
+    return _Survey(LocalFunctions(model)).visit(model.graph.node, opsets_of(model.opset_import), 0)
+
+
+def check_supported(model: onnx.ModelProto) -> None:
+    survey = _Survey(LocalFunctions(model))
+    nodes = survey.visit(model.graph.node, opsets_of(model.opset_import), 0)
+    if nodes > MOST_NODES:
+        raise UnsupportedError(
+            f"with its functions expanded the model has {nodes:,} nodes, but the limit is {MOST_NODES:,}"
+        )
+    if survey.missing:
+        lines = (
+            f"\n  {gap}, in node {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
+            for gap, names in survey.missing.items()
+        )
+        raise UnsupportedError("the model uses what graphkiln does not support:" + "".join(lines))
+
+
+class _Survey:
+    def __init__(self, functions: LocalFunctions) -> None:
+        self.missing: dict[str, list[str]] = {}
+        self._functions = functions
+        self._counts: dict[int, int | None] = {}
+        """The nodes of each function that has been entered, by its identity. None until it is left again."""
+
+    def visit(self, nodes: Iterable[onnx.NodeProto], opsets: dict[str, int], level: int) -> int:
+        """Returns the number of nodes, with those of sub-graphs and of the functions that they call."""
+        check_nesting(level)
+        if opsets.get("", 0) > NEWEST_OPSET:
+            raise UnsupportedError(
+                f"the model uses opset {opsets['']}, but the newest known is {NEWEST_OPSET}"
+            )
+        count, inner = 0, []
+        for node in nodes:
+            count += 1
+            if canonical_domain(node.domain) == "" and "" not in opsets:
+                raise ModelError("the model does not say which opset it uses")
+            for gap in self._gaps(node, opsets):
+                self.missing.setdefault(gap, []).append(node_name(node))
+            inner += [self.visit(a.g.node, opsets, level + 1) for a in node.attribute if a.HasField("g")]
+            if (function := self._functions.find(node)) is not None:
+                inner.append(self._visit_function(function, opsets, level + 1))
+        return count + sum(inner)
+
+    def _visit_function(self, function: onnx.FunctionProto, opsets: dict[str, int], level: int) -> int:
+        if id(function) not in self._counts:
+            self._counts[id(function)] = None
+            opsets = opsets | opsets_of(function.opset_import)
+            self._counts[id(function)] = self.visit(function.node, opsets, level)
+        if (count := self._counts[id(function)]) is None:
+            raise ModelError(f"the function {function.name!r} calls itself")
+        return count
+
+    def _gaps(self, node: onnx.NodeProto, opsets: dict[str, int]) -> list[str]:
+        name = f"{node.domain}.{node.op_type}" if canonical_domain(node.domain) else node.op_type
+        if (function := self._functions.find(node)) is not None:
+            attributes = {*function.attribute, *(default.name for default in function.attribute_proto)}
+            most_inputs = len(function.input)
+        elif (found := find_operator(node, opsets)) is not None:
+            attributes, most_inputs = set(found.attributes), found.most_inputs
+        elif (schema := function_schema(node, opsets)) is not None:
+            attributes, most_inputs = set(schema.attributes), schema.max_input
+        else:
+            return [f"the operator {name!r}"]
+        return [
+            *(f"the attribute {a.name!r} of {name}" for a in node.attribute if a.name not in attributes),
+            *(f"input {n} of {name}" for n, given in enumerate(node.input) if given and n >= most_inputs),
+        ]

@@ -1,5 +1,0 @@
-"""The attention operators, which all lower to the `Attention` composite, and rotary embedding."""
-
-from graphkiln.importer.operators.attention import group_query, multi_head, rotary, standard
-
-__all__ = ["group_query", "multi_head", "rotary", "standard"]

@@ -1,5 +1,0 @@
-"""The domain `ai.onnx.ml`: classical models, and the preparation of their features."""
-
-from graphkiln.importer.operators.ml import encoders, features, linear, maps, svm, trees
-
-__all__ = ["encoders", "features", "linear", "maps", "svm", "trees"]
