@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--card", action="store_true", help="run the GPU's tests on a card, not in the interpreter"
+        "--hardware", action="store_true", help="run the GPU's tests on a GPU, not in the interpreter"
     )
 
 
@@ -41,8 +41,8 @@ def no_gpu(monkeypatch):
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    """Makes the target "gpu" work: in Triton's interpreter, or with --card on the card."""
-    if not request.config.getoption("card"):
+    """Makes the target "gpu" work: in Triton's interpreter, or with --hardware on the GPU."""
+    if not request.config.getoption("hardware"):
         import triton  # noqa: F401  Once it has been imported with the variable set, it cannot compile.
 
         monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -1,4 +1,4 @@
-"""The parts of `make gpu-check` that need neither a card nor PyTorch."""
+"""The parts of `make gpu-check` that need neither a GPU nor PyTorch."""
 
 import os
 import subprocess
@@ -46,7 +46,7 @@ def test_a_network_that_fails_does_not_hold_up_the_others(monkeypatch):
     assert arrived
 
 
-def test_it_starts_without_two_of_our_dependencies_and_stops_without_a_card():
+def test_it_starts_without_two_of_our_dependencies_and_stops_without_a_gpu():
     program = """if True:
         import sys
         sys.modules.update(dict.fromkeys(["loky", "platformdirs", "cuda", "hip"]))

@@ -1,4 +1,4 @@
-"""The check on a card. It installs nothing, so it stands in for two small packages that GPU images lack."""
+"""The check on a GPU. It installs nothing, so it stands in for two small packages that GPU images lack."""
 
 import os
 import sys

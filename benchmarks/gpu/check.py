@@ -1,6 +1,6 @@
-"""Runs the kernels' tests on the card. Then holds three networks to the CPU target, and times them in fp16.
+"""Runs the kernels' tests on the GPU. Then holds three networks to the CPU target, and times them in fp16.
 
-With TRITON_INTERPRET=1 it rehearses all that without a card, on tiny networks. The times then mean nothing.
+With TRITON_INTERPRET=1 it rehearses all that without a GPU, on tiny networks. The times then mean nothing.
 """
 
 import argparse
@@ -119,14 +119,14 @@ def prepare(name: str, path: Path, tune: bool) -> list[tuple[int, float, dict[st
     return found
 
 
-def measure(name: str, tune: bool, rounds: int, all_prepared: Any, card: Any) -> list[list[str]]:
+def measure(name: str, tune: bool, rounds: int, all_prepared: Any, gpu_lock: Any) -> list[list[str]]:
     """The networks are compiled side by side, in a process each, and then timed one at a time."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             prepared = prepare(name, Path(folder, "model.onnx"), tune)
         finally:
             all_prepared.wait()
-        with card:
+        with gpu_lock:
             return [row(name, batch, error, in_turns(rivals, rounds)) for batch, error, rivals in prepared]
 
 
@@ -142,7 +142,7 @@ def main() -> None:
         sys.exit(str(error))
     print(f"{driver.name}, {driver.arch}", flush=True)
 
-    flags = [] if is_interpreted() else ["--card"]
+    flags = [] if is_interpreted() else ["--hardware"]
     flags += ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []
     tests = [sys.executable, "-m", "pytest", *TESTS.split(), *flags]
     environment = os.environ | {"TRITON_INTERPRET": "0"}  # The tests set it where they want it.

@@ -20,7 +20,7 @@ def model(save):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-def test_a_file_for_a_card_that_is_not_here_holds_its_code_objects(graphkiln, no_gpu, arch):
+def test_a_file_for_a_gpu_that_is_not_here_holds_its_code_objects(graphkiln, no_gpu, arch):
     status, out, _ = graphkiln(f"compile model.onnx --gpu --fp16 --arch {arch} --plan -o m.kiln")
     assert status == 0 and "matmul for" in out and "1 host steps" in out
     model = gk.compile("model.onnx", target="gpu", precision="fp16", arch=arch)

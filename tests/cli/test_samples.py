@@ -5,7 +5,7 @@ from support import normal, parse
 import graphkiln as gk
 from graphkiln.cli.samples import make_up
 from graphkiln.cli.sizes import satisfy
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.size import Symbol
 from graphkiln.runtime.program import open_source
 
@@ -61,10 +61,10 @@ A, B = Symbol("a"), Symbol("b")
 @pytest.mark.parametrize(
     ("conditions", "expected"),
     [
-        ([at_most(100, A), equal(A, B), equal(B % 7, 0)], {"a": 105, "b": 105}),
+        ([less_equal(100, A), equal(A, B), equal(B % 7, 0)], {"a": 105, "b": 105}),
         ([equal(A, B), equal(B, 64)], {"a": 64, "b": 64}),
-        ([at_most(A, 20), equal(A % 9, 0)], {"a": 18, "b": 32}),
-        ([equal(A * 2, 3), at_most(B, 4)], {"a": 32, "b": 4}),
+        ([less_equal(A, 20), equal(A % 9, 0)], {"a": 18, "b": 32}),
+        ([equal(A * 2, 3), less_equal(B, 4)], {"a": 32, "b": 4}),
     ],
 )
 def test_the_search_finds_sizes_near_the_start(conditions, expected):

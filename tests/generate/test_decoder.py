@@ -18,7 +18,7 @@ from support.language_model import (
 )
 
 import graphkiln as gk
-from graphkiln.generate.decoder import CHUNK, LEAST_CAPACITY, Decoder
+from graphkiln.generate.decoder import CHUNK, MIN_CAPACITY, Decoder
 from graphkiln.generate.folder import Config
 from graphkiln.runtime.options import Options
 
@@ -36,7 +36,7 @@ def follows(folder, target, ends, oracle=None, variants=1):
 
 
 def test_chunks_and_a_cache_that_outgrows_its_capacity(target, tmp_path):
-    ends = [1, 2, LEAST_CAPACITY, LEAST_CAPACITY + 1, LEAST_CAPACITY + CHUNK + 9, CONTEXT]
+    ends = [1, 2, MIN_CAPACITY, MIN_CAPACITY + 1, MIN_CAPACITY + CHUNK + 9, CONTEXT]
     follows(write_folder(tmp_path), target, ends)
 
 
@@ -46,7 +46,7 @@ def test_a_model_that_would_evict_from_its_cache(target, tmp_path_factory):
         write_folder(tmp_path_factory.mktemp("model"), options=options)
         for options in (window + ", sliding_window_cache = 1", window)
     )
-    follows(evicting, target, [3, 4, LEAST_CAPACITY, LEAST_CAPACITY + 1], keeping)
+    follows(evicting, target, [3, 4, MIN_CAPACITY, MIN_CAPACITY + 1], keeping)
 
 
 def test_a_model_whose_cache_has_no_spare_room(target, tmp_path):
@@ -133,7 +133,7 @@ def test_a_prompt_needs_no_room_for_the_logits_of_other_positions(tmp_path):
 
 
 def test_on_a_gpu_the_cache_stays_there_and_grows(gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphkiln.generate.decoder.LEAST_CAPACITY", 4)
+    monkeypatch.setattr("graphkiln.generate.decoder.MIN_CAPACITY", 4)
     decoder = Decoder(Config.read(write_folder(tmp_path)), Options("gpu"))
     cache, addresses = decoder.empty_cache(), []
     for end in 3, 4, 5, 6, 7:

@@ -5,11 +5,11 @@ from contextlib import suppress
 import pytest
 from support.sizes import POSITIVE, A, B, random_size, random_values, reader, value_of
 
-from graphkiln.ir.condition import at_most, equal, less
+from graphkiln.ir.condition import equal, less, less_equal
 
 
 @pytest.mark.parametrize(
-    ("make", "compare"), [(equal, operator.eq), (at_most, operator.le), (less, operator.lt)]
+    ("make", "compare"), [(equal, operator.eq), (less_equal, operator.le), (less, operator.lt)]
 )
 def test_every_reading_of_a_condition_agrees_with_python(make, compare):
     rng = random.Random(0)

@@ -21,7 +21,7 @@ def batched(nodes, inputs="float[b, 4, 4] x", outputs="y"):
     return Rewritten(parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", **CONSTANTS))
 
 
-def products(found):
+def gemms(found):
     return [str(list(value.shape)) for value in found.values(MatMul)]
 
 
@@ -36,7 +36,7 @@ def products(found):
     ],
 )
 def test_the_batch_is_folded_into_the_rows(inputs, nodes, product):
-    assert products(batched(nodes, inputs)) == [product]
+    assert gemms(batched(nodes, inputs)) == [product]
 
 
 @pytest.mark.parametrize("batch", ["4", "b"])
@@ -89,7 +89,7 @@ def test_what_is_no_bias_or_has_a_shared_product_stays(addend, outputs):
 
 @pytest.mark.parametrize("between", ["q = Identity(p)", "s = Add(p, x) q = Tanh(s)"])
 def test_only_the_rows_that_are_wanted_are_computed(between):
-    assert products(batched(f"p = MatMul(x, w) {between} y = Slice(q, three, four, one)")) == ["[b, 4]"]
+    assert gemms(batched(f"p = MatMul(x, w) {between} y = Slice(q, three, four, one)")) == ["[b, 4]"]
 
 
 @pytest.mark.parametrize(
@@ -102,4 +102,4 @@ def test_only_the_rows_that_are_wanted_are_computed(between):
     ids=["columns", "shared", "mixed rows"],
 )
 def test_other_slices_stay_after_the_product(nodes, outputs):
-    assert products(batched(f"p = MatMul(x, w) {nodes}", outputs=outputs)) == ["[4*b, 4]"]
+    assert gemms(batched(f"p = MatMul(x, w) {nodes}", outputs=outputs)) == ["[4*b, 4]"]

@@ -3,7 +3,7 @@ import pytest
 from ml_dtypes import int4, uint4
 from support import assert_close, normal, onnxruntime_outputs, parse, run
 from support.plans import launches, planned
-from support.quantized import nbits_model, operand_types, products, random_codes, stored_types
+from support.quantized import gemms, nbits_model, operand_types, random_codes, stored_types
 from support.rewrites import Rewritten
 
 from graphkiln.ops import Map, folding
@@ -207,7 +207,7 @@ def blocked(depth, size, dtype, axis=0, columns=32, element="float"):
 )
 def test_blocks_of_a_dequantize_stay_packed(depth, size, kept, dtype, bits, axis):
     check(model := blocked(depth, size, dtype, axis), ["float32"])
-    (kernel,) = products(model)
+    (kernel,) = gemms(model)
     assert (kernel.blocks.bits, kernel.blocks.size, kernel.blocks.in_bytes) == (bits, kept, False)
 
 
@@ -220,7 +220,7 @@ def test_blocks_with_float16_scales_stay_packed():
 @pytest.mark.parametrize("size", [8, 64], ids=["tiny blocks", "one block"])
 def test_other_blocks_become_floats(size):
     check(model := blocked(64, size, int4), ["float32"])
-    assert [kernel.blocks for kernel in products(model)] == [None]
+    assert [kernel.blocks for kernel in gemms(model)] == [None]
 
 
 def test_blocks_across_the_columns_become_floats():
@@ -228,7 +228,7 @@ def test_blocks_across_the_columns_become_floats():
         "(float[n, 32] x) => (y) { b = DequantizeLinear<axis = 1, block_size = 16>(w, s) y = MatMul(x, b) }"
     )
     check(model := parse(graph, w=random_codes(int4, 32, 32), s=normal(32, 2)), ["float32"])
-    assert [kernel.blocks for kernel in products(model)] == [None]
+    assert [kernel.blocks for kernel in gemms(model)] == [None]
 
 
 @pytest.mark.parametrize("size", [32, 1024])

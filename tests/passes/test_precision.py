@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import assert_close, normal, parse, run
 from support.plans import kinds, planned
-from support.quantized import operand_types, products, relative_error, residual_network, stored_types
+from support.quantized import gemms, operand_types, relative_error, residual_network, stored_types
 from support.rewrites import Rewritten, imported
 
 from graphkiln.ops import Cast
@@ -30,7 +30,7 @@ def error(model, precision, x):
 
 
 def weight_types(model, precision="fp32"):
-    return [kernel.rhs.dtype.name for kernel in products(model, precision)]
+    return [kernel.rhs.dtype.name for kernel in gemms(model, precision)]
 
 
 def test_bfloat16_is_for_products_while_normalisation_and_softmax_stay_float32():
@@ -43,7 +43,7 @@ def test_bfloat16_is_for_products_while_normalisation_and_softmax_stay_float32()
 def test_images_are_stored_in_bfloat16():
     model, x = residual_network(), normal(2, 3, 8, 6)
     assert operand_types(model, "bf16") == 4 * ["bfloat16"]
-    assert {k.store.dtype.name for k in products(model, "bf16")[1:2]} == {"bfloat16"}
+    assert {k.store.dtype.name for k in gemms(model, "bf16")[1:2]} == {"bfloat16"}
     assert 1e-4 < relative_error(*run(model, {"x": x}, precision="bf16"), *run(model, {"x": x}, "ref")) < 1e-2
 
 

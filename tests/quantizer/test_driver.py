@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 from support import normal, parse
 from support.plans import kinds, planned
-from support.quantized import loss, operand_types, products
+from support.quantized import gemms, loss, operand_types
 
 import graphkiln as gk
 
@@ -32,7 +32,7 @@ def test_a_product_shrinks_and_runs_on_integers(scheme):
     model = check(original, scheme)
     assert original.SerializeToString() == before
     assert model.ByteSize() < 0.3 * len(before)
-    (kernel,) = products(model)
+    (kernel,) = gemms(model)
     assert kernel.blocks.in_bytes if scheme == "int4" else kernel.lhs.dtype == np.uint8
 
 

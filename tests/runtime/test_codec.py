@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol, minimum
 from graphkiln.ir.types import FLOAT32, box
@@ -32,7 +32,7 @@ N = Symbol("n", "data", 1, 9)
         np.array([1.5], ml_dtypes.bfloat16),
         np.array([["a"], ["bc"]], object),
         box([np.array([1]), np.array([2])]),
-        at_most(minimum(N, 3) * N + 1, N // 2),
+        less_equal(minimum(N, 3) * N + 1, N // 2),
     ],
     ids=lambda item: type(item).__name__,
 )

@@ -1,4 +1,4 @@
-"""Stand-ins for the bindings of both vendors. Like a card, they have done the work only after a wait.
+"""Stand-ins for the bindings of both vendors. Like a GPU, they have done the work only after a wait.
 
 Kernels run in the interpreter, with the arguments that are read from the pointers which a launch passes.
 """
@@ -10,7 +10,7 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
-from graphkiln.targets.gpu.source import Binary
+from graphkiln.targets.gpu.source import BinaryOp
 from graphkiln.targets.gpu.toolchain import build
 from graphkiln.targets.gpu.toolchain.interpret import interpreted
 from graphkiln.targets.memory import address_of, aligned_bytes
@@ -19,7 +19,7 @@ Status = enum.IntEnum("Status", {"SUCCESS": 0, "OUT_OF_MEMORY": 2, "NO_DEVICE": 
 STREAM, RELAXED, SHARED_BYTES = 0x5000, "relaxed", 60_000
 
 
-class Card:
+class MockGpu:
     """Its methods have the names of the bindings' functions, less their prefix."""
 
     def __init__(self, monkeypatch):
@@ -31,7 +31,7 @@ class Card:
     def build(self, code, arch):
         self.codes.append(code)
         name, warps = f"{code.name}_", code.warps * arch.warp_size
-        return Binary(name, b"%d" % self.codes.index(code), warps, SHARED_BYTES, 0)
+        return BinaryOp(name, b"%d" % self.codes.index(code), warps, SHARED_BYTES, 0)
 
     def __getattr__(self, name):
         if not name.startswith(self.prefix):
@@ -40,9 +40,7 @@ class Card:
 
     def call(self, name, *args):
         self.calls[name] += 1
-        assert self.is_current or name.startswith(self.without_context), (
-            f"{name} needs the card to be current"
-        )
+        assert self.is_current or name.startswith(self.without_context), f"{name} needs the GPU to be current"
         assert self.recording is None or name.endswith(("LaunchKernel", "EndCapture")), f"{name} in a capture"
         if name in self.refusals:
             return self.refusals[name], None
@@ -122,7 +120,7 @@ class Card:
     GraphExecDestroy = GraphDestroy
 
 
-class Nvidia(Card):
+class Nvidia(MockGpu):
     module, member, prefix, arch, dlpack_type = "cuda.bindings", "driver", "cu", "sm_90", 2
     warp_size, shared_bytes, without_context = 32, 48 << 10, ("Init", "Device", "CtxPush")
     CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=RELAXED)
@@ -131,13 +129,13 @@ class Nvidia(Card):
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=0, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1
     )
     DeviceGet = DevicePrimaryCtxRetain = staticmethod(int)
-    FuncSetAttribute, CtxSynchronize = staticmethod(setattr), Card.StreamSynchronize
+    FuncSetAttribute, CtxSynchronize = staticmethod(setattr), MockGpu.StreamSynchronize
 
-    def DeviceGetAttribute(self, attribute, card):
+    def DeviceGetAttribute(self, attribute, ordinal):
         return divmod(int(self.arch[3:]), 10)[attribute]
 
-    def DeviceGetName(self, length, card):
-        return b"a green card\0".ljust(length)
+    def DeviceGetName(self, length, ordinal):
+        return b"a green GPU\0".ljust(length)
 
     def StreamCreate(self, flags):
         return STREAM
@@ -149,24 +147,24 @@ class Nvidia(Card):
         self.is_current = False
 
 
-class Amd(Card):
+class Amd(MockGpu):
     module, member, prefix, arch, dlpack_type = "hip", "hip", "hip", "gfx942", 10
     warp_size, shared_bytes = 64, 64 << 10
     without_context = "Init", "GetDevice", "SetDevice"
     hipStreamCaptureMode = SimpleNamespace(hipStreamCaptureModeRelaxed=RELAXED)
     hipMemcpyKind = SimpleNamespace(hipMemcpyDefault="either way")
-    Malloc, Free, DeviceSynchronize = Card.MemAlloc, Card.MemFree, Card.StreamSynchronize
-    ModuleLaunchKernel, GraphInstantiateWithFlags = Card.LaunchKernel, Card.GraphInstantiate
+    Malloc, Free, DeviceSynchronize = MockGpu.MemAlloc, MockGpu.MemFree, MockGpu.StreamSynchronize
+    ModuleLaunchKernel, GraphInstantiateWithFlags = MockGpu.LaunchKernel, MockGpu.GraphInstantiate
     StreamCreateWithFlags = Nvidia.StreamCreate
 
-    def GetDeviceProperties(self, card):
-        return SimpleNamespace(name="a red card", gcnArchName=f"{self.arch}:sramecc+:xnack-")
+    def GetDeviceProperties(self, ordinal):
+        return SimpleNamespace(name="a red GPU", gcnArchName=f"{self.arch}:sramecc+:xnack-")
 
     def GetDevice(self):
         return 0 if self.is_current else 1
 
-    def SetDevice(self, card):
-        self.is_current = card == 0
+    def SetDevice(self, ordinal):
+        self.is_current = ordinal == 0
 
     def MemcpyAsync(self, destination, source, count, kind, stream):
         assert kind == "either way"

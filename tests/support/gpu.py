@@ -43,7 +43,7 @@ def gpu_plan(model, precision="fp32", arch="sm_90"):
 
 
 def compiled(plan, arch, precision="fp32"):
-    """Each distinct kernel with its assembly. Whatever is chosen must fit the card, without spills."""
+    """Each distinct kernel with its assembly. Whatever is chosen must fit the GPU, without spills."""
     found = {}
     for kernel in dict.fromkeys(launch.kernel for launch in launches(plan)):
         code, built = best(emit(kernel, ARCHS[arch], precision), ARCHS[arch])

@@ -25,7 +25,7 @@ from support.views import viewed
 RUNS = 3
 OPSET = 21
 LARGEST_VALUE = 2000
-MOST_ELEMENTS = 150_000
+MAX_ELEMENTS = 150_000
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -102,7 +102,7 @@ class Graph:
     def fresh(self, shape, dtype, is_fed=False, low=-3, high=3):
         """Random whole numbers. Unless they are to be fed, they are a constant if the shape allows."""
         shapes = [[size[number] for size in shape] for number in range(RUNS)]
-        if max(map(math.prod, shapes)) > MOST_ELEMENTS:
+        if max(map(math.prod, shapes)) > MAX_ELEMENTS:
             raise Rejected
         low, high = (
             (0, 1) if dtype == np.bool_ else (max(low, 0) if np.dtype(dtype).kind == "u" else low, high)
@@ -134,7 +134,7 @@ class Graph:
         results = [Tensor(name, list(arrays)) for name, arrays in zip(names, zip(*_evaluate(node, operands)))]
         for result in results:
             peaks = [abs(array.astype(np.float64)).max(initial=1) for array in result.arrays]
-            is_small = result.rank <= 5 and max(array.size for array in result.arrays) <= MOST_ELEMENTS
+            is_small = result.rank <= 5 and max(array.size for array in result.arrays) <= MAX_ELEMENTS
             has_one_rank = len({array.ndim for array in result.arrays}) == 1
             if not (is_small and has_one_rank and all(peak <= LARGEST_VALUE for peak in peaks)):
                 raise Rejected

@@ -248,7 +248,7 @@ def convolution(g, rng):
 
 
 @move(1, is_anchor=True)
-def byte_product(g, rng):
+def byte_gemm(g, rng):
     """The sums are too small for ONNX Runtime's to saturate on any processor."""
     x = g.pick(lambda x: x.rank > 1 and x.dtype == np.uint8 and x.peak < 30)
     if x.rank > 2 and is_fixed(x.shape[1]) and rng.random() < 0.5:
@@ -262,7 +262,7 @@ def byte_product(g, rng):
 
 
 @move(1, is_anchor=True)
-def block_product(g, rng):
+def block_gemm(g, rng):
     """With 4-bit weights, and with the activations rounded to bytes or not."""
     x = g.pick(lambda x: x.rank > 1 and x.dtype == np.float32 and is_fixed(x.shape[-1]) and x.shape[-1][0])
     depth, columns, level = x.shape[-1][0], rng.choice([3, 20]), rng.choice([0, 4])

@@ -87,14 +87,14 @@ def loss(quantized, original, feeds):
     return max(map(relative_error, [*run(quantized, feeds, "ref"), *theirs], 2 * expected))
 
 
-def products(model, precision="fp32"):
+def gemms(model, precision="fp32"):
     kernels = (launch.kernel for launch in launches(planned(model, precision=precision)))
     return [kernel for kernel in kernels if isinstance(kernel, Gemm)]
 
 
 def operand_types(model, precision="fp32"):
     """The type in which each product kernel reads its activations."""
-    return [kernel.lhs.dtype.name for kernel in products(model, precision)]
+    return [kernel.lhs.dtype.name for kernel in gemms(model, precision)]
 
 
 def stored_types(model, precision="fp32"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.batch.parquet import Destination, Source
+from graphkiln.batch.parquet import Destination, ParquetSource
 from graphkiln.batch.predictor import Predictor
 from graphkiln.errors import Error, InputError, needs_extra
 
@@ -18,13 +18,13 @@ with needs_extra("ray", "running on Ray"):
     import ray.data
 
 PIECES_PER_WORKER = 16
-FEWEST_ROWS, MOST_ROWS = 32, 100_000
+MIN_ROWS, MAX_ROWS = 32, 100_000
 """In a piece. It is also the work that is lost with a worker."""
 
 
 def drafts_from_ray(
     address: str,
-    source: Source,
+    source: ParquetSource,
     destination: Destination,
     settings: Mapping[str, Any],
     threads: int,
@@ -34,7 +34,7 @@ def drafts_from_ray(
     with _connected(address):
         workers = _room_for_workers(threads)
         rows = -(-source.rows // (PIECES_PER_WORKER * workers))
-        pieces = source.pieces(min(max(rows, FEWEST_ROWS), MOST_ROWS))
+        pieces = source.pieces(min(max(rows, MIN_ROWS), MAX_ROWS))
         numbers = ray.data.from_items(range(len(pieces)), override_num_blocks=len(pieces))
         results = numbers.map_batches(
             _Worker,

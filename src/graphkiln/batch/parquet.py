@@ -67,7 +67,7 @@ class Piece:
                         return
 
 
-class Source:
+class ParquetSource:
     """A file, or a folder of them. Folders named like `year=2024` become columns."""
 
     def __init__(self, location: str) -> None:

@@ -38,9 +38,9 @@ def batch(
 ) -> None:
     """Run a model over the rows of a Parquet data set, and keep their other columns."""
     from graphkiln.batch import Predictor
-    from graphkiln.batch.parquet import Destination, Source
+    from graphkiln.batch.parquet import Destination, ParquetSource
 
-    source, destination = Source(data), Destination(folder)
+    source, destination = ParquetSource(data), Destination(folder)
     for file in source.skipped:
         note(f"Skipped {printable(file)}, which is not Parquet")
     graph, options = open_build(model, Build(precision.bf16, precision.fp16, threads=threads))

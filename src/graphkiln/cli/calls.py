@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.cli.containers import as_feed
 from graphkiln.cli.files import read_inputs
-from graphkiln.cli.flags import Build, Inputs, Sizes
+from graphkiln.cli.flags import Build, Inputs, SizeFlags
 from graphkiln.cli.hub import is_saved, open_model, open_saved
 from graphkiln.cli.samples import make_up
 from graphkiln.cli.sizes import find_input, sized_inputs, with_shapes
@@ -22,7 +22,7 @@ from graphkiln.runtime.model import Model, dispatcher_of, load
 from graphkiln.runtime.options import Options
 
 
-def prepare_call(name: str, inputs: Inputs, sizes: Sizes, build: Build) -> tuple[Model, dict[str, Any]]:
+def prepare_call(name: str, inputs: Inputs, sizes: SizeFlags, build: Build) -> tuple[Model, dict[str, Any]]:
     source, options = open_build(name, build)
     feeds = gather_feeds(source, sized_inputs(source, sizes), inputs)
     return load_or_compile(name, quantized(source, build, feeds), options, feeds), feeds

@@ -8,7 +8,7 @@ import typer
 
 from graphkiln.cli.calls import compile_model, gather_feeds, open_build, quantized
 from graphkiln.cli.files import check_destination
-from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
+from graphkiln.cli.flags import Build, Inputs, ModelName, SizeFlags, needless
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
 from graphkiln.errors import InputError
@@ -20,7 +20,7 @@ from graphkiln.targets.execution import PlanExecutable
 def compile(
     model: ModelName,
     inputs: Inputs,
-    sizes: Sizes,
+    sizes: SizeFlags,
     build: Build,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.kiln", help="Save the compiled model.")

@@ -46,21 +46,21 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeFlags:
     batch: Annotated[
         int | None,
         Option(
             min=0,
             metavar="N",
             help="The first axis of each input, where it is open.",
-            rich_help_panel="Sizes",
+            rich_help_panel="SizeFlags",
         ),
     ] = None
-    dim_param: Annotated[list[str] | None, _repeated("@NAME N", "A size that the model names.", "Sizes")] = (
-        None
-    )
+    dim_param: Annotated[
+        list[str] | None, _repeated("@NAME N", "A size that the model names.", "SizeFlags")
+    ] = None
     input_dim: Annotated[
-        list[str] | None, _repeated("@NAME N...", "The whole shape of an input.", "Sizes")
+        list[str] | None, _repeated("@NAME N...", "The whole shape of an input.", "SizeFlags")
     ] = None
     onnx: Annotated[bool, needless("--onnx")] = False
 
@@ -90,10 +90,10 @@ class Build(Precision):
     ref: Annotated[bool, _switch("--ref", "Use the slow NumPy reference.")] = False
     int8: Annotated[bool, _switch("--int8", "Quantise to int8, calibrated on these inputs.")] = False
     int4_weights: Annotated[bool, _switch("--int4-weights", "Quantise the weights to 4 bits.")] = False
-    gpu: Annotated[bool, _switch("--gpu", "Compile for an NVIDIA or AMD card.")] = False
+    gpu: Annotated[bool, _switch("--gpu", "Compile for an NVIDIA or AMD GPU.")] = False
     arch: Annotated[
         str | None,
-        _repeated("NAME", "With --gpu, another card, such as sm_90 or gfx942.", "Compilation"),
+        _repeated("NAME", "With --gpu, another GPU, such as sm_90 or gfx942.", "Compilation"),
     ] = None
     tf32: Annotated[bool, _switch("--tf32", "With --gpu, let products round to TensorFloat-32.")] = False
     tune: Annotated[bool, _switch("--exhaustive-tune", "With --gpu, time each kernel's tiles.")] = False

@@ -26,7 +26,7 @@ def generate(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Make the draws repeatable.")] = None,
     threads: Threads = None,
-    gpu: Annotated[bool, Option("--gpu", help="Run on an NVIDIA or AMD card.")] = False,
+    gpu: Annotated[bool, Option("--gpu", help="Run on an NVIDIA or AMD GPU.")] = False,
     stats: Annotated[bool, Option("--stats", help="Report the speed on stderr.")] = False,
 ) -> None:
     """Generate text with a language model."""

@@ -1,13 +1,13 @@
 """`graphkiln params`"""
 
-from graphkiln.cli.flags import ModelName, Sizes
+from graphkiln.cli.flags import ModelName, SizeFlags
 from graphkiln.cli.hub import open_model
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
 from graphkiln.cli.terminal import printable, say
 from graphkiln.runtime.program import Program
 
 
-def params(model: ModelName, sizes: Sizes) -> None:
+def params(model: ModelName, sizes: SizeFlags) -> None:
     """List a model's inputs and outputs, with their types and shapes."""
     source = open_model(model)
     fix_sizes(source, sized_inputs(source, sizes))

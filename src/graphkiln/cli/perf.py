@@ -11,7 +11,7 @@ from typer import Option
 
 from graphkiln.cli.calls import prepare_call
 from graphkiln.cli.files import check_destination, write_text
-from graphkiln.cli.flags import Build, Inputs, Iterations, ModelName, Sizes
+from graphkiln.cli.flags import Build, Inputs, Iterations, ModelName, SizeFlags
 from graphkiln.cli.report.page import measure_ceilings, render_page
 from graphkiln.cli.report.profile import Group, Profile, name_nodes, profile_model
 from graphkiln.cli.report.trace import render_trace
@@ -22,7 +22,7 @@ from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.options import Options
 from graphkiln.targets.cpu.backend import CpuBackend
 from graphkiln.targets.cpu.host import host_target
-from graphkiln.targets.cpu.tools.trace import MOST_SPANS
+from graphkiln.targets.cpu.tools.trace import MAX_SPANS
 
 NODES_SHOWN = 3
 
@@ -30,7 +30,7 @@ NODES_SHOWN = 3
 def perf(
     model: ModelName,
     inputs: Inputs,
-    sizes: Sizes,
+    sizes: SizeFlags,
     build: Build,
     iterations: Iterations = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
@@ -56,7 +56,7 @@ def perf(
     if trace:
         write_text(trace, render_trace(profile, model))
         if not profile.trace.is_complete:
-            note(f"The trace holds only the first {MOST_SPANS:,} events of the run")
+            note(f"The trace holds only the first {MAX_SPANS:,} events of the run")
     if html:
         with progress("Measuring the machine"):
             ceilings = measure_ceilings(profile, options.thread_count)

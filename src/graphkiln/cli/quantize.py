@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from graphkiln.cli.calls import gather_feeds
 from graphkiln.cli.containers import NOTHING, as_tensors
-from graphkiln.cli.flags import Inputs, ModelName, Sizes
+from graphkiln.cli.flags import Inputs, ModelName, SizeFlags
 from graphkiln.cli.hub import open_model
 from graphkiln.cli.sizes import sized_inputs
 from graphkiln.cli.terminal import progress, say, table
@@ -31,7 +31,7 @@ LAYERS_SHOWN = 10
 def quantize(
     model: ModelName,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the new model.")],
-    sizes: Sizes,
+    sizes: SizeFlags,
     files: Annotated[
         list[str] | None,
         Argument(metavar="SAMPLE", help="An .npz file with the inputs of one typical call. int8 needs some."),

@@ -9,7 +9,7 @@ import typer
 from graphkiln import passes
 from graphkiln.cli.calls import gather_feeds
 from graphkiln.cli.files import write_text
-from graphkiln.cli.flags import Inputs, ModelName, Sizes
+from graphkiln.cli.flags import Inputs, ModelName, SizeFlags
 from graphkiln.cli.hub import open_model
 from graphkiln.cli.report.graphviz import render_graphs
 from graphkiln.cli.sizes import fix_sizes, sized_inputs
@@ -24,7 +24,7 @@ from graphkiln.runtime.feeds import fed_inputs, to_array
 def read(
     model: ModelName,
     inputs: Inputs,
-    sizes: Sizes,
+    sizes: SizeFlags,
     optimize: Annotated[
         bool, typer.Option("--optimize", "-O", help="Print it as the passes leave it.")
     ] = False,
@@ -51,7 +51,7 @@ def read(
         text = render_graphs(before | {"after the passes": passes.optimize(imported.module)})
     else:
         listing = print_module(passes.optimize(imported.module) if optimize else imported.module)
-        guards = (f"assume {guard.condition}" for guard in imported.facts.guards)
+        guards = (f"assume {guard.condition}" for guard in imported.shape_env.guards)
         text = "\n".join(map(printable, [*guards, *listing.split("\n")]))
     if output is None:
         say(text)

@@ -9,7 +9,7 @@ import typer
 from graphkiln.cli.calls import prepare_call
 from graphkiln.cli.containers import as_tensors
 from graphkiln.cli.files import check_destination, write_outputs
-from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes
+from graphkiln.cli.flags import Build, Inputs, ModelName, SizeFlags
 from graphkiln.cli.terminal import table
 from graphkiln.ir.types import Array, TensorType, is_float
 
@@ -19,7 +19,7 @@ SHOWN = 6
 def run(
     model: ModelName,
     inputs: Inputs,
-    sizes: Sizes,
+    sizes: SizeFlags,
     build: Build,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")

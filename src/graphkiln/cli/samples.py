@@ -10,7 +10,7 @@ from graphkiln import ops
 from graphkiln.cli.sizes import satisfy
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.onnx import Imported, Source, import_model
-from graphkiln.ir.condition import Condition, at_most
+from graphkiln.ir.condition import Condition, less_equal
 from graphkiln.ir.module import Input, Module
 from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.signature import TensorSpec
@@ -79,7 +79,7 @@ def _accepted_sizes(imported: Imported, usual: Mapping[str, tuple[int, ...]]) ->
     """A value for each input symbol that is near its usual one, and passes the guards."""
     pairs = (pair for name, shape in imported.shapes.items() for pair in zip(shape, usual[name]))
     start = {size.name: length for size, length in pairs if isinstance(size, Symbol)}
-    guards = [guard.condition for guard in imported.facts.guards]
+    guards = [guard.condition for guard in imported.shape_env.guards]
     wishes = [wish for wish in dict.fromkeys(_wishes(imported.module)) if _speaks_of_inputs(wish.slack)]
     return satisfy(guards, satisfy(guards + wishes, start))
 
@@ -90,7 +90,7 @@ def _wishes(module: Module) -> Iterator[Condition]:
         if isinstance(instruction.op, ops.Check):
             yield instruction.op.condition
         for result in instruction.results:
-            yield from (at_most(1, size) for size in result.shape if not isinstance(size, int))
+            yield from (less_equal(1, size) for size in result.shape if not isinstance(size, int))
 
 
 def _speaks_of_inputs(size: Size) -> bool:

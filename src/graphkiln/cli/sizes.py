@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from graphkiln.cli.flags import Sizes, split_sizes
+from graphkiln.cli.flags import SizeFlags, split_sizes
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx import Source, read_signature
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.runtime.feeds import check_shape
 
-LONGEST_TRIED = 4096
+MAX_TRIED_LENGTH = 4096
 
 
-def sized_inputs(source: Source, sizes: Sizes) -> list[TensorSpec]:
+def sized_inputs(source: Source, sizes: SizeFlags) -> list[TensorSpec]:
     """The model's inputs, with the sizes that the flags give."""
     dims = {}
     for name, numbers in split_sizes(sizes.dim_param).items():
@@ -109,7 +109,7 @@ def _repair(
     Larger values come first, so that symbols which must be equal chase each other in one direction.
     """
     own = [c for c in conditions if {symbol.name for symbol in c.symbols} == {name} and _holds(c, values)]
-    for value in (*range(values[name], LONGEST_TRIED + 1), *range(values[name], 0, -1)):
+    for value in (*range(values[name], MAX_TRIED_LENGTH + 1), *range(values[name], 0, -1)):
         if all(_holds(condition, values | {name: value}) for condition in (broken, *own)):
             return {name: value}
     return None

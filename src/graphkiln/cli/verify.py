@@ -10,7 +10,7 @@ import typer
 from graphkiln.cli.calls import compile_model, gather_feeds, open_build, quantized
 from graphkiln.cli.compare import Tolerance, largest_error
 from graphkiln.cli.containers import NOTHING, as_tensors
-from graphkiln.cli.flags import Build, Inputs, ModelName, Sizes, needless
+from graphkiln.cli.flags import Build, Inputs, ModelName, SizeFlags, needless
 from graphkiln.cli.sizes import sized_inputs
 from graphkiln.cli.terminal import note, printable, say, table
 from graphkiln.frontends.onnx import Source
@@ -27,7 +27,7 @@ ROUNDED_RMS = 5e-3
 def verify(
     model: ModelName,
     inputs: Inputs,
-    sizes: Sizes,
+    sizes: SizeFlags,
     build: Build,
     rtol: Annotated[
         float | None,

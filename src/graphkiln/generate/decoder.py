@@ -1,4 +1,4 @@
-"""The language model, compiled so that its key-value cache grows in place."""
+"""The language model, compiled so that its KV cache grows in place."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from graphkiln.runtime.program import open_source
 
 CHUNK = 256
 """A prompt is read this many tokens at a time, which bounds the memory for activations."""
-LEAST_CAPACITY = 256
+MIN_CAPACITY = 256
 
 
 class _Call(NamedTuple):
@@ -27,11 +27,11 @@ class _Call(NamedTuple):
 
 
 @dataclass
-class Cache:
+class KvCache:
     """The keys and values of one sequence, by input name. Each is [1, heads, capacity, size]."""
 
     tensors: dict[str, Array]
-    place: Callable[[Array], Any]
+    to_device: Callable[[Array], Any]
     """Puts an array where the model runs."""
     tokens: list[int] = field(default_factory=list)
     switches: list[object] = field(default_factory=list)
@@ -47,12 +47,12 @@ class Cache:
         """Make room. The capacity doubles, so that all the copies of a sequence cost less than two."""
         if length <= next(iter(self.tensors.values())).shape[2]:
             return
-        capacity = min(max(1 << (length - 1).bit_length(), LEAST_CAPACITY), limit)
+        capacity = min(max(1 << (length - 1).bit_length(), MIN_CAPACITY), limit)
         self.last = None
         for name, old in self.tensors.items():
             new = np.zeros((*old.shape[:2], capacity, old.shape[3]), old.dtype)
             new[:, :, : self.length] = np.asarray(old)[:, :, : self.length]
-            self.tensors[name] = self.place(new)
+            self.tensors[name] = self.to_device(new)
 
 
 class Decoder:
@@ -71,15 +71,17 @@ class Decoder:
         donations = self._pasts if self._in_place else {}
         self.model = Model(source.serialized(), replace(options, donations=donations))
         self._inputs = {spec.name: spec for spec in self.model.inputs}
-        self._place = dispatcher_of(self.model).backend.to_device
+        self._to_device = dispatcher_of(self.model).backend.to_device
 
-    def empty_cache(self) -> Cache:
+    def empty_cache(self) -> KvCache:
         specs = [self._inputs[name] for name in self._pasts.values()]
         shapes = [[size if isinstance(size, int) else 0 for size in spec.shape or ()] for spec in specs]
-        tensors = {spec.name: self._place(np.empty(shape, spec.dtype)) for spec, shape in zip(specs, shapes)}
-        return Cache(tensors, self._place)
+        tensors = {
+            spec.name: self._to_device(np.empty(shape, spec.dtype)) for spec, shape in zip(specs, shapes)
+        }
+        return KvCache(tensors, self._to_device)
 
-    def extend(self, cache: Cache, tokens: Sequence[int]) -> Array:
+    def extend(self, cache: KvCache, tokens: Sequence[int]) -> Array:
         """Add one or more tokens to the cache, and return the logits of the token after them."""
         with needs_memory("generating text"):
             length = cache.length + len(tokens)
@@ -95,7 +97,7 @@ class Decoder:
                 logits = self._run(cache, tokens[cache.length - start : end - start])
             return logits
 
-    def _cuts(self, cache: Cache, length: int) -> list[int]:
+    def _cuts(self, cache: KvCache, length: int) -> list[int]:
         """The lengths at which to pause on the way to this one. At each, the switches stand as at the end.
 
         Only GroupQueryAttention is sure to take several tokens after others. Without it the builder writes a
@@ -106,7 +108,7 @@ class Decoder:
         cuts = range(cache.length + CHUNK, length, CHUNK)
         return [cut for cut in cuts if self._switches.at(cut) == cache.switches]
 
-    def _run(self, cache: Cache, tokens: Sequence[int]) -> Array:
+    def _run(self, cache: KvCache, tokens: Sequence[int]) -> Array:
         config, length = self._config, cache.length + len(tokens)
         offered = {
             config.input_ids: np.array([tokens], INT64),

@@ -95,7 +95,7 @@ def choose_rotary_table(graph: onnx.GraphProto, mask: str, switch: int) -> None:
 
 
 def keep_last_logits(graph: onnx.GraphProto, logits: str, presents: Sequence[str]) -> None:
-    """A pass moves this choice of a row before the last product, so the other rows are never computed."""
+    """A pass moves this choice of a row before the last GEMM, so the other rows are never computed."""
     graph.initializer.append(helper.make_tensor("graphkiln/last", onnx.TensorProto.INT64, [], [-1]))
     graph.node.append(helper.make_node("Gather", [logits, "graphkiln/last"], [_LAST_LOGITS], axis=1))
     del graph.output[:]

@@ -70,7 +70,7 @@ def equal(left: Size, right: Size) -> Condition:
     return Condition(left, "==", right)
 
 
-def at_most(left: Size, right: Size) -> Condition:
+def less_equal(left: Size, right: Size) -> Condition:
     return Condition(left, "<=", right)
 
 

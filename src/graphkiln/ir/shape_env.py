@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.condition import Condition, at_most
+from graphkiln.ir.condition import Condition, less_equal
 from graphkiln.ir.module import Module, map_sizes
 from graphkiln.ir.size import (
     Atom,
-    Binary,
+    BinaryOp,
     Size,
     Symbol,
     binaries_of,
@@ -45,7 +45,7 @@ class Guard:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ValueGuard:
     """A guard on contents: the module, run on the feeds, must give this array."""
 
     module: Module
@@ -63,11 +63,11 @@ class Example:
         return self.sizes[symbol.name]
 
 
-class Facts:
+class ShapeEnv:
     def __init__(self, example: Example | None = None) -> None:
         self.example = example
         self.guards: list[Guard] = []
-        self.probes: list[Probe] = []
+        self.value_guards: list[ValueGuard] = []
         self.replacements: dict[Atom, Size] = {}
         self.guessed = False
         """Whether a choice was made with no example to go by."""
@@ -118,7 +118,7 @@ class Facts:
                 if winner == 0 and self.example is None:
                     continue  # Empty tensors satisfy most equations, and are a poor guess.
                 if atom.operation != "//" and substitute(condition.slack, {atom: winner}) == 0:
-                    wins = at_most(winner, loser) if atom.operation == "min" else at_most(loser, winner)
+                    wins = less_equal(winner, loser) if atom.operation == "min" else less_equal(loser, winner)
                     if self.possible(wins):
                         self.guessed |= self.example is None
                         self.assume(wins)
@@ -157,7 +157,7 @@ class Facts:
                 self._narrow(symbol, -(constant // factor), symbol.high)
             case (Symbol() as symbol,), factor:
                 self._narrow(symbol, symbol.low, constant // -factor)
-            case (Binary(operation="//", right=int(divisor)) as atom,), 1:
+            case (BinaryOp(operation="//", right=int(divisor)) as atom,), 1:
                 self._learn_bound(atom.left + constant * divisor)
 
     def _narrow(self, symbol: Symbol, low: int, high: int) -> None:

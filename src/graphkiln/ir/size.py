@@ -17,9 +17,9 @@ from typing import Literal, TypeAlias
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
-LONGEST_AXIS = 2**48
+MAX_AXIS_LENGTH = 2**48
 """No axis is longer than the address space."""
-HEAVIEST = 64
+MAX_WEIGHT = 64
 """Each node can double the weight of a size. Beyond this one, the run computes it and the algebra lets go."""
 
 
@@ -95,7 +95,12 @@ class Symbol(Atom):
     __slots__ = ("extent", "kind", "name")
 
     def __init__(
-        self, name: str, kind: SymbolKind = "input", low: int = 0, high: int = LONGEST_AXIS, extent: Size = 0
+        self,
+        name: str,
+        kind: SymbolKind = "input",
+        low: int = 0,
+        high: int = MAX_AXIS_LENGTH,
+        extent: Size = 0,
     ) -> None:
         self.name, self.kind, self.low, self.high, self.extent = name, kind, low, high, extent
         self.key = f"{name!r}{kind[:3]}" + (f"<{_key(extent)}>" if kind == "index" else f"[{low},{high}]")
@@ -113,7 +118,7 @@ def index_symbol(name: str, extent: Size) -> Symbol:
     return Symbol(name, "index", 0, max(bounds(extent)[1] - 1, 0), extent)
 
 
-class Binary(Atom):
+class BinaryOp(Atom):
     """A floor division, minimum or maximum that could not be simplified away."""
 
     __slots__ = ("left", "operation", "right")
@@ -136,7 +141,7 @@ class Binary(Atom):
             self.low = -self.high
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Binary, (self.operation, self.left, self.right)
+        return BinaryOp, (self.operation, self.left, self.right)
 
     def __repr__(self) -> str:
         if self.operation != "//":
@@ -200,12 +205,12 @@ def symbols_of(*sizes: Size) -> frozenset[Symbol]:
     return frozenset[Symbol]().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
 
 
-def binaries_of(size: Size) -> list[Binary]:
+def binaries_of(size: Size) -> list[BinaryOp]:
     """Every division, minimum and maximum inside `size`, the innermost first."""
-    found: dict[Binary, None] = {}
+    found: dict[BinaryOp, None] = {}
     for monomial in terms_of(size):
         for atom in monomial:
-            if isinstance(atom, Binary):
+            if isinstance(atom, BinaryOp):
                 found |= dict.fromkeys([*binaries_of(atom.left), *binaries_of(atom.right), atom])
     return list(found)
 
@@ -225,7 +230,7 @@ def stride_of(size: Size, symbol: Symbol) -> Size | None:
 def evaluate(size: Size, value_of: Callable[[Symbol], int]) -> int:
     if isinstance(size, Symbol):
         return value_of(size)
-    if isinstance(size, Binary):
+    if isinstance(size, BinaryOp):
         left, right = evaluate(size.left, value_of), evaluate(size.right, value_of)
         if size.operation == "//":
             return left // right if right else 0
@@ -247,7 +252,7 @@ def never_negative(size: Size, depth: int = 5) -> bool:
         return size >= 0
     if size.low >= 0 or size.high < 0 or depth == 0:
         return size.low >= 0
-    if sum(isinstance(m[0], Binary) and m[0].operation != "//" for m in size.terms if len(m) == 1) > 8:
+    if sum(isinstance(m[0], BinaryOp) and m[0].operation != "//" for m in size.terms if len(m) == 1) > 8:
         return False  # Each minimum or maximum multiplies the cases.
     for monomial, coefficient in size.terms.items():
         for atom in monomial:
@@ -257,7 +262,7 @@ def never_negative(size: Size, depth: int = 5) -> bool:
                     return never_negative(size - stride * atom, depth)
                 if stride is not None and never_negative(-stride, depth - 1):
                     return never_negative(size + stride * (atom.extent - 1 - atom), depth)
-            elif isinstance(atom, Binary) and atom.operation != "//" and len(monomial) == 1:
+            elif isinstance(atom, BinaryOp) and atom.operation != "//" and len(monomial) == 1:
                 # The term is one of two things. Either both must pass, or the worse one is enough.
                 quantifier = all if (atom.operation == "min") == (coefficient > 0) else any
                 cases = (size + coefficient * (side - atom) for side in (atom.left, atom.right))
@@ -273,7 +278,7 @@ def _never_negative_as_fraction(size: Expr, depth: int) -> bool:
     unit = math.gcd(*(coefficient for monomial, coefficient in size.terms.items() if monomial))
     for monomial, coefficient in size.terms.items():
         match monomial:
-            case (Binary(operation="//", right=int(divisor)) as atom,) if divisor > 0:
+            case (BinaryOp(operation="//", right=int(divisor)) as atom,) if divisor > 0:
                 worst = atom.left - (divisor - 1) * (coefficient > 0)
                 rest = size - coefficient * atom
                 # The size moves in steps of `unit`, so it need only stay above its highest negative value.
@@ -330,13 +335,13 @@ def total(sizes: Iterable[Size]) -> Size:
 def minimum(left: Size, right: Size) -> Size:
     if never_negative(right - left):
         return left
-    return right if never_negative(left - right) else Binary("min", *sorted((left, right), key=_key))
+    return right if never_negative(left - right) else BinaryOp("min", *sorted((left, right), key=_key))
 
 
 def maximum(left: Size, right: Size) -> Size:
     if never_negative(left - right):
         return left
-    return right if never_negative(right - left) else Binary("max", *sorted((left, right), key=_key))
+    return right if never_negative(right - left) else BinaryOp("max", *sorted((left, right), key=_key))
 
 
 def clamp(size: Size, low: Size, high: Size) -> Size:
@@ -383,7 +388,7 @@ def floor_div(dividend: Size, divisor: Size) -> Size:
     if rest == 0 or _below(rest, divisor):
         return quotient
     if isinstance(divisor, Expr):
-        return quotient + Binary("//", rest, divisor)
+        return quotient + BinaryOp("//", rest, divisor)
     whole = terms_of(rest).get((), 0) // divisor
     return quotient + whole + _divide_by_integer(rest - whole * divisor, divisor)
 
@@ -401,9 +406,9 @@ def _divide_by_integer(dividend: Size, divisor: int) -> Size:
             return floor_div(coarse + bounds(fine)[0] // factor, divisor // factor)
     for monomial, coefficient in terms.items():
         match monomial:
-            case (Binary(operation="//", right=int(inner)) as atom,) if coefficient == 1:
+            case (BinaryOp(operation="//", right=int(inner)) as atom,) if coefficient == 1:
                 return floor_div(atom.left + (dividend - atom) * inner, inner * divisor)
-    return Binary("//", dividend, divisor)
+    return BinaryOp("//", dividend, divisor)
 
 
 def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
@@ -414,7 +419,7 @@ def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
         return replacements[size]
     if isinstance(size, Symbol):
         return size
-    if isinstance(size, Binary):
+    if isinstance(size, BinaryOp):
         left, right = substitute(size.left, replacements), substitute(size.right, replacements)
         if (left, right) == (size.left, size.right):
             return size

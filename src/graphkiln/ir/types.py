@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, product, symbols_of
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, product, symbols_of
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -27,7 +27,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
 
-MOST_AXES = 32
+MAX_AXES = 32
 """Parts of NumPy take no more."""
 
 
@@ -64,12 +64,12 @@ def shape_problem(shape: Sequence[Size]) -> str | None:
 
     Within these limits, no count of bytes and no stride overflows 64 bits. An empty tensor has strides too.
     """
-    if len(shape) > MOST_AXES:
-        return f"a tensor would have {len(shape)} axes, but the limit is {MOST_AXES}"
+    if len(shape) > MAX_AXES:
+        return f"a tensor would have {len(shape)} axes, but the limit is {MAX_AXES}"
     least = 1
     for size in shape:
         least *= max(size if isinstance(size, int) else size.low, 1)
-    return f"the shape {show(shape)} is too large for any memory" if least > LONGEST_AXIS else None
+    return f"the shape {show(shape)} is too large for any memory" if least > MAX_AXIS_LENGTH else None
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class TensorType:
 
 
 Container: TypeAlias = Literal["optional", "sequence", "map"]
-Outline: TypeAlias = tuple[Size | None, ...]
+PartialShape: TypeAlias = tuple[Size | None, ...]
 """A shape in which None stands for a size that is not known."""
 
 
@@ -110,19 +110,19 @@ class BoxType(TensorType):
     containers: tuple[Container, ...] = ("sequence",)
     """From the outside in."""
     element: DType = FLOAT32
-    outlines: tuple[Outline, ...] = ()
+    partial_shapes: tuple[PartialShape, ...] = ()
     """For each rank that the tensors inside may have, what all of that rank have in common."""
 
     def holding(self, *items: TensorType) -> BoxType:
         """This type, with room for these tensors too."""
         found = self
         for item in items:
-            alone = replace(self, element=item.dtype, outlines=())
+            alone = replace(self, element=item.dtype, partial_shapes=())
             found = found.joined(alone.admitting(item.shape))
         return found
 
     def admitting(self, *shapes: Sequence[Size | None]) -> BoxType:
-        by_rank = {len(outline): outline for outline in self.outlines}
+        by_rank = {len(partial_shape): partial_shape for partial_shape in self.partial_shapes}
         for shape in shapes:
             # A box may outlive the symbols that a loop or a branch binds.
             lasting = [
@@ -130,18 +130,20 @@ class BoxType(TensorType):
             ]
             others = by_rank.get(len(shape), lasting)
             by_rank[len(shape)] = tuple(n if n == other else None for n, other in zip(lasting, others))
-        return replace(self, outlines=tuple(by_rank[rank] for rank in sorted(by_rank)))
+        return replace(self, partial_shapes=tuple(by_rank[rank] for rank in sorted(by_rank)))
 
     def joined(self, other: BoxType) -> BoxType:
         """The type of a box that has either type. One that is certainly empty suits any element type."""
-        elements = {type_.element for type_ in (self, other) if type_.outlines} or {self.element}
+        elements = {type_.element for type_ in (self, other) if type_.partial_shapes} or {self.element}
         if len(elements) > 1 or self.containers[-1] != other.containers[-1]:
             raise ModelError(f"{self} and {other} do not go together")
         widest = max(self.containers, other.containers, key=len)
-        return replace(self, containers=widest, element=elements.pop()).admitting(*other.outlines)
+        return replace(self, containers=widest, element=elements.pop()).admitting(*other.partial_shapes)
 
     def __repr__(self) -> str:
-        shapes = " or ".join(show(["?" if n is None else n for n in outline]) for outline in self.outlines)
+        shapes = " or ".join(
+            show(["?" if n is None else n for n in partial_shape]) for partial_shape in self.partial_shapes
+        )
         return " of ".join([*self.containers, dtype_name(self.element) + shapes])
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import numpy.typing as npt
 
 from graphkiln.errors import ModelError
-from graphkiln.ir.condition import Condition, at_most, equal
+from graphkiln.ir.condition import Condition, equal, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.shape_env import SizeConflict
-from graphkiln.ir.size import HEAVIEST, Expr, Shape, Size, maximum, minimum, product, weight_of
+from graphkiln.ir.size import MAX_WEIGHT, Expr, Shape, Size, maximum, minimum, product, weight_of
 from graphkiln.ir.types import FLOAT32, INT32, INT64, STRING, DType, is_float, is_integer, show
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
@@ -87,21 +87,25 @@ class Builder(NestingRecorder):
         for shape in shapes:
             for axis, size in enumerate(shape, rank - len(shape)):
                 result[axis] = self._broadcast_size(result[axis], size, shapes)
-        return self.facts.resolve(tuple(result))
+        return self.shape_env.resolve(tuple(result))
 
     def _broadcast_size(self, first: Size, second: Size, shapes: Sequence[Sequence[Size]]) -> Size:
         if first == second or 1 in (first, second):
             return second if first == 1 else first
         for short, other in ((first, second), (second, first)):
             # `x[-1:]` has length 1 unless `x` is empty, which is likelier than that both sides are so short.
-            if at_most(short, 1).known and self.can_decide(is_one := equal(short, 1)) and self.decide(is_one):
+            if (
+                less_equal(short, 1).known
+                and self.can_decide(is_one := equal(short, 1))
+                and self.decide(is_one)
+            ):
                 return other
         complaint = f"the shapes {' and '.join(map(show, shapes))} cannot be broadcast together"
         options = equal(first, second), equal(first, 1), equal(second, 1)
         if self.can_decide(*options):
             chosen = self.choose(*options)
             if chosen is None:
-                example = self.facts.example
+                example = self.shape_env.example
                 raise SizeConflict(options[0].explain(complaint, example.value_of) if example else complaint)
             return second if chosen == 1 or (chosen == 0 and isinstance(second, int)) else first
         self.require(any_of(*options), complaint)
@@ -112,15 +116,15 @@ class Builder(NestingRecorder):
     def named(self, size: Size) -> Size:
         """A size that must not be negative, as one symbol if it is a long expression over data symbols."""
         if isinstance(size, int) or self.can_decide(equal(size, 0)) or len(str(size)) < 12:
-            self.require(at_most(0, size), f"a size would be negative: {size}")
-            return maximum(self.facts.resolve(size), 0)
+            self.require(less_equal(0, size), f"a size would be negative: {size}")
+            return maximum(self.shape_env.resolve(size), 0)
         return self.bind(self.size_vector([size]), 0)[0]
 
     def lightened(self, x: Value) -> Value:
         """`x` with a symbol in place of each size that has grown too heavy."""
-        if all(weight_of(size) <= HEAVIEST for size in x.shape):
+        if all(weight_of(size) <= MAX_WEIGHT for size in x.shape):
             return x
-        shape = [self.bind(self.size_vector([n]), 0)[0] if weight_of(n) > HEAVIEST else n for n in x.shape]
+        shape = [self.bind(self.size_vector([n]), 0)[0] if weight_of(n) > MAX_WEIGHT else n for n in x.shape]
         return self.slice(x, [0] * x.rank, shape)
 
     def require_all(self, truths: Value, complaint: str) -> None:
@@ -132,7 +136,7 @@ class Builder(NestingRecorder):
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """The caller knows, or has required, that the element counts are equal."""
-        shape = self.facts.resolve(tuple(shape))
+        shape = self.shape_env.resolve(tuple(shape))
         if isinstance(x.op, Reshape):
             x = x.args[0]
         return x if x.shape == shape else self.emit(Reshape(shape), x)
@@ -180,7 +184,7 @@ class Builder(NestingRecorder):
                 steps.append(1 - chosen)
             else:
                 raise SizeConflict(complaint)
-        shape = self.facts.resolve(tuple(shape))
+        shape = self.shape_env.resolve(tuple(shape))
         kept = [1 if old == 1 else new for old, new in zip(x.shape, shape)]
         x = self.slice(x, [0] * x.rank, kept, [1 if size == 1 else step for size, step in zip(kept, steps)])
         if isinstance(x.op, Broadcast):
@@ -191,7 +195,7 @@ class Builder(NestingRecorder):
         self, x: Value, starts: Sequence[Size], shape: Sequence[Size], steps: Sequence[Size] | None = None
     ) -> Value:
         """The caller knows, or has required, that every selected element exists."""
-        op = self.facts.resolve(Slice(tuple(starts), tuple(steps or [1] * x.rank), tuple(shape)))
+        op = self.shape_env.resolve(Slice(tuple(starts), tuple(steps or [1] * x.rank), tuple(shape)))
         whole = op.shape == x.shape and set(op.starts) <= {0} and set(op.steps) <= {1}
         return x if whole else self.emit(op, x)
 
@@ -208,7 +212,7 @@ class Builder(NestingRecorder):
 
     def pad(self, x: Value, before: Sequence[Size], shape: Sequence[Size], fill: Operand = 0) -> Value:
         """Place `x` at `before` within a tensor of this shape. What falls outside is cut off."""
-        op = self.facts.resolve(Pad(tuple(before), tuple(shape)))
+        op = self.shape_env.resolve(Pad(tuple(before), tuple(shape)))
         if op.shape == x.shape and set(op.before) <= {0}:
             return x
         return self.emit(op, x, self.scalar(fill, x.dtype))

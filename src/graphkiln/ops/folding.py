@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.ir.condition import at_most, equal, less
+from graphkiln.ir.condition import equal, less, less_equal
 from graphkiln.ir.module import Op, Value, symbols_in
 from graphkiln.ir.size import (
-    HEAVIEST,
+    MAX_WEIGHT,
     Expr,
     Size,
     floor_div,
@@ -30,7 +30,7 @@ from graphkiln.ops.leaves import SMALL, Constant, Sizes
 from graphkiln.ops.reductions import Reduce
 from graphkiln.ops.rules import compact, integers
 from graphkiln.ops.views import Broadcast, Concat, Pad, Reshape, View
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 GROWTH = 1 << 18
 """Folding may add this many elements to what the operands hold. Beyond that, kernels do the work."""
@@ -82,7 +82,7 @@ def _fold_constants(op: Op, arrays: list[Array], types: Sequence[TensorType]) ->
         count = 0
     if count > held + GROWTH:
         return None
-    require_room(count * types[0].dtype.itemsize)
+    require_memory(count * types[0].dtype.itemsize)
     results = apply(op, arrays)
     return [Constant(np.broadcast_to(array, integers(t.shape))) for array, t in zip(results, types)]
 
@@ -124,7 +124,7 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "max": maximum,
     "eq": lambda x, y: equal(x, y).as_size(),
     "lt": lambda x, y: less(x, y).as_size(),
-    "le": lambda x, y: at_most(x, y).as_size(),
+    "le": lambda x, y: less_equal(x, y).as_size(),
     "select": lambda condition, x, y: y + condition * (x - y),
 }
 _ON_TRUTHS: dict[str, Callable[..., Size | None]] = _ON_SIZES | {
@@ -137,7 +137,7 @@ _ON_TRUTHS: dict[str, Callable[..., Size | None]] = _ON_SIZES | {
 
 def _is_manageable(size: Size) -> bool:
     """The algebra's integers are unbounded, so it would not wrap around as a tensor does."""
-    return weight_of(size) <= HEAVIEST and all(-(2**63) <= c < 2**63 for c in terms_of(size).values())
+    return weight_of(size) <= MAX_WEIGHT and all(-(2**63) <= c < 2**63 for c in terms_of(size).values())
 
 
 def _fold_sizes(op: Op, args: Sequence[Value], type_: TensorType) -> list[Op] | None:

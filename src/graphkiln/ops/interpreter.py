@@ -12,7 +12,7 @@ from graphkiln.ir.types import Array, shape_problem
 from graphkiln.ops.control import Bind, Check, If, Loop, range_complaint
 from graphkiln.ops.leaves import Constant
 from graphkiln.ops.views import Reshape, View
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 Bindings = dict[str, int]
 """The value of each symbol, by name."""
@@ -79,7 +79,7 @@ def _require_results_fit(instruction: Instruction, sizes: Bindings) -> None:
         if problem := shape_problem(shape):
             raise InputError(problem)
         if not isinstance(op, Constant | View) or isinstance(op, Reshape):
-            require_room(math.prod(shape) * result.dtype.itemsize)
+            require_memory(math.prod(shape) * result.dtype.itemsize)
 
 
 def _execute(op: Op, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:

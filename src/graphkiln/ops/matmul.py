@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matrix multiplications and convolutions."""
 
 from dataclasses import dataclass
 
@@ -28,14 +28,14 @@ _NARROW_SUMS = {
     ("float16", "float16"): FLOAT32,
     ("float32", "float16"): FLOAT32,
 }
-"""Only passes emit these. For a CPU the right side is a constant, and the depth fills whole 32-bit words."""
+"""Only passes emit these. For a CPU the rhs is a constant, and K fills whole 32-bit words."""
 
 
-def sum_type(left: DType, right: DType) -> DType:
-    is_wide = left == right and left in (FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64)
-    dtype = left if is_wide else _NARROW_SUMS.get((left.name, right.name))
+def sum_type(lhs: DType, rhs: DType) -> DType:
+    is_wide = lhs == rhs and lhs in (FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64)
+    dtype = lhs if is_wide else _NARROW_SUMS.get((lhs.name, rhs.name))
     if dtype is None:
-        raise ModelError(f"{dtype_name(left)} cannot be multiplied by {dtype_name(right)} in a product")
+        raise ModelError(f"{dtype_name(lhs)} cannot be multiplied by {dtype_name(rhs)} in a product")
     return dtype
 
 
@@ -43,14 +43,14 @@ def sum_type(left: DType, right: DType) -> DType:
 class MatMul(Op):
     """`[*batch, M, K]` times `[*batch, K, N]`."""
 
-    def infer(self, left: TensorType, right: TensorType) -> TensorType:
-        fits = left.rank == right.rank >= 2 and (*left.shape[:-2], left.shape[-1]) == right.shape[:-1]
-        expect(fits, f"{left} cannot be multiplied by {right}")
-        return TensorType(sum_type(left.dtype, right.dtype), (*left.shape[:-1], right.shape[-1]))
+    def infer(self, lhs: TensorType, rhs: TensorType) -> TensorType:
+        fits = lhs.rank == rhs.rank >= 2 and (*lhs.shape[:-2], lhs.shape[-1]) == rhs.shape[:-1]
+        expect(fits, f"{lhs} cannot be multiplied by {rhs}")
+        return TensorType(sum_type(lhs.dtype, rhs.dtype), (*lhs.shape[:-1], rhs.shape[-1]))
 
-    def evaluate(self, left: Array, right: Array) -> Array:
-        dtype = sum_type(left.dtype, right.dtype)
-        return np.asarray(left.astype(dtype, copy=False) @ right.astype(dtype, copy=False))
+    def evaluate(self, lhs: Array, rhs: Array) -> Array:
+        dtype = sum_type(lhs.dtype, rhs.dtype)
+        return np.asarray(lhs.astype(dtype, copy=False) @ rhs.astype(dtype, copy=False))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Instruction, Module, Value, parameter
 from graphkiln.ir.shape_env import FeedsNeeded
-from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, maximum, minimum, symbols_of
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, Symbol, maximum, minimum, symbols_of
 from graphkiln.ir.types import BOOL, BoxType, TensorType
 from graphkiln.ops.control import If, Loop
 from graphkiln.ops.leaves import Constant, Sizes, scalar_of
@@ -54,7 +54,7 @@ class NestingRecorder(Recorder):
             try:
                 bodies.append((body, record(body)))
             except (ModelError, InputError) as error:
-                if self.facts.guessed:
+                if self.shape_env.guessed:
                     raise FeedsNeeded from None
                 self.require(equal(self.truth(condition), int(not answer)), str(error))
                 return records[not answer](self)
@@ -72,7 +72,7 @@ class NestingRecorder(Recorder):
         self,
         record: Body[Self],
         initial: Sequence[Value],
-        limit: Size = LONGEST_AXIS,
+        limit: Size = MAX_AXIS_LENGTH,
         enter: Value | None = None,
     ) -> tuple[Sequence[Value], Sequence[Value]]:
         """The carried values after the last trip, and the emitted ones stacked along a new first axis.
@@ -112,7 +112,7 @@ class NestingRecorder(Recorder):
             body = type(self)(self.context, self)
             body.varying = tuple(symbols)
             trip = record(body, symbols[0], [body.input("carried", type_) for type_ in types])
-            assumed = self.facts.resolve(types)
+            assumed = self.shape_env.resolve(types)
             types = tuple(self._join(t, v.type, symbols) for t, v in zip(assumed, trip.carried, strict=True))
             if types == assumed:
                 return body, trip

@@ -13,14 +13,14 @@ from graphkiln.ops.composite import Composite
 from graphkiln.ops.matmul import MatMul
 from graphkiln.ops.rules import expect
 
-LARGEST_BLOCK = 256
-SMALLEST_PEAK = 1e-30
+MAX_BLOCK_SIZE = 256
+MIN_PEAK = 1e-30
 """Stands in for the largest magnitude of a block of zeros."""
 
 
 @dataclass(frozen=True)
 class Dequantize(Composite):
-    """`(codes - zero_point) * scale`, of constants with one shape. A pass folds it if no product takes it."""
+    """`(codes - zero_point) * scale`, of constants with one shape. A pass folds it if no GEMM takes it."""
 
     may_fold: ClassVar[bool] = False
 
@@ -34,7 +34,7 @@ class Dequantize(Composite):
 
 @dataclass(frozen=True)
 class BlockMatMul(Composite, MatMul):
-    """A product whose weights are `(code - zero_point) * scale`, with a scale for each block of the depth.
+    """A GEMM whose weights are `(code - zero_point) * scale`, with a scale for each block of K.
 
     | operand             | type                                            |
     |---------------------|-------------------------------------------------|
@@ -45,7 +45,7 @@ class BlockMatMul(Composite, MatMul):
 
     bits: int
     size: int
-    """At most `LARGEST_BLOCK`."""
+    """At most `MAX_BLOCK_SIZE`."""
     in_bytes: bool = False
     """Whether each block of `x` is first rounded to int8, so that integer instructions can multiply."""
 
@@ -63,7 +63,7 @@ class BlockMatMul(Composite, MatMul):
         if self.in_bytes:
             parts = b.reshape(x, (x.shape[0], blocks, self.size))
             peak = b.reduce("max", b.map("abs", parts), [2])
-            rounded = b.map("round", b.mul(parts, b.div(127, b.max(peak, SMALLEST_PEAK))))
+            rounded = b.map("round", b.mul(parts, b.div(127, b.max(peak, MIN_PEAK))))
             x = b.reshape(b.mul(rounded, b.div(peak, 127)), x.shape)
         return b.matmul(x, b.transpose(b.reshape(weights, (columns, x.shape[1])), (1, 0)))
 

@@ -17,8 +17,8 @@ import numpy as np
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.ir.condition import Condition, equal
 from graphkiln.ir.module import Instruction, Module, Op, Origin, Value, parameter, symbols_in
-from graphkiln.ir.shape_env import Facts, FeedsNeeded, Probe, SizeConflict
-from graphkiln.ir.size import LONGEST_AXIS, Size, Symbol, evaluate, symbols_of
+from graphkiln.ir.shape_env import FeedsNeeded, ShapeEnv, SizeConflict, ValueGuard
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import INT64, Array, TensorType, is_integer
 from graphkiln.ops.control import Bind, Check
 from graphkiln.ops.elementwise import Cast
@@ -28,8 +28,8 @@ from graphkiln.ops.leaves import Constant, Sizes
 from graphkiln.ops.rules import expect, expect_possible
 from graphkiln.ops.views import Reshape
 
-MOST_SIZES = 1 << 16
-MOST_BOUND_SIZES = 1 << 10
+MAX_SIZES = 1 << 16
+MAX_BOUND_SIZES = 1 << 10
 """How many elements a tensor of sizes or axes may have: if it is a constant, and if it is not."""
 
 
@@ -41,11 +41,11 @@ class StructureVaries(UnsupportedError):
 class Context:
     """What the recorder of a module shares with those of its sub-modules."""
 
-    facts: Facts = field(default_factory=Facts)
+    shape_env: ShapeEnv = field(default_factory=ShapeEnv)
     origins: tuple[Origin, ...] = ()
     symbol_numbers: Iterator[int] = field(default_factory=itertools.count)
     consulted_feeds: bool = False
-    probed: dict[Value, Array] = field(default_factory=dict)
+    guarded_values: dict[Value, Array] = field(default_factory=dict)
 
 
 def _follows_from_shapes(*sizes: Size) -> bool:
@@ -55,7 +55,7 @@ def _follows_from_shapes(*sizes: Size) -> bool:
 class Recorder:
     def __init__(self, context: Context | None = None, parent: Self | None = None) -> None:
         self.context = context or Context()
-        self.facts = self.context.facts
+        self.shape_env = self.context.shape_env
         self.parent = parent
         """The recorder of the enclosing module, if this one records a module that may never run."""
         self.entered_if: tuple[Value, bool] | None = None
@@ -70,14 +70,14 @@ class Recorder:
     # ------------------------------------------------------------ instructions
 
     def input(self, name: str, type_: TensorType) -> Value:
-        self.inputs.append(parameter(name, self.facts.resolve(type_)))
+        self.inputs.append(parameter(name, self.shape_env.resolve(type_)))
         return self.inputs[-1]
 
     def emit(self, op: Op, *args: Value) -> Value:
         return self.emit_all(op, *args)[0]
 
     def emit_all(self, op: Op, *args: Value) -> tuple[Value, ...]:
-        op = self.facts.resolve(op)
+        op = self.shape_env.resolve(op)
         if isinstance(op, Sizes):
             op = sizes_leaf(op.elements, op.infer())
         if (seen := self._seen.get((op, args))) is not None:
@@ -104,20 +104,20 @@ class Recorder:
 
     def require(self, condition: Condition, complaint: str) -> None:
         """Make sure of a condition that the model depends on: now, before a run, or during it."""
-        condition = self.facts.resolve(condition)
+        condition = self.shape_env.resolve(condition)
         if condition.known is False:
             raise SizeConflict(complaint)
         if condition.known:
             return
         if self.parent is not None or not self.can_decide(condition):
             self.emit_all(Check(condition, complaint))
-        elif self.facts.possible(condition):
+        elif self.shape_env.possible(condition):
             blame = f"{self.context.origins[0]}: " if self.context.origins else ""
             with self._learning():
-                self.facts.assume(condition, blame + complaint)
+                self.shape_env.assume(condition, blame + complaint)
         else:
-            assert self.facts.example is not None
-            raise SizeConflict(condition.explain(complaint, self.facts.example.value_of))
+            assert self.shape_env.example is not None
+            raise SizeConflict(condition.explain(complaint, self.shape_env.example.value_of))
 
     def can_decide(self, *conditions: Condition) -> bool:
         """Whether the shapes of the feeds settle these conditions."""
@@ -127,7 +127,7 @@ class Recorder:
         """Specialise this variant to the first option that holds. List the commonest first."""
         assert self.can_decide(*options)
         with self._learning():
-            return self.facts.choose(options)
+            return self.shape_env.choose(options)
 
     def decide(self, condition: Condition) -> bool:
         """Specialise this variant to one answer. Until a call shows otherwise, the answer is yes."""
@@ -135,14 +135,14 @@ class Recorder:
 
     def static(self, size: Size) -> int:
         """Specialise this variant to one value of a size. Each new value costs a compilation."""
-        size = self.facts.resolve(size)
+        size = self.shape_env.resolve(size)
         if isinstance(size, int):
             return size
         if not _follows_from_shapes(size):
             return int(self.known(self.emit(Sizes((size,), (), INT64))))
-        if self.facts.example is None:
+        if self.shape_env.example is None:
             raise FeedsNeeded
-        value = evaluate(size, self.facts.example.value_of)
+        value = evaluate(size, self.shape_env.example.value_of)
         self.context.consulted_feeds = True
         self.choose(equal(size, value))
         return value
@@ -156,34 +156,34 @@ class Recorder:
             return np.array([self.static(size) for size in elements.flat], value.dtype).reshape(
                 elements.shape
             )
-        probe = self._probe(value)
-        if self.facts.example is None:
+        module = self._module_computing(value)
+        if self.shape_env.example is None:
             raise FeedsNeeded
-        if probe.uses().keys() & probe.inputs[(fed := len(self.facts.example.feeds)) :]:
+        if module.uses().keys() & module.inputs[(fed := len(self.shape_env.example.feeds)) :]:
             raise UnsupportedError("a random number decides a rank or an axis")
-        del probe.inputs[fed:]
+        del module.inputs[fed:]
         for recorder in reversed(list(self.lineage())):
             recorder._confirm_entry()
         self.context.consulted_feeds = True
-        if value not in self.context.probed:
-            (contents,) = interpret(probe, self.facts.example.feeds, dict(self.facts.example.sizes))
-            self.facts.probes.append(Probe(probe, contents.copy()))
-            self.context.probed[value] = self.facts.probes[-1].expected
-        return self.context.probed[value]
+        if value not in self.context.guarded_values:
+            (contents,) = interpret(module, self.shape_env.example.feeds, dict(self.shape_env.example.sizes))
+            self.shape_env.value_guards.append(ValueGuard(module, contents.copy()))
+            self.context.guarded_values[value] = self.shape_env.value_guards[-1].expected
+        return self.context.guarded_values[value]
 
-    def _probe(self, value: Value) -> Module:
+    def _module_computing(self, value: Value) -> Module:
         """A module that computes `value` from the feeds."""
         outermost, *inner = recorders = list(self.lineage())[::-1]
         steps = [i for r in recorders for i in r.instructions if r is outermost or not i.op.has_effect]
-        probe = Module(list(outermost.inputs), steps, [value]).pruned()
-        read = {value, *(arg for instruction in probe.instructions for arg in instruction.args)}
-        mentioned = {s for i in probe.walk() for s in symbols_in((i.op, *(r.type for r in i.results)))}
+        module = Module(list(outermost.inputs), steps, [value]).pruned()
+        read = {value, *(arg for instruction in module.instructions for arg in instruction.args)}
+        mentioned = {s for i in module.walk() for s in symbols_in((i.op, *(r.type for r in i.results)))}
         if any(read.intersection(r.inputs) or mentioned.intersection(r.varying) for r in inner):
             raise StructureVaries("a value that changes within a loop decides the structure of the loop")
-        return probe
+        return module
 
     def _confirm_entry(self) -> None:
-        """What a branch computes may be invalid unless it runs, so its condition is probed first."""
+        """What a branch computes may be invalid unless it runs, so its condition gets a value guard first."""
         if self.entered_if and self.parent:
             condition, answer = self.entered_if
             with suppress(StructureVaries):
@@ -199,22 +199,22 @@ class Recorder:
     @contextmanager
     def _learning(self) -> Iterator[None]:
         """Afterwards, bring every size recorded so far up to date with what was assumed meanwhile."""
-        before = self.facts.replacements
+        before = self.shape_env.replacements
         yield
-        if self.facts.replacements is not before:
+        if self.shape_env.replacements is not before:
             for recorder in self.lineage():
                 self.refresh(Module(recorder.inputs, recorder.instructions))
 
     def refresh(self, module: Module) -> None:
         """Rewrite the sizes within a module by everything learnt so far."""
         for instruction in module.walk():
-            instruction.op = self.facts.resolve(instruction.op)
+            instruction.op = self.shape_env.resolve(instruction.op)
             for result in instruction.results:
-                result.type = self.facts.resolve(result.type)
+                result.type = self.shape_env.resolve(result.type)
 
     # ------------------------------------------------------------ sizes that depend on data
 
-    def fresh_symbol(self, low: int = 0, high: int = LONGEST_AXIS) -> Symbol:
+    def fresh_symbol(self, low: int = 0, high: int = MAX_AXIS_LENGTH) -> Symbol:
         return Symbol(f"${next(self.context.symbol_numbers)}", "data", low, high)
 
     def sizes(self, value: Value, low: int = -(2**63), high: int = 2**63 - 1) -> list[Size]:
@@ -225,20 +225,20 @@ class Recorder:
         if not is_integer(value.dtype):
             raise ModelError(f"sizes must be integers, but are {value.type}")
         if isinstance(value.op, Constant):
-            expect(value.op.array.size <= MOST_SIZES, f"{value.type} is too long for a list of sizes")
+            expect(value.op.array.size <= MAX_SIZES, f"{value.type} is too long for a list of sizes")
             return [int(element) for element in value.op.array.flat]
         if isinstance(value.op, Sizes):
             return list(value.op.elements)
         return self.bind(value, low, high)
 
-    def bind(self, value: Value, low: int, high: int = LONGEST_AXIS) -> list[Size]:
+    def bind(self, value: Value, low: int, high: int = MAX_AXIS_LENGTH) -> list[Size]:
         """A data symbol for each element of an integer tensor."""
         key = value, low, high
         for recorder in self.lineage():
             if key in recorder._bound:
                 return list(recorder._bound[key])
         count = self.static(value.type.count)
-        expect(count <= MOST_BOUND_SIZES, f"{value.type} is too long for a list of sizes")
+        expect(count <= MAX_BOUND_SIZES, f"{value.type} is too long for a list of sizes")
         symbols = tuple(self.fresh_symbol(low, high) for _ in range(count))
         self.emit_all(Bind(symbols), self.emit(Reshape((len(symbols),)), self.emit(Cast(INT64), value)))
         self._bound[key] = symbols

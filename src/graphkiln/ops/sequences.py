@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Size, Symbol, ceil_div
-from graphkiln.ir.types import BOOL, INT64, MOST_AXES, Array, BoxType, TensorType, box, shape_problem, show
+from graphkiln.ir.types import BOOL, INT64, MAX_AXES, Array, BoxType, TensorType, box, shape_problem, show
 from graphkiln.ops.rules import integers
 
 
@@ -122,13 +122,13 @@ class Ranks(Op):
     """For each rank, whether a tensor in the box has it. Given a position, only that tensor counts."""
 
     def infer(self, boxed: BoxType, *position: TensorType) -> TensorType:
-        return TensorType(BOOL, (MOST_AXES + 1,))
+        return TensorType(BOOL, (MAX_AXES + 1,))
 
     def evaluate(self, boxed: Array, position: Array | None = None) -> Array:
         items = boxed.item() or []
         if position is not None:
             items = [items[_position(position, len(items))]]
-        found = np.zeros(MOST_AXES + 1, BOOL)
+        found = np.zeros(MAX_AXES + 1, BOOL)
         for item in items:
             if problem := shape_problem(item.shape):
                 raise InputError(problem)

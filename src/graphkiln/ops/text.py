@@ -10,7 +10,7 @@ from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import BOOL, FLOAT32, INT64, STRING, Array, TensorType
 from graphkiln.ops.rules import expect, expect_same_shape
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 
 def _expect_text(*types: TensorType) -> None:
@@ -26,7 +26,9 @@ class JoinText(Op):
         return left
 
     def evaluate(self, left: Array, right: Array) -> Array:
-        require_room(sum(map(len, left.flat)) + sum(map(len, right.flat)))  # No type says how long they are.
+        require_memory(
+            sum(map(len, left.flat)) + sum(map(len, right.flat))
+        )  # No type says how long they are.
         return np.asarray(left + right, STRING)
 
 

@@ -24,11 +24,11 @@ OPTIMISATIONS = (
     # Afterwards, a value that repeats along an axis is a Broadcast or a Constant.
     Pass("simplify", (*simplify.RULES, *broadcasts.RULES, integers.unsigned_codes)),
     Pass("recognise", (recognise.softmax, recognise.log_softmax, recognise.normalize, recognise.gelu)),
-    # This looks for batched products, so it comes before they are folded.
+    # This looks for batched GEMMs, so it comes before they are folded.
     Pass("attention", (attention.fuse_attention,)),
-    # Afterwards, a product with one right side is a 2-D MatMul.
-    Pass("batching", (batching.fold_batch, batching.slice_before_product)),
-    Pass("integers", (integers.dequantized_product, integers.byte_product, integers.blocked_product)),
+    # Afterwards, a GEMM with one rhs is a 2-D MatMul.
+    Pass("batching", (batching.fold_batch, batching.slice_before_matmul)),
+    Pass("integers", (integers.dequantized_gemm, integers.byte_gemm, integers.block_gemm)),
     # Afterwards, all weights are constants.
     Pass("dequantize", (integers.fold_dequantize,), optional=False),
     Pass("requantize", (integers.requantize,)),

@@ -56,7 +56,7 @@ def _unscaled(b: Rewriter, value: Value) -> tuple[float, Value]:
 
 
 def _scores(b: Rewriter, value: Value, depth: int = 3) -> tuple[float, Value, list[Value]] | None:
-    """`value` as a factor times a product, plus masks."""
+    """`value` as a factor times a GEMM, plus masks."""
     value = through_reshape(value, 2)
     scale, inner = scaled(value)
     inner = through_reshape(inner, 2)

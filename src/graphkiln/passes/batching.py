@@ -1,4 +1,4 @@
-"""Turns a stack of products that share their right side into one tall product."""
+"""Turns a stack of GEMMs that share their rhs into one tall GEMM."""
 
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
@@ -8,7 +8,7 @@ from graphkiln.passes.patterns import either_order, unbroadcast, varies_along
 
 
 def fold_batch(b: Rewriter, value: Value) -> Value | None:
-    """`[..., M, K] @ [K, N]`. Outer batch axes along which the right side does vary stay as they are."""
+    """`[..., M, K] @ [K, N]`. Outer batch axes along which the rhs does vary stay as they are."""
     if value.op != MatMul() or value.rank == 2:
         return None
     left, right = value.args
@@ -23,7 +23,7 @@ def fold_batch(b: Rewriter, value: Value) -> Value | None:
 
 
 def bias_before_reshape(b: Rewriter, value: Value) -> Value | None:
-    """Brings a bias back next to a product that `fold_batch` has made."""
+    """Brings a bias back next to a GEMM that `fold_batch` has made."""
     for reshaped, addend in either_order(value, "add"):
         match reshaped:
             case Value(Reshape(), [Value(MatMul()) as folded]) if folded.shape[-1:] == value.shape[-1:]:
@@ -32,7 +32,7 @@ def bias_before_reshape(b: Rewriter, value: Value) -> Value | None:
     return None
 
 
-def slice_before_product(b: Rewriter, value: Value) -> Value | None:
+def slice_before_matmul(b: Rewriter, value: Value) -> Value | None:
     """Computes only the rows that are wanted, such as the logits of a prompt's last position."""
     if not isinstance(value.op, Slice):
         return None

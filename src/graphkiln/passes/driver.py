@@ -22,7 +22,7 @@ from graphkiln.ir.printer import print_module
 from graphkiln.ir.verifier import verify
 from graphkiln.ops import Builder, Constant, Sizes, View, beneath_views
 
-MOST_SWEEPS = 20
+MAX_SWEEPS = 20
 """Every sweep leaves a right module, so rewrites that undo each other cost only time, and not all of it."""
 
 
@@ -58,7 +58,7 @@ def run_passes(module: Module, passes: Sequence[Pass]) -> Module:
     for pass_ in passes:
         if pass_.optional and pass_.name in os.environ.get("GRAPHKILN_SKIP", "").split(","):
             continue
-        for _ in range(MOST_SWEEPS):
+        for _ in range(MAX_SWEEPS):
             fired = driver.fired
             module = driver.sweep(module, pass_)
             if driver.fired == fired or not pass_.repeat:

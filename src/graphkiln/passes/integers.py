@@ -1,7 +1,7 @@
-"""Moves quantised products onto integer instructions.
+"""Moves quantised GEMMs onto integer instructions.
 
-Every way of quantising a model ends in the same two steps. A product of dequantised operands becomes a
-scaled product of integers. A product of integers that are bytes less a zero point becomes a product of the
+Every way of quantising a model ends in the same two steps. A GEMM of dequantised operands becomes a
+scaled GEMM of integers. A GEMM of integers that are bytes less a zero point becomes a GEMM of the
 bytes themselves, less a correction.
 """
 
@@ -16,17 +16,17 @@ from graphkiln.ir.size import never_negative
 from graphkiln.ir.types import FLOAT32, INT8, INT32, UINT8, Array, extremes
 from graphkiln.ops import Bitcast, Cast, Constant, Conv, Map, MatMul, Pad, View, constant_of, scalar_of
 from graphkiln.ops.interpreter import apply
-from graphkiln.ops.quantized import LARGEST_BLOCK, BlockMatMul, Dequantize, pack
+from graphkiln.ops.quantized import MAX_BLOCK_SIZE, BlockMatMul, Dequantize, pack
 from graphkiln.ops.rules import compact
 from graphkiln.ops.views import replaced
 from graphkiln.passes.broadcasts import past_view
 from graphkiln.passes.driver import Rewriter
-from graphkiln.passes.patterns import either_order, is_wide_product, scaled, unbroadcast, with_whole_words
+from graphkiln.passes.patterns import either_order, is_wide_gemm, scaled, unbroadcast, with_whole_words
 
-LONGEST_DEPTH = 2**31 // 255**2
+MAX_K = 2**31 // 255**2
 """No sum of this many products of bytes overflows."""
 
-SMALLEST_BLOCK = 16
+MIN_BLOCK_SIZE = 16
 
 
 def _known(values: Sequence[Value], depth: int = 12) -> list[Array] | None:
@@ -105,7 +105,7 @@ def unsigned_codes(b: Rewriter, value: Value) -> Value | None:
 
 
 def _columns_first(value: Value, weights: Array) -> Array:
-    """A row for each column of a product's result."""
+    """A row for each column of a GEMM's result."""
     return weights.reshape(len(weights), -1) if isinstance(value.op, Conv) else weights.T
 
 
@@ -113,23 +113,23 @@ def _by_column(b: Rewriter, value: Value, numbers: Array) -> Value:
     return b.constant(numbers.reshape(-1, *[1] * (value.rank - 2)))
 
 
-def dequantized_product(b: Rewriter, value: Value) -> Value | None:
-    if not is_wide_product(value) or not (found := _activations(b, value.args[0])):
+def dequantized_gemm(b: Rewriter, value: Value) -> Value | None:
+    if not is_wide_gemm(value) or not (found := _activations(b, value.args[0])):
         return None
     if not (weights := _weights(value.args[1])) or weights[0].size == 0:
         return None
     codes, zero_points, scales = weights
     steps, scales = codes.astype(INT32) - zero_points.astype(INT32), _columns_first(value, scales)
     shared = scales.max(1, keepdims=True)
-    if scales.shape[1] > LONGEST_DEPTH or _columns_first(value, steps)[scales != shared].any():
+    if scales.shape[1] > MAX_K or _columns_first(value, steps)[scales != shared].any():
         return None
     sums = b.emit(value.op, found[1], b.constant(steps))
     return b.mul(b.cast(sums, FLOAT32), b.mul(found[0], _by_column(b, value, shared)))
 
 
-def byte_product(b: Rewriter, value: Value) -> Value | None:
+def byte_gemm(b: Rewriter, value: Value) -> Value | None:
     """With `w = bytes + shift`, `(a - zero) · w` is `a · bytes - zero * Σ bytes + shift * Σ (a - zero)`."""
-    if not is_wide_product(value) or (weights := constant_of(value.args[1])) is None or weights.size == 0:
+    if not is_wide_gemm(value) or (weights := constant_of(value.args[1])) is None or weights.size == 0:
         return None
     if value.dtype != INT32 or not (found := _bytes(b, value.args[0])):
         return None
@@ -155,7 +155,7 @@ def byte_product(b: Rewriter, value: Value) -> Value | None:
 
 
 def _totals(b: Rewriter, op: Op, x: Value, weights: tuple[int, ...]) -> Value:
-    """What a product would give if all its weights were 1, worked out once for the columns that share it."""
+    """What a GEMM would give if all its weights were 1, worked out once for the columns that share it."""
     if not isinstance(op, Conv):
         return b.reduce("add", x, [1])
     maps, channels, *window = weights
@@ -165,7 +165,7 @@ def _totals(b: Rewriter, op: Op, x: Value, weights: tuple[int, ...]) -> Value:
 
 
 def requantize(b: Rewriter, value: Value) -> Value | None:
-    """Folds the division with which a product's result is quantised again into the factors before it."""
+    """Folds the division with which a GEMM's result is quantised again into the factors before it."""
     match value:
         case Value(Map("div"), [x, y]) if (scale := scalar_of(y)) and scale > 0 and _follows_sums(x):
             return _divided(b, x, scale)
@@ -194,14 +194,14 @@ def _divided(b: Rewriter, value: Value, scale: float) -> Value | None:
     return None
 
 
-def blocked_product(b: Rewriter, value: Value) -> Value | None:
-    """Weights that are quantised in blocks along the depth stay so."""
+def block_gemm(b: Rewriter, value: Value) -> Value | None:
+    """Weights that are quantised in blocks along K stay so."""
     if value.op != MatMul() or value.rank != 2 or not (weights := _weights(value.args[1])):
         return None
     (codes, zero_points, scales), x = weights, value.args[0]
     changes = (scales[1:] != scales[:-1]) | (zero_points[1:] != zero_points[:-1])
     starts = changes.any(1).nonzero()[0] + 1
-    if len(starts) == 0 or (size := math.gcd(LARGEST_BLOCK, *starts)) < SMALLEST_BLOCK:
+    if len(starts) == 0 or (size := math.gcd(MAX_BLOCK_SIZE, *starts)) < MIN_BLOCK_SIZE:
         return None
     packed, bits, lowest = pack(np.pad(codes.T, [(0, 0), (0, -len(codes) % size)]))
     offsets, factors = zero_points[::size].T.astype(FLOAT32) - lowest, scales[::size].T
@@ -211,7 +211,7 @@ def blocked_product(b: Rewriter, value: Value) -> Value | None:
 
 
 def fold_dequantize(b: Rewriter, value: Value) -> Value | None:
-    """Works out the weights that no product has taken as codes, and the parameters of those that one has."""
+    """Works out the weights that no GEMM has taken as codes, and the parameters of those that one has."""
     op, args = value.op, value.args
     if isinstance(op, Dequantize):
         return b.constant(apply(op, arrays)[0]) if (arrays := _known(args)) else op.decompose(b, *args)

@@ -10,10 +10,10 @@ from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.views import replaced
 from graphkiln.passes.driver import Rewriter
-from graphkiln.passes.patterns import is_wide_product
+from graphkiln.passes.patterns import is_wide_gemm
 
-LARGEST_HEAD = 1024
-LARGEST_GPU_HEAD = 256
+MAX_HEAD_SIZE = 1024
+MAX_GPU_HEAD_SIZE = 256
 FEW_ROWS = 8
 LONG_ROW = 1 << 15
 ROW_CHUNK = 1 << 13
@@ -22,7 +22,7 @@ COLUMN_CHUNK = 32
 
 def has_attention_kernel(queries: Value, values: Value) -> bool:
     sizes = queries.shape[-1], values.shape[-1]
-    return queries.dtype == FLOAT32 and all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in sizes)
+    return queries.dtype == FLOAT32 and all(isinstance(n, int) and 0 < n <= MAX_HEAD_SIZE for n in sizes)
 
 
 def _has_block_kernel(op: BlockMatMul, *weights: Value) -> bool:
@@ -43,13 +43,13 @@ def large_heads(b: Rewriter, value: Value) -> Value | None:
     """A GPU keeps whole heads in its registers."""
     if isinstance(value.op, Attention):
         sizes = value.args[0].shape[-1], value.shape[-1]
-        if any(bounds(size)[1] > LARGEST_GPU_HEAD for size in sizes):
+        if any(bounds(size)[1] > MAX_GPU_HEAD_SIZE for size in sizes):
             return value.op.decompose(b, *value.args)
     return None
 
 
-def thin_product(b: Rewriter, value: Value) -> Value | None:
-    """A single column would leave all lanes of a product tile but one idle."""
+def thin_matmul(b: Rewriter, value: Value) -> Value | None:
+    """A single column would leave all lanes of a microkernel but one idle."""
     if value.op != MatMul() or value.shape[-1] != 1:
         return None
     left, right = value.args
@@ -58,7 +58,7 @@ def thin_product(b: Rewriter, value: Value) -> Value | None:
 
 def thin_convolution(b: Rewriter, value: Value) -> Value | None:
     """With very few maps in a group, as in a depthwise convolution, vectors must run across the groups."""
-    if not isinstance(conv := value.op, Conv) or is_wide_product(value):
+    if not isinstance(conv := value.op, Conv) or is_wide_gemm(value):
         return None
     x, weights = value.args
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]

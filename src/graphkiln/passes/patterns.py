@@ -11,7 +11,7 @@ from graphkiln.ops import Broadcast, Builder, Constant, Conv, Map, MatMul, Resha
 from graphkiln.ops.rules import compact
 from graphkiln.ops.views import replaced
 
-FEWEST_MAPS = 2
+MIN_MAPS = 2
 """With no more maps than this in a group, a convolution is better done as a reduction."""
 
 
@@ -58,15 +58,15 @@ def varies_along(value: Value, axis: int) -> Array | None:
     return distinct.ravel() if distinct.size == distinct.shape[axis] > 0 else None
 
 
-def is_wide_product(value: Value) -> bool:
-    """Whether this is a plain matrix product or a convolution, with enough columns to fill a product tile."""
+def is_wide_gemm(value: Value) -> bool:
+    """Whether this is a plain MatMul or a convolution, with enough columns to fill a microkernel."""
     if isinstance(value.op, Conv):
-        return bounds(value.shape[1])[1] > FEWEST_MAPS * value.op.groups
+        return bounds(value.shape[1])[1] > MIN_MAPS * value.op.groups
     return value.op == MatMul() and value.rank == 2 and value.shape[1] != 1
 
 
 def with_whole_words(b: Builder, op: Op, left: Value, weights: Array) -> tuple[Value, Value]:
-    """The operands of a product, with zeros added until the depth of each group fills whole 32-bit words."""
+    """The operands of a GEMM, with zeros added until the K of each group fills whole 32-bit words."""
     axis, groups = (1, op.groups) if isinstance(op, Conv) else (0, 1)
     depth, outer = weights.shape[axis], [groups] if groups > 1 else []
     if missing := -depth % (4 // weights.itemsize):

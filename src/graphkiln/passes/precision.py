@@ -22,7 +22,7 @@ from graphkiln.ops import (
     constant_of,
 )
 from graphkiln.passes.driver import Rewrite, Rewriter
-from graphkiln.passes.patterns import is_wide_product, with_whole_words
+from graphkiln.passes.patterns import is_wide_gemm, with_whole_words
 
 _EXPLICIT = frozenset({"Cast", "CastLike"})
 HALVES = {"fp16": FLOAT16, "bf16": BFLOAT16}
@@ -50,7 +50,7 @@ def widen_halves(b: Rewriter, value: Value) -> Value | None:
 
 
 def _float_weights(value: Value) -> Array | None:
-    is_direct = is_wide_product(value) and not (isinstance(value.op, Conv) and value.op.tile > 1)
+    is_direct = is_wide_gemm(value) and not (isinstance(value.op, Conv) and value.op.tile > 1)
     weights = constant_of(value.args[1]) if is_direct else None
     return weights if weights is not None and weights.dtype == FLOAT32 and weights.size else None
 
@@ -58,7 +58,7 @@ def _float_weights(value: Value) -> Array | None:
 def _as_halves(weights: Array, may_round: bool) -> Array | None:
     with np.errstate(over="ignore"):
         halves = weights.astype(FLOAT16)
-    allowed = may_round * HALF_ROUNDING * abs(weights).max()
+    allowed = HALF_ROUNDING * abs(weights).max() if may_round else 0
     return halves if np.isfinite(halves).all() and abs(halves - weights).max() <= allowed else None
 
 
@@ -89,8 +89,8 @@ def _cast_at_source(b: Rewriter, value: Value, dtype: DType) -> Value:
     )
 
 
-def bfloat16_products(module: Module) -> Rewrite:
-    """Products with constant weights round both operands. An image that one reads is kept only rounded."""
+def bfloat16_gemms(module: Module) -> Rewrite:
+    """GEMMs with constant weights round both operands. An image that one reads is kept only rounded."""
     values = (value for instruction in module.instructions for value in instruction.results)
     products = {value for value in values if _float_weights(value) is not None}
     images = {value.args[0] for value in products if isinstance(value.op, Conv)} - set(module.outputs)
@@ -108,7 +108,7 @@ def bfloat16_products(module: Module) -> Rewrite:
 
 
 def narrow_operands(dtype: DType) -> Callable[[Module], Rewrite]:
-    """Products and attention read 16-bit floats, and a value that they read is kept only rounded.
+    """GEMMs and attention read 16-bit floats, and a value that they read is kept only rounded.
 
     Keys and values that lie in a float32 cache stay as they are: rounding would copy all of it at each step.
     """

@@ -1,4 +1,4 @@
-"""Merges the products that share their left side, such as those for queries, keys and values."""
+"""Merges the GEMMs that share their lhs, such as those for queries, keys and values."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,15 +14,15 @@ from graphkiln.passes.patterns import either_order, varies_along
 
 @dataclass(frozen=True)
 class _Sibling:
-    product: Value
+    gemm: Value
     weights: Array
     bias: Array | None
     result: Value
-    """The product, or its sum with the bias."""
+    """The GEMM, or its sum with the bias."""
 
 
 class MergeSiblings:
-    """Replaces each sibling by some columns of the merged product."""
+    """Replaces each sibling by some columns of the merged GEMM."""
 
     __name__ = "merge_siblings"
 
@@ -37,16 +37,12 @@ class MergeSiblings:
                 and (weights := constant_of(value.args[1])) is not None
             ):
                 siblings[value] = _Sibling(value, weights, None, value)
-            for product, addend in either_order(value, "add"):
-                if (
-                    product in siblings
-                    and uses[product] == 1
-                    and (bias := varies_along(addend, 1)) is not None
-                ):
-                    siblings[product] = _Sibling(product, siblings[product].weights, bias, value)
+            for gemm, addend in either_order(value, "add"):
+                if gemm in siblings and uses[gemm] == 1 and (bias := varies_along(addend, 1)) is not None:
+                    siblings[gemm] = _Sibling(gemm, siblings[gemm].weights, bias, value)
         families: dict[Value, list[_Sibling]] = {}
         for sibling in siblings.values():
-            families.setdefault(sibling.product.args[0], []).append(sibling)
+            families.setdefault(sibling.gemm.args[0], []).append(sibling)
         self._places = {
             sibling.result: (family, start)
             for family in families.values()
@@ -59,14 +55,14 @@ class MergeSiblings:
         if b.original not in self._places:
             return None
         family, start = self._places[b.original]
-        left = family[0].product.args[0]
+        left = family[0].gemm.args[0]
         if left not in self._merged:
             self._merged[left] = _merge(b, b.renamed[left], family)
         return b.narrow(self._merged[left], 1, start, value.shape[1])
 
 
 def _merge(b: Rewriter, left: Value, family: list[_Sibling]) -> Value:
-    instructions = [value.instruction for sibling in family for value in (sibling.product, sibling.result)]
+    instructions = [value.instruction for sibling in family for value in (sibling.gemm, sibling.result)]
     b.context.origins = tuple(dict.fromkeys(origin for i in instructions for origin in i.origins))
     merged = b.emit(MatMul(), left, b.constant(np.concatenate([sibling.weights for sibling in family], 1)))
     if all(sibling.bias is None for sibling in family):

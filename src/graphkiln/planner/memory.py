@@ -10,7 +10,7 @@ from bisect import bisect_left
 from graphkiln.ir.size import typical
 from graphkiln.planner.ir.plan import Buffer, Jump, Plan
 
-MOST_GAPS = 256
+MAX_GAPS = 256
 """Only the highest are tried, so that a very wide graph does not take quadratic time."""
 
 
@@ -55,7 +55,7 @@ def _stack(spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, list[Buffer]]:
     for buffer, (first, _) in spans.items():
         while spans[deaths[-1]][1] < first:
             del alive[bisect_left(alive, extents[deaths.pop()], key=extents.__getitem__)]
-        size, rank = max(typical(buffer.bytes), 1), max(len(alive) - MOST_GAPS, 0)
+        size, rank = max(typical(buffer.bytes), 1), max(len(alive) - MAX_GAPS, 0)
         start = extents[alive[rank - 1]][1] if rank else 0
         while rank < len(alive) and extents[alive[rank]][0] < start + size:
             start, rank = extents[alive[rank]][1], rank + 1

@@ -93,7 +93,7 @@ def schedule(
         elif isinstance(op, ops.Loop):
             plan_loop(builder, instruction, op, schedule)
         elif (value := instruction.results[0]) in epilogues:
-            anchor = epilogues[value].product.op
+            anchor = epilogues[value].gemm.op
             if isinstance(anchor, ops.Conv) and anchor.tile > 1:
                 plan_winograd(builder, epilogues[value], anchor)
             elif isinstance(anchor, BlockMatMul):

@@ -10,7 +10,7 @@ from graphkiln.frontends.onnx import Source
 from graphkiln.frontends.onnx.support import node_name
 from graphkiln.quantizer import uncalibrated
 from graphkiln.quantizer.calibration import Feeds, Samples
-from graphkiln.quantizer.editing import Draft, Scope, all_graphs, subgraphs
+from graphkiln.quantizer.editing import Draft, DraftGraph, all_graphs, subgraphs
 from graphkiln.quantizer.layers import as_layer
 from graphkiln.quantizer.static import StaticInt8
 from graphkiln.quantizer.upgrade import upgraded
@@ -73,21 +73,21 @@ class Quantizer:
         scope.commit()
         return scope.draft.source, twins
 
-    def _main_scope(self) -> Scope:
+    def _main_scope(self) -> DraftGraph:
         draft = Draft(self._source)
-        return Scope(draft, draft.graph)
+        return DraftGraph(draft, draft.graph)
 
-    def _rewrite(self, scope: Scope) -> None:
+    def _rewrite(self, scope: DraftGraph) -> None:
         for node in scope.old_nodes:
             for graph in subgraphs(node) if node_name(node) not in self._exclude else ():
-                self._rewrite(Scope(scope.draft, graph, scope))
+                self._rewrite(DraftGraph(scope.draft, graph, scope))
             if self._add_quantized(scope, node):
                 scope.stand_in_for(node)
             else:
                 scope.keep(node)
         scope.commit()
 
-    def _add_quantized(self, scope: Scope, node: onnx.NodeProto, as_twin: bool = False) -> str | None:
+    def _add_quantized(self, scope: DraftGraph, node: onnx.NodeProto, as_twin: bool = False) -> str | None:
         """Add the quantised form of a node, if it has one, and return its output.
 
         Calibration cannot see into a sub-graph, so the layers there take a form that needs none.

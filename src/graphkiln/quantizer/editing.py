@@ -110,10 +110,10 @@ def _delete(entries: Any, names: set[str]) -> None:
             del entries[position]
 
 
-class Scope:
+class DraftGraph:
     """One graph of a draft: the constants that it can see, and the nodes that are to replace its own."""
 
-    def __init__(self, draft: Draft, graph: onnx.GraphProto, outer: Scope | None = None) -> None:
+    def __init__(self, draft: Draft, graph: onnx.GraphProto, outer: DraftGraph | None = None) -> None:
         self.draft, self.outer = draft, outer
         self._graph = graph
         self.old_nodes = in_order(graph.node)

@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln.frontends.onnx.order import names_read
 from graphkiln.ir.types import FLOAT32, Array
 from graphkiln.quantizer.calibration import Statistics
-from graphkiln.quantizer.editing import Scope, standard_op
+from graphkiln.quantizer.editing import DraftGraph, standard_op
 from graphkiln.quantizer.layers import Layer
 
 COMMUTING = "Relu", "LeakyRelu", "Identity", "Add", "MaxPool", "AveragePool", "GlobalAveragePool"
@@ -19,12 +19,12 @@ QUIETEST = 1 / 32
 """No channel counts as less than this share of the loudest: it may only be quiet on the calibration data."""
 
 
-def find_families(scope: Scope, layers: Iterable[Layer]) -> list[set[str]]:
+def find_families(scope: DraftGraph, layers: Iterable[Layer]) -> list[set[str]]:
     """Sets of tensors whose channels can be scaled together, as only these layers read and write them."""
     convolutions = {
         layer.node.output[0]: layer.weights
         for layer in layers
-        if not layer.is_product and layer.channel_bias is not None
+        if not layer.is_gemm and layer.channel_bias is not None
     }
     families = {name: {name} for name in convolutions}
     fixed = {output.name for output in scope.draft.graph.output}

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from graphkiln.ir.types import FLOAT32, Array
-from graphkiln.quantizer.editing import Scope, attribute, standard_op
+from graphkiln.quantizer.editing import DraftGraph, attribute, standard_op
 
 LEAST_TABLE = 1024, 32
 """A Gather from fewer rows, or from shorter ones, is not worth it and may be no embedding at all."""
@@ -23,13 +23,13 @@ class Layer:
     """What is added to each output channel, if the layer has a place for a bias and it is a plain vector."""
 
     @property
-    def is_product(self) -> bool:
+    def is_gemm(self) -> bool:
         return self.node.op_type in ("MatMul", "Gemm")
 
     @property
     def input_axis(self) -> int | None:
         """Where the activations have their channels. A Gemm that transposes them is too rare to count."""
-        return None if attribute(self.node, "transA") else -1 if self.is_product else 1
+        return None if attribute(self.node, "transA") else -1 if self.is_gemm else 1
 
     def by_input(self, numbers: Array) -> Array:
         """A number for each input channel of a Conv or a product, or one for all, laid out as the weights."""
@@ -52,7 +52,7 @@ def bias_of(node: onnx.NodeProto) -> str:
     return node.input[2] if node.input[2:] else ""
 
 
-def as_layer(scope: Scope, node: onnx.NodeProto) -> Layer | None:
+def as_layer(scope: DraftGraph, node: onnx.NodeProto) -> Layer | None:
     op_type = standard_op(node)
     if op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"):
         return None
@@ -72,7 +72,7 @@ def as_layer(scope: Scope, node: onnx.NodeProto) -> Layer | None:
     return None
 
 
-def _channel_bias(scope: Scope, node: onnx.NodeProto, channels: int) -> Array | None:
+def _channel_bias(scope: DraftGraph, node: onnx.NodeProto, channels: int) -> Array | None:
     if attribute(node, "transA") or any(attribute(node, name, 1) != 1 for name in ("alpha", "beta")):
         return None
     bias = scope.array(bias_of(node)) if bias_of(node) else np.zeros(channels, FLOAT32)

@@ -9,7 +9,7 @@ import onnx
 from graphkiln.frontends.onnx.support import node_name
 from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array
 from graphkiln.quantizer.calibration import Samples, calibrate
-from graphkiln.quantizer.editing import Scope, standard_op
+from graphkiln.quantizer.editing import DraftGraph, standard_op
 from graphkiln.quantizer.equalize import factors_for, find_families
 from graphkiln.quantizer.layers import Layer, as_layer
 from graphkiln.quantizer.rounding import Range, filters_to_int8
@@ -22,7 +22,7 @@ LINKS = *SELECTING, "Add", "Concat", "AveragePool", "GlobalAveragePool", "Reduce
 EPILOGUES = "Relu", "Clip", "LeakyRelu", "HardSwish", "BatchNormalization", "Identity"
 """An engine applies these before it quantises the result of the node that they follow."""
 
-LARGEST_BIAS = 2**30
+MAX_BIAS = 2**30
 """Half of int32 is left for the products."""
 
 
@@ -47,7 +47,7 @@ def _between_layers(nodes: Sequence[onnx.NodeProto], layers: Collection[str]) ->
 class StaticInt8:
     """The nodes of a main graph that are to run on integers, and how to round what they read."""
 
-    def __init__(self, scope: Scope, exclude: Collection[str], samples: Samples) -> None:
+    def __init__(self, scope: DraftGraph, exclude: Collection[str], samples: Samples) -> None:
         nodes = [node for node in scope.old_nodes if node_name(node) not in exclude]
         found = (as_layer(scope, node) for node in nodes if standard_op(node) in LAYERS)
         layers = {layer.node.output[0]: layer for layer in found if layer}
@@ -83,10 +83,10 @@ class StaticInt8:
     def covers(self, node: onnx.NodeProto) -> bool:
         return not self._outputs.isdisjoint(node.output)
 
-    def link(self, scope: Scope, node: onnx.NodeProto) -> str:
+    def link(self, scope: DraftGraph, node: onnx.NodeProto) -> str:
         return scope.add_like(node, *(_rounded(scope, x, self._ranges[x]) for x in _activations(node)))
 
-    def layer(self, scope: Scope, layer: Layer, among_floats: bool = False) -> str:
+    def layer(self, scope: DraftGraph, layer: Layer, among_floats: bool = False) -> str:
         """With `among_floats`, it reads and writes the float model's tensors, of which none is evened out."""
         written_evenly = () if among_floats else self._written_evenly
         (x, name, *_), (y,) = layer.node.input, layer.node.output
@@ -102,7 +102,7 @@ class StaticInt8:
 
         bias, filters = layer.channel_bias, np.moveaxis(layer.weights, layer.axis, 0)
         # A channel whose weights are nearly zero needs a coarser scale, or its bias would overflow.
-        least_scales = 0.0 if bias is None else abs(bias) / range_.scale / LARGEST_BIAS
+        least_scales = 0.0 if bias is None else abs(bias) / range_.scale / MAX_BIAS
         codes, scales = (np.moveaxis(part, 0, layer.axis) for part in filters_to_int8(filters, least_scales))
         operands = [_rounded(scope, x, range_), _dequantized(scope, codes, scales.ravel(), layer.axis, name)]
         if bias is not None:  # It makes up for what the rounding of the weights loses on average.
@@ -114,14 +114,14 @@ class StaticInt8:
         return scope.add_like(layer.node, *operands)
 
 
-def _rounded(scope: Scope, name: str, range_: Range) -> str:
+def _rounded(scope: DraftGraph, name: str, range_: Range) -> str:
     scale = scope.draft.constant(np.array(range_.scale, FLOAT32), f"{name}:scale")
     zero_point = scope.draft.constant(np.array(range_.zero_point, UINT8), f"{name}:zero_point")
     (codes,) = scope.add_once("QuantizeLinear", name, scale, zero_point)
     return scope.add_once("DequantizeLinear", codes, scale, zero_point)[0]
 
 
-def _dequantized(scope: Scope, codes: Array, scales: Array, axis: int, name: str) -> str:
+def _dequantized(scope: DraftGraph, codes: Array, scales: Array, axis: int, name: str) -> str:
     parts = {codes.dtype.name: codes, "scale": scales, "zero_point": np.zeros(scales.shape, codes.dtype)}
     inputs = (scope.draft.constant(array, f"{name}:{part}") for part, array in parts.items())
     return scope.add("DequantizeLinear", *inputs, axis=axis)

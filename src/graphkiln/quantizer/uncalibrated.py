@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from graphkiln.ir.types import FLOAT32, Array
-from graphkiln.quantizer.editing import Scope, attribute
+from graphkiln.quantizer.editing import DraftGraph, attribute
 from graphkiln.quantizer.layers import Layer, bias_of
 from graphkiln.quantizer.rounding import BLOCK, to_int4, to_int8
 
@@ -14,15 +14,15 @@ INT8_ARITHMETIC = 4
 """The `accuracy_level` that lets MatMulNBits quantise its other operand as it runs."""
 
 
-def dynamic_int8(scope: Scope, layer: Layer) -> str:
-    return _product(scope, layer, _integer_product) if layer.is_product else _stored_as_int8(scope, layer)
+def dynamic_int8(scope: DraftGraph, layer: Layer) -> str:
+    return _product(scope, layer, _integer_product) if layer.is_gemm else _stored_as_int8(scope, layer)
 
 
-def int4(scope: Scope, layer: Layer) -> str:
-    return _product(scope, layer, _block_product) if layer.is_product else _stored_as_int8(scope, layer)
+def int4(scope: DraftGraph, layer: Layer) -> str:
+    return _product(scope, layer, _block_product) if layer.is_gemm else _stored_as_int8(scope, layer)
 
 
-def _product(scope: Scope, layer: Layer, multiply: Callable[[Scope, str, Array, str], str]) -> str:
+def _product(scope: DraftGraph, layer: Layer, multiply: Callable[[DraftGraph, str, Array, str], str]) -> str:
     """A Gemm is a MatMul with something before and after it."""
     node = layer.node
     left = scope.add("Transpose", node.input[0]) if attribute(node, "transA") else node.input[0]
@@ -36,7 +36,7 @@ def _product(scope: Scope, layer: Layer, multiply: Callable[[Scope, str, Array, 
     return scope.add("Add", result, bias)
 
 
-def _integer_product(scope: Scope, left: str, right: Array, name: str) -> str:
+def _integer_product(scope: DraftGraph, left: str, right: Array, name: str) -> str:
     codes, scales = to_int8(right, 1)
     left_codes, left_scale, zero_point = scope.add_once("DynamicQuantizeLinear", left, outputs=3)
     scale = scope.add("Mul", left_scale, scope.draft.constant(scales.ravel(), f"{name}:scale"))
@@ -44,7 +44,7 @@ def _integer_product(scope: Scope, left: str, right: Array, name: str) -> str:
     return scope.add("Mul", scope.add("Cast", sums, to=TensorProto.FLOAT), scale)
 
 
-def _block_product(scope: Scope, left: str, right: Array, name: str) -> str:
+def _block_product(scope: DraftGraph, left: str, right: Array, name: str) -> str:
     packed, scales = to_int4(np.ascontiguousarray(right.T))
     return scope.add(
         "MatMulNBits",
@@ -60,7 +60,7 @@ def _block_product(scope: Scope, left: str, right: Array, name: str) -> str:
     )
 
 
-def _stored_as_int8(scope: Scope, layer: Layer) -> str:
+def _stored_as_int8(scope: DraftGraph, layer: Layer) -> str:
     """The file shrinks, but the arithmetic stays in float. A table widens only the rows asked for."""
 
     def widened(codes: str, scales: str) -> str:

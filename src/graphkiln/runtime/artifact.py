@@ -23,7 +23,7 @@ class Artifact:
 
     shapes: dict[str, Shape]
     guards: list[Guard]
-    probes: list[tuple[Compiled, Array]]
+    value_guards: list[tuple[Compiled, Array]]
     """Guards on contents: each, run on the feeds, must give its array."""
     code: Compiled
     outputs: tuple[TensorSpec, ...]
@@ -32,15 +32,15 @@ class Artifact:
     @property
     def weights(self) -> list[Any]:
         """Each is in the cache, between two offsets of a saved file, or an array."""
-        codes = self.code, *(code for code, _ in self.probes)
+        codes = self.code, *(code for code, _ in self.value_guards)
         return [code.weights for code in codes if isinstance(code, NativeCode)]
 
     def with_weights(self, move: Callable[[Any], Any]) -> "Artifact":
         def moved(code: Compiled) -> Compiled:
             return replace(code, weights=move(code.weights)) if isinstance(code, NativeCode) else code
 
-        probes = [(moved(code), expected) for code, expected in self.probes]
-        return replace(self, code=moved(self.code), probes=probes)
+        value_guards = [(moved(code), expected) for code, expected in self.value_guards]
+        return replace(self, code=moved(self.code), value_guards=value_guards)
 
     def bind(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> dict[str, int] | None:
         """The value of each input symbol, or None if feeds of these shapes need another variant."""
@@ -55,7 +55,7 @@ class Artifact:
         for guard in self.guards:
             if not guard.condition.holds(value_of):
                 # A complaint counts only if all that was assumed before it holds, contents included.
-                if guard.complaint is None or self.probes:
+                if guard.complaint is None or self.value_guards:
                     return None
                 raise InputError(guard.condition.explain(guard.complaint, value_of))
         return sizes
@@ -69,12 +69,13 @@ class Variant:
         self.guards, self.outputs, self.is_random = artifact.guards, artifact.outputs, artifact.is_random
         self.artifact, self.bind = artifact, artifact.bind
         self.executable = load(artifact.code)
-        self._probes = [(load(code), expected) for code, expected in artifact.probes]
+        self._value_guards = [(load(code), expected) for code, expected in artifact.value_guards]
         self._boxed_outputs = [position for position, spec in enumerate(self.outputs) if spec.containers]
 
     def accepts_contents(self, feeds: Sequence[Array], sizes: dict[str, int]) -> bool:
-        return not self._probes or all(
-            np.array_equal(probe.run(feeds, sizes, [None])[0], expected) for probe, expected in self._probes
+        return not self._value_guards or all(
+            np.array_equal(value_guard.run(feeds, sizes, [None])[0], expected)
+            for value_guard, expected in self._value_guards
         )
 
     def run(self, feeds: Sequence[Array], sizes: dict[str, int], into: Sequence[Array | None]) -> list[Any]:

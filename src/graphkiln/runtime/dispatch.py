@@ -85,7 +85,7 @@ class Dispatcher:
             return variant.run(arrays, sizes, no_offers)
 
         variant, arrays, sizes = self.bind(feeds)
-        if variant.artifact.probes or {*map(id, arrays)} != {*map(id, feeds.values())}:
+        if variant.artifact.value_guards or {*map(id, arrays)} != {*map(id, feeds.values())}:
             return bind_and_run
         return partial(variant.run, arrays, sizes, no_offers)
 

@@ -22,7 +22,7 @@ from graphkiln.ir.types import (
     is_integer,
     show,
 )
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 
 def layout_of(feeds: Mapping[str, Any]) -> object:
@@ -58,7 +58,7 @@ def to_array(spec: TensorSpec, feed: Any) -> Array:
         feed = _convert(spec.name, feed, spec.dtype)
     flags = feed.flags
     if not (flags.c_contiguous and flags.aligned):
-        require_room(feed.nbytes)
+        require_memory(feed.nbytes)
         feed = feed.copy()
     array: Array = feed
     return array
@@ -112,7 +112,7 @@ def _convert(name: str, feed: Any, dtype: DType) -> Array:
         array = np.asarray(feed, STRING if dtype == STRING else None)
     except (ValueError, TypeError) as error:
         raise InputError(f"the input {name!r} is not an array: {error}") from None
-    require_room(array.size * dtype.itemsize)
+    require_memory(array.size * dtype.itemsize)
     if dtype == STRING and all(isinstance(item, str) for item in array.flat):
         return array
     # Python's numbers have no element type of their own, so `[1, 2]` will do for floats.

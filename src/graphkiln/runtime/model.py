@@ -147,7 +147,7 @@ def compile(
     """Compile a model, given as a path, bytes, a `ModelProto` or a `Program`, for every input shape.
 
     `threads` defaults to the cores that this process may use. `dims` fixes named sizes, and `seed` makes
-    the random operators repeatable. For a GPU, `arch` compiles for a card that need not be there, and `tune`
+    the random operators repeatable. For a GPU, `arch` compiles for a GPU that need not be there, and `tune`
     times each kernel's tiles when it first runs.
     """
     options = Options(target, threads, precision, {} if dims is None else dims, seed, arch, tune)

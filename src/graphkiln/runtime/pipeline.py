@@ -39,13 +39,18 @@ class Pipeline:
             for number, spec in enumerate(outputs)
             if spec.name in self._options.donations
         }
-        probes = [
-            (self._compile(probe.module, {}) if _is_heavy(probe.module) else probe.module, probe.expected)
-            for probe in imported.facts.probes
+        value_guards = [
+            (
+                self._compile(value_guard.module, {})
+                if _is_heavy(value_guard.module)
+                else value_guard.module,
+                value_guard.expected,
+            )
+            for value_guard in imported.shape_env.value_guards
         ]
         code = self._compile(imported.module, donations)
         return Artifact(
-            dict(imported.shapes), imported.facts.guards, probes, code, outputs, imported.is_random
+            dict(imported.shapes), imported.shape_env.guards, value_guards, code, outputs, imported.is_random
         )
 
     def _compile(self, module: Module, donations: Mapping[int, int]) -> Compiled:

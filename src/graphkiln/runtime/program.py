@@ -87,5 +87,5 @@ def _spec_for(name: str, type_: TensorType) -> TensorSpec:
 
     if not isinstance(type_, BoxType):
         return TensorSpec(name, type_.dtype, tuple(map(describe, type_.shape)))
-    shape = tuple(map(describe, type_.outlines[0])) if len(type_.outlines) == 1 else None
+    shape = tuple(map(describe, type_.partial_shapes[0])) if len(type_.partial_shapes) == 1 else None
     return TensorSpec(name, type_.element, shape, type_.containers)

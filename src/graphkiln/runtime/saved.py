@@ -15,7 +15,7 @@ from graphkiln.runtime import codec
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.store import release
-from graphkiln.storage.container import Reader, Span, Writer
+from graphkiln.storage.container import Reader, Section, Writer
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles, open_file, replacing
 from graphkiln.targets import open_backend
 from graphkiln.targets.base import Backend
@@ -57,9 +57,9 @@ def write_saved(
 
 
 def _add_compiled(writer: Writer, compiled: SavedVariants, backend: Backend) -> dict[str, object]:
-    spans: dict[bytes, Span] = {}
+    spans: dict[bytes, Section] = {}
 
-    def store(weights: Array) -> Span:
+    def store(weights: Array) -> Section:
         """Most variants pack their weights alike."""
         blob = Blob(weights.data)
         if blob.digest not in spans:
@@ -105,7 +105,7 @@ def read_saved(
 
 
 def _read_compiled(reader: Reader, code: object) -> SavedVariants:
-    def fetch(span: Span) -> Array:
+    def fetch(span: Section) -> Array:
         weights = np.frombuffer(reader.section(span).contents, UINT8)
         is_aligned = address_of(weights) % CACHE_LINE == 0  # A small file is read, not mapped.
         return weights if is_aligned else join(weights.size, [weights.data])

@@ -38,7 +38,7 @@ class Manifest:
     data_locations: list[str]
 
 
-class Store:
+class ArtifactStore:
     """Where a model is not worth caching, it finds nothing and keeps nothing."""
 
     def __init__(self, files: ModelFiles, options: Options, backend: Backend) -> None:

@@ -16,7 +16,7 @@ from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import Array
 from graphkiln.runtime.artifact import Artifact, Variant
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.store import SLOTS, Manifest, Slot, Store
+from graphkiln.runtime.store import SLOTS, ArtifactStore, Manifest, Slot
 from graphkiln.storage.files import LARGE, ModelFiles
 from graphkiln.targets.base import Backend
 
@@ -33,7 +33,7 @@ class Variants:
     def __init__(self, files: ModelFiles, options: Options, backend: Backend) -> None:
         files.check_unchanged()
         self._files, self._options, self._backend = files, options, backend
-        self._store = Store(files, options, backend)
+        self._store = ArtifactStore(files, options, backend)
         self._pipeline: Pipeline | None = None
         self.loaded: list[Variant] = []
         """The one that was needed last comes first."""

@@ -26,7 +26,7 @@ from graphkiln.system.mapping import FileMapping
 from graphkiln.system.permissions import is_ours, others_may_write
 
 DEFAULT_MEGABYTES = 8000
-MOST_ENTRIES = 20_000
+MAX_ENTRIES = 20_000
 ABANDONED_SECONDS = 3600
 """An entry that has been unfinished for this long was left by a process that died."""
 HUGE_PAGE = 2 << 20
@@ -226,6 +226,6 @@ def _trim(room: int) -> None:
     for number, entry in enumerate(entries()):
         room -= entry.size
         is_abandoned = entry.kind == "unfinished" and time.time() - entry.last_used > ABANDONED_SECONDS
-        if room < 0 or number >= MOST_ENTRIES or is_abandoned:
+        if room < 0 or number >= MAX_ENTRIES or is_abandoned:
             with suppress(OSError):
                 entry.path.unlink()

@@ -23,7 +23,7 @@ ALIGNMENT = 64
 CHUNK = 2 << 20
 """Each checksum covers this many bytes, so that threads can share the checking."""
 
-Span: TypeAlias = tuple[int, int]
+Section: TypeAlias = tuple[int, int]
 """The offsets at which a section starts and stops."""
 
 
@@ -31,7 +31,7 @@ class Writer:
     def __init__(self) -> None:
         self._blobs, self._size = [Blob(HEADER.pack(SAVED_MAGIC, VERSION))], HEADER.size
 
-    def add(self, section: Blob) -> Span:
+    def add(self, section: Blob) -> Section:
         padding = bytes(-self._size % ALIGNMENT)
         start = self._size + len(padding)
         self._blobs += [Blob(padding), section]

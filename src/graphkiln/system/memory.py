@@ -10,7 +10,7 @@ from pathlib import Path
 
 from graphkiln.errors import InputError
 
-SMALL_CHANGE = 1 << 26
+UNCHECKED_BYTES = 1 << 26
 """Asking takes longer than a small allocation does, so up to this many bytes are taken on trust."""
 
 _CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
@@ -36,10 +36,10 @@ def _field(path: Path, name: str) -> int:
     return sum(map(int, re.findall(rf"(?m)^{name}:? +(\d+)", path.read_text())))
 
 
-def no_room(count: int) -> InputError:
+def out_of_memory(count: int) -> InputError:
     return InputError(f"it takes {count:,} bytes, which is more memory than there is")
 
 
-def require_room(count: int) -> None:
-    if count > SMALL_CHANGE and count > available_bytes():
-        raise no_room(count)
+def require_memory(count: int) -> None:
+    if count > UNCHECKED_BYTES and count > available_bytes():
+        raise out_of_memory(count)

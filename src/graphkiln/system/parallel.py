@@ -40,7 +40,7 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
     is_main = threading.current_thread() is threading.main_thread()
     try:
         with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
-            while started < wanted - (not is_main):
+            while started < (wanted if is_main else wanted - 1):
                 threading.Thread(target=work).start()
                 started += 1
         if started < wanted:

@@ -1,4 +1,4 @@
-"""Targets turn a module into something that runs. Each is a `Backend`, imported when it is first asked for."""
+"""Targets turn a module into something that runs. Each is a `Backend`, imported when it is asked for."""
 
 import importlib
 from typing import NamedTuple

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkiln.ir.types import UINT8, Array, DType
-from graphkiln.system.memory import no_room, require_room
+from graphkiln.system.memory import out_of_memory, require_memory
 
 CACHE_LINE = 64
 
@@ -23,7 +23,7 @@ def allocate(shape: Sequence[int], dtype: DType) -> Array:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
-        raise no_room(math.prod(shape) * dtype.itemsize) from None
+        raise out_of_memory(math.prod(shape) * dtype.itemsize) from None
 
 
 def aligned_bytes(count: int) -> Array:
@@ -33,7 +33,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def copy_from(address: int, shape: Sequence[int], dtype: DType) -> Array:
-    require_room(math.prod(shape) * dtype.itemsize)
+    require_memory(math.prod(shape) * dtype.itemsize)
     array = allocate(shape, dtype)
     ctypes.memmove(address_of(array), address, array.nbytes)
     return array

@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import interpret
-from graphkiln.system.memory import no_room, require_room
+from graphkiln.system.memory import out_of_memory, require_memory
 from graphkiln.targets.base import Backend, CompileJob, Executable, NativeCode, Settings
 
 
@@ -45,15 +45,15 @@ class Reference:
     def run(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
-        # A GPU's model has this check the contents of a few of its feeds, which may be on the card.
+        # A GPU's model has this check the contents of a few of its feeds, which may be on the GPU.
         inputs = [np.asarray(x) if self._uses[value] else x for value, x in zip(self._module.inputs, inputs)]
         return [_copy(array) for array in interpret(self._module, inputs, dict(sizes))]
 
 
 def _copy(array: Array) -> Array:
     """It may be a view that repeats a few elements many times."""
-    require_room(array.nbytes)
+    require_memory(array.nbytes)
     try:
         return array.copy()
     except MemoryError:
-        raise no_room(array.nbytes) from None
+        raise out_of_memory(array.nbytes) from None

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.plan import Buffer
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 from graphkiln.system.parallel import stop_if_abandoned
 from graphkiln.targets.memory import CACHE_LINE, address_of, aligned_bytes
 from graphkiln.targets.packing import PIECE_BYTES, pack
@@ -58,7 +58,7 @@ class Weights:
 
 
 def join(size: int, pieces: Iterable[memoryview]) -> Array:
-    require_room(size)
+    require_memory(size)
     block, start = aligned_bytes(size), 0
     for piece in pieces:
         block.data[start : start + len(piece)] = piece

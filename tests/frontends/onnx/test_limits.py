@@ -8,7 +8,7 @@ from support import assert_close, normal, parse, run
 from support.plans import kinds, planned
 
 import graphkiln as gk
-from graphkiln.frontends.onnx.support import DEEPEST_NESTING
+from graphkiln.frontends.onnx.support import MAX_NESTING
 from graphkiln.system import memory
 
 
@@ -121,19 +121,19 @@ def test_a_sparse_tensor_that_is_vast_when_dense():
 
 
 def test_nesting_up_to_the_limit(target):
-    assert run(calls(DEEPEST_NESTING, "y = G(x)"), {"x": [1, 2]}, target)[0].tolist() == [-1, -2]
-    assert run(branches(DEEPEST_NESTING), {"x": [1, 2], "c": True}, target)[0].tolist() == [-1, -2]
+    assert run(calls(MAX_NESTING, "y = G(x)"), {"x": [1, 2]}, target)[0].tolist() == [-1, -2]
+    assert run(branches(MAX_NESTING), {"x": [1, 2], "c": True}, target)[0].tolist() == [-1, -2]
 
 
-@pytest.mark.parametrize("depth", [DEEPEST_NESTING + 1, 3000])
+@pytest.mark.parametrize("depth", [MAX_NESTING + 1, 3000])
 def test_functions_nested_beyond_it(depth):
-    with pytest.raises(gk.UnsupportedError, match=f"nested more than {DEEPEST_NESTING} deep"):
+    with pytest.raises(gk.UnsupportedError, match=f"nested more than {MAX_NESTING} deep"):
         gk.compile(calls(depth, "y = G(x)"))
 
 
 def test_graphs_nested_beyond_it():
-    with pytest.raises(gk.UnsupportedError, match=f"nested more than {DEEPEST_NESTING} deep"):
-        gk.compile(branches(DEEPEST_NESTING + 1))
+    with pytest.raises(gk.UnsupportedError, match=f"nested more than {MAX_NESTING} deep"):
+        gk.compile(branches(MAX_NESTING + 1))
     model = onnx.ModelProto()
     graph = model.graph
     for _ in range(50):
@@ -148,7 +148,7 @@ def test_functions_that_expand_exponentially():
 
 
 def test_loops_that_are_recorded_exponentially_often(monkeypatch):
-    monkeypatch.setattr("graphkiln.frontends.onnx.graph.MOST_RECORDINGS", 5)
+    monkeypatch.setattr("graphkiln.frontends.onnx.graph.MAX_RECORDINGS", 5)
     nodes = "r24 = Concat<axis = 0>(x, x)"
     for n in reversed(range(24)):
         grow = f"g{n} = Concat<axis = 0>(c{n}, r{n + 1})"

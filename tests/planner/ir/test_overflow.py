@@ -10,7 +10,7 @@ from graphkiln.ir.size import Symbol, evaluate, index_symbol
 from graphkiln.ir.types import FLOAT32
 from graphkiln.planner.ir.expressions import Load, Store
 from graphkiln.planner.ir.kernels import LoopNest
-from graphkiln.planner.ir.overflow import INDEX_LIMIT, LARGEST_TENSOR, launch_bounds
+from graphkiln.planner.ir.overflow import INDEX_LIMIT, MAX_ELEMENTS, launch_bounds
 
 READERS = {
     "Identity(v)": lambda v: v,
@@ -65,7 +65,7 @@ def test_one_shuffle_is_not_stored():
 def test_no_launch_is_refused_for_a_tensor_that_fits_in_memory(reader):
     for launch in launches(planned(shuffles(7, reader))):
         for bound in launch_bounds(launch.kernel):
-            assert evaluate(bound, lambda _: LARGEST_TENSOR // 2) < INDEX_LIMIT
+            assert evaluate(bound, lambda _: MAX_ELEMENTS // 2) < INDEX_LIMIT
 
 
 def test_a_dividend_is_bounded_before_the_launch_and_a_plain_offset_is_not():

@@ -8,7 +8,7 @@ from graphkiln.cli.terminal import printable
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.printer import describe
 
-LONGEST_LINE = 70
+MAX_LINE_LENGTH = 70
 STYLE = [
     'graph [fontname=Helvetica, fontsize=16, color="#b8bfca", style=rounded, ranksep=0.3]',
     'node [fontname=Helvetica, fontsize=11, shape=box, style="rounded,filled", color="#b8bfca"]',
@@ -83,9 +83,9 @@ def _colour(instruction: Instruction) -> str:
 
 def _quote(*lines: str) -> str:
     """Graphviz reads both backslash escapes and HTML entities in a quoted label."""
-    half = LONGEST_LINE // 2
+    half = MAX_LINE_LENGTH // 2
     short = (
-        f"{line[:half]}…{line[-half:]}" if line[LONGEST_LINE + 1 :] else line
+        f"{line[:half]}…{line[-half:]}" if line[MAX_LINE_LENGTH + 1 :] else line
         for line in map(printable, lines)
     )
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})

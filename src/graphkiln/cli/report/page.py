@@ -86,14 +86,14 @@ def _tiles(profile: Profile, ceilings: charts.Ceilings) -> Element:
     rate = sum(step.flops for step in steps) / ms["median"] / 1e6
     nodes = len({origin for step in steps for origin in step.origins})
     on_host = sum(step.kind == "host" for step in steps)
-    size = max(profile.arena_bytes, *(place.stop for place in profile.trace.places.values()), 0)
+    size = max(profile.arena_bytes, *(place.stop for place in profile.trace.arena_ranges.values()), 0)
     unit, scale = charts.byte_unit(size)
     tiles = [
         (_figure(ms["median"]), "ms", f"median; fastest {_figure(ms['fastest'])}, p99 {_figure(ms['p99'])}"),
         (_figure(profile.runs.rate), "runs/s", f"over {len(profile.runs.seconds):,} runs"),
         (_figure(rate), "GFLOP/s", f"{floor / ms['median']:.0%} of the ceiling"),
         (f"{len(steps) - on_host:,}", "kernels", f"from {nodes:,} nodes; {on_host or 'no'} host steps"),
-        (_figure(size / scale), unit, f"of arena, for {len(profile.trace.places):,} buffers"),
+        (_figure(size / scale), unit, f"of arena, for {len(profile.trace.arena_ranges):,} buffers"),
     ]
     return tag(
         "div.tiles", *(tag("div", tag("b", n), f" {unit}", tag("small", more)) for n, unit, more in tiles)

@@ -18,7 +18,7 @@ from graphkiln.targets.execution import PlanExecutable
 from graphkiln.targets.step_times import StepTime
 
 PERCENTILES = {"fastest": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99}
-FEWEST_RUNS, MOST_RUNS = 5, 1000
+MIN_RUNS, MAX_RUNS = 5, 1000
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def time_runs(model: Model, feeds: Mapping[str, Any], count: int | None) -> Runs
         return time.perf_counter() - start
 
     once()  # The first run also starts the threads and touches the arena.
-    count = count or min(max(int(1 / once()), FEWEST_RUNS), MOST_RUNS)
+    count = count or min(max(int(1 / once()), MIN_RUNS), MAX_RUNS)
     return Runs([once() for _ in range(count)])
 
 

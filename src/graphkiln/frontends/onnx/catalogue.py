@@ -9,19 +9,19 @@ from graphkiln.frontends.onnx.registry import OPERATORS, Operator
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     domain: str
     name: str
     importer: Operator | None
     """The newest one. None if ONNX's own function body is inlined instead."""
 
 
-def catalogue() -> list[Entry]:
+def catalogue() -> list[CatalogueEntry]:
     found: dict[tuple[str, str], Operator | None] = {
         (schema.domain, schema.name): None for schema in onnx.defs.get_all_schemas() if body_opsets(schema)
     }
     found |= {key: versions[0] for key, versions in OPERATORS.items()}
-    return [Entry(*key, found[key]) for key in sorted(found)]
+    return [CatalogueEntry(*key, found[key]) for key in sorted(found)]
 
 
 def operator_names() -> list[str]:

@@ -26,15 +26,15 @@ from graphkiln.ops import Builder
 
 TRIP_STRIDE = 0x9E3779B97F4A7C15
 """An odd number with well mixed bits, which keeps the entropy of one run's trips apart from the next's."""
-MOST_RECORDINGS = 100
+MAX_RECORDINGS = 100
 """Of each node, on average. A loop may record its body several times, and so may each loop within it."""
 
-Attributes = Mapping[str, tuple[onnx.AttributeProto, "Scope"]]
+Attributes = Mapping[str, tuple[onnx.AttributeProto, "GraphScope"]]
 """Each attribute with the scope in which it was written, since a graph may read values from there."""
 
 
 @dataclass(frozen=True)
-class Scope:
+class GraphScope:
     opsets: Mapping[str, int]
     values: ChainMap[str, Value | Array | None] = field(default_factory=ChainMap)
     """An initializer stays an array, as any sub-module may need it. A function's omitted input is None."""
@@ -77,10 +77,10 @@ class GraphImporter:
 
     def record(self, b: Builder, inputs: Mapping[str, Value]) -> list[Value]:
         model = self._source.proto
-        return self._record_graph(model.graph, Scope(opsets_of(model.opset_import)), b, inputs)
+        return self._record_graph(model.graph, GraphScope(opsets_of(model.opset_import)), b, inputs)
 
     def _record_graph(
-        self, graph: onnx.GraphProto, outer: Scope, b: Builder, inputs: Mapping[str, Value]
+        self, graph: onnx.GraphProto, outer: GraphScope, b: Builder, inputs: Mapping[str, Value]
     ) -> list[Value]:
         values = outer.values.new_child()
         values |= {tensor.name: self._source.array(tensor) for tensor in graph.initializer}
@@ -94,7 +94,7 @@ class GraphImporter:
             raise ModelError(f"the output {names[outputs.index(None)]!r} has no value")
         return list(filter(None, outputs))
 
-    def _subgraph(self, scope: Scope, graph: onnx.GraphProto) -> Subgraph:
+    def _subgraph(self, scope: GraphScope, graph: onnx.GraphProto) -> Subgraph:
         def record(b: Builder, inputs: Sequence[Value]) -> list[Value]:
             names = [info.name for info in graph.input]
             defaulted = {tensor.name for tensor in graph.initializer}
@@ -108,7 +108,7 @@ class GraphImporter:
         return Subgraph(record, declared(graph.input), declared(graph.output))
 
     def _record_nodes(
-        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope, b: Builder
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: GraphScope, b: Builder
     ) -> list[Value | None]:
         defined = {"", *(name for node in nodes for name in node.output)}
         for name in sorted(set(outputs).union(*map(names_read, nodes)) - defined, key=str):
@@ -123,9 +123,9 @@ class GraphImporter:
             self._level -= 1
         return [scope.find(b, name) for name in outputs]
 
-    def _record_node(self, node: onnx.NodeProto, scope: Scope, b: Builder) -> None:
+    def _record_node(self, node: onnx.NodeProto, scope: GraphScope, b: Builder) -> None:
         origin = Origin(next(self._positions), node.op_type, node_name(node))
-        if origin.position > 2000 and origin.position > MOST_RECORDINGS * self._node_count:
+        if origin.position > 2000 and origin.position > MAX_RECORDINGS * self._node_count:
             raise UnsupportedError("loops or functions are nested so that importing them would take too long")
         enclosing, b.context.origins = b.context.origins, (scope.origin or origin,)
         b.context.consulted_feeds = False
@@ -140,7 +140,7 @@ class GraphImporter:
             raise ModelError(f"{origin}: it takes more memory than there is") from None
         except Error as error:
             feeds_at_fault = b.context.consulted_feeds or (
-                isinstance(error, SizeConflict) and b.facts.example
+                isinstance(error, SizeConflict) and b.shape_env.example
             )
             kind = InputError if feeds_at_fault and isinstance(error, ModelError) else type(error)
             raise kind(str(error) if scope.origin else f"{origin}: {error}") from None
@@ -148,7 +148,7 @@ class GraphImporter:
             b.context.origins = enclosing
 
     def _apply(
-        self, node: onnx.NodeProto, origin: Origin, scope: Scope, b: Builder
+        self, node: onnx.NodeProto, origin: Origin, scope: GraphScope, b: Builder
     ) -> Sequence[Value | None]:
         inputs = [scope.find(b, name) for name in node.input]
         attributes = scope.attributes_of(node)
@@ -160,8 +160,8 @@ class GraphImporter:
                 name: found.read(attribute, self._source, partial(self._subgraph, home))
                 for name, (attribute, home) in attributes.items()
             }
-            facts = Node(opset, tuple(node.output), origin.position, partial(self._entropy_within, b))
-            return found.call(b, inputs, values, facts)
+            shape_env = Node(opset, tuple(node.output), origin.position, partial(self._entropy_within, b))
+            return found.call(b, inputs, values, shape_env)
         if (schema := function_schema(node, scope.opsets)) is None:
             raise UnsupportedError(f"the operator {node.op_type!r} is not supported")
         resolved = onnx.NodeProto(
@@ -177,11 +177,11 @@ class GraphImporter:
         function: onnx.FunctionProto,
         inputs: Sequence[Value | None],
         attributes: Attributes,
-        caller: Scope,
+        caller: GraphScope,
         b: Builder,
     ) -> list[Value | None]:
         values = dict(itertools.zip_longest(function.input, inputs[: len(function.input)]))
-        scope = Scope(
+        scope = GraphScope(
             {**caller.opsets, **opsets_of(function.opset_import)}, ChainMap(values), {}, caller.origin
         )
         defaults = {default.name: (default, scope) for default in function.attribute_proto}

@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.graph import GraphImporter
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Module, Value
-from graphkiln.ir.shape_env import Example, Facts, FeedsNeeded, SizeConflict
+from graphkiln.ir.shape_env import Example, FeedsNeeded, ShapeEnv, SizeConflict
 from graphkiln.ir.signature import TensorSpec, sizes_of
 from graphkiln.ir.size import Shape, Size, Symbol
 from graphkiln.ir.types import UINT64, Array, BoxType, TensorType, shape_problem
@@ -23,7 +23,7 @@ from graphkiln.ops.sequences import Ranks
 @dataclass(frozen=True)
 class Imported:
     module: Module
-    facts: Facts
+    shape_env: ShapeEnv
     shapes: Mapping[str, Shape]
     """The inputs of the module, each with a symbol of its own for every axis whose length may vary."""
 
@@ -41,12 +41,12 @@ def import_model(
     Without feeds this raises `FeedsNeeded` if there is no sensible general case.
     """
     shapes, namesakes = _name_sizes(inputs, feeds)
-    facts = Facts(None if feeds is None else Example(feeds, sizes_of(shapes, feeds)))
+    shape_env = ShapeEnv(None if feeds is None else Example(feeds, sizes_of(shapes, feeds)))
     for symbol, namesake in namesakes:
         # Sizes of one name are meant to be equal, but files get that wrong, so it is only assumed.
-        if facts.possible(equal(symbol, namesake)):
-            facts.assume(equal(symbol, namesake))
-    b = Builder(Context(facts))
+        if shape_env.possible(equal(symbol, namesake)):
+            shape_env.assume(equal(symbol, namesake))
+    b = Builder(Context(shape_env))
     values = {spec.name: _add_input(b, spec, shapes[spec.name]) for spec in inputs}
 
     @cache
@@ -56,13 +56,13 @@ def import_model(
     try:
         outputs = GraphImporter(source, entropy).record(b, values)
     except SizeConflict:
-        if facts.guessed:
+        if shape_env.guessed:
             raise FeedsNeeded from None
         raise
-    for probe in facts.probes:
-        b.refresh(probe.module)
-    facts.example = None  # A variant must not keep a caller's arrays alive.
-    return Imported(b.finish(outputs), facts, shapes)
+    for value_guard in shape_env.value_guards:
+        b.refresh(value_guard.module)
+    shape_env.example = None  # A variant must not keep a caller's arrays alive.
+    return Imported(b.finish(outputs), shape_env, shapes)
 
 
 def _add_input(b: Builder, spec: TensorSpec, shape: Shape) -> Value:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from graphkiln.errors import InputError, ModelError, UnsupportedError, needs_memory
 from graphkiln.ir.types import Array, DType, shape_problem, show
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 
 def dtype_of(element_type: int) -> DType:
@@ -92,7 +92,7 @@ class Source:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         _check_shape(sparse.values.name, sparse.dims)
         try:
-            require_room(math.prod(sparse.dims) * values.itemsize)
+            require_memory(math.prod(sparse.dims) * values.itemsize)
             dense = np.full(tuple(sparse.dims), "" if values.dtype.kind == "O" else 0, values.dtype)
             coordinates = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
             flat = np.ravel_multi_index(coordinates, dense.shape)

@@ -9,9 +9,9 @@ from graphkiln.frontends.onnx.functions import LocalFunctions, function_schema
 from graphkiln.frontends.onnx.registry import canonical_domain, find_operator
 
 NEWEST_OPSET = 29
-DEEPEST_NESTING = 30
+MAX_NESTING = 30
 """Of sub-graphs and calls of functions, counted together."""
-MOST_NODES = 1_000_000
+MAX_NODES = 1_000_000
 """Once every call is replaced by its function's body."""
 
 
@@ -29,8 +29,8 @@ def node_name(node: onnx.NodeProto) -> str:
 
 
 def check_nesting(level: int) -> None:
-    if level > DEEPEST_NESTING:
-        raise UnsupportedError(f"sub-graphs and functions are nested more than {DEEPEST_NESTING} deep")
+    if level > MAX_NESTING:
+        raise UnsupportedError(f"sub-graphs and functions are nested more than {MAX_NESTING} deep")
 
 
 def count_nodes(model: onnx.ModelProto) -> int:
@@ -40,9 +40,9 @@ def count_nodes(model: onnx.ModelProto) -> int:
 def check_supported(model: onnx.ModelProto) -> None:
     survey = _Survey(LocalFunctions(model))
     nodes = survey.visit(model.graph.node, opsets_of(model.opset_import), 0)
-    if nodes > MOST_NODES:
+    if nodes > MAX_NODES:
         raise UnsupportedError(
-            f"with its functions expanded the model has {nodes:,} nodes, but the limit is {MOST_NODES:,}"
+            f"with its functions expanded the model has {nodes:,} nodes, but the limit is {MAX_NODES:,}"
         )
     if survey.missing:
         lines = (

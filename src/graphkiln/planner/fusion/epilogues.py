@@ -1,4 +1,4 @@
-"""Finds the pointwise work that a product can do on its result before storing it."""
+"""Finds the pointwise work that a GEMM can do on its result before storing it."""
 
 import heapq
 from collections import defaultdict
@@ -12,18 +12,18 @@ from graphkiln.ops.views import Index
 from graphkiln.planner.layout import channels_last, strides_after, strides_for
 from graphkiln.planner.native import is_native
 
-LONGEST_EPILOGUE = 40
+MAX_EPILOGUE_LENGTH = 40
 
 
 @dataclass(frozen=True)
 class Epilogue:
     values: tuple[Value, ...]
-    """The product first, and the value that is stored last. Nothing outside reads any but the last."""
+    """The GEMM first, and the value that is stored last. Nothing outside reads any but the last."""
     strides: Shape
-    """The layout of the stored value in which the product's columns run along memory."""
+    """The layout of the stored value in which the GEMM's columns run along memory."""
 
     @property
-    def product(self) -> Value:
+    def gemm(self) -> Value:
         return self.values[0]
 
 
@@ -35,7 +35,7 @@ def index_after(view: Value, index: Index) -> Index:
 
 
 def find_epilogues(module: Module) -> dict[Value, Epilogue]:
-    """The epilogue of each product, by the value that it stores."""
+    """The epilogue of each GEMM, by the value that it stores."""
     users: dict[Value, list[int]] = defaultdict(list)
     for position, instruction in enumerate(module.instructions):
         for arg in set(instruction.args):
@@ -52,15 +52,15 @@ def find_epilogues(module: Module) -> dict[Value, Epilogue]:
     return found
 
 
-def _grow(product: Value, module: Module, users: dict[Value, list[int]], taken: set[Instruction]) -> Epilogue:
+def _grow(gemm: Value, module: Module, users: dict[Value, list[int]], taken: set[Instruction]) -> Epilogue:
     """Take in consumers in order, and keep the last point at which just one value is still needed."""
     strides: Shape | None = (
-        channels_last(product.shape) if isinstance(product.op, Conv) else strides_for(product.shape)
+        channels_last(gemm.shape) if isinstance(gemm.op, Conv) else strides_for(gemm.shape)
     )
     assert strides is not None
-    values, best = [product], Epilogue((product,), strides)
-    waiting = sorted(users[product])
-    while waiting and waiting[0] < len(module.instructions) and len(values) < LONGEST_EPILOGUE:
+    values, best = [gemm], Epilogue((gemm,), strides)
+    waiting = sorted(users[gemm])
+    while waiting and waiting[0] < len(module.instructions) and len(values) < MAX_EPILOGUE_LENGTH:
         position = waiting[0]
         while waiting and waiting[0] == position:
             heapq.heappop(waiting)

@@ -20,13 +20,13 @@ from graphkiln.planner.ir.kernels import volume
 from graphkiln.planner.ir.overflow import is_composable
 from graphkiln.planner.native import INLINABLE, is_native
 
-DEEPEST_BODY = 120
-LARGEST_BODY = 400
-MOST_READS = 4
+MAX_BODY_DEPTH = 120
+MAX_BODY_SIZE = 400
+MAX_READS = 4
 """How many different elements of one value a kernel may compute, as a normalisation does in its passes."""
 CHEAP = 8
 """Arithmetic on positions alone, of up to this many operations, is cheaper to repeat than to load."""
-LONGEST_UNPACKING = 5
+MAX_UNPACKING_OPS = 5
 """Dequantising, in up to this many operations, is cheaper to repeat than to store."""
 FEW_ROWS = 8
 SHORT_KERNEL = 1 << 15
@@ -91,14 +91,14 @@ class _Fusion:
             cost = sum(self._cheap.get(arg, CHEAP + 1) for arg in value.args) + isinstance(op, ops.Map)
             if cost <= CHEAP and (value.dtype.kind in "biu" or not isinstance(op, ops.Map)):
                 self._cheap[value] = cost
-            if (depth := self._unpacking_depth(value)) <= LONGEST_UNPACKING:
+            if (depth := self._unpacking_depth(value)) <= MAX_UNPACKING_OPS:
                 self._unpacked[value] = depth
             if not isinstance(op, ops.Broadcast) and not self._per_row.isdisjoint(value.args):
                 self._per_row.add(value)
 
     def _unpacking_depth(self, value: Value) -> int:
         """How many operations lead to a value from a narrower one, if they only widen, shift and scale it."""
-        sources, too_long = [arg for arg in value.args if arg not in self._cheap], LONGEST_UNPACKING + 1
+        sources, too_long = [arg for arg in value.args if arg not in self._cheap], MAX_UNPACKING_OPS + 1
         if isinstance(value.op, ops.Cast) and value.dtype.itemsize != value.args[0].dtype.itemsize:
             return 1 if value.dtype.itemsize > value.args[0].dtype.itemsize else too_long
         is_linear = isinstance(value.op, ops.Cast) or value.op in (ops.Map("sub"), ops.Map("mul"))
@@ -143,17 +143,17 @@ class _Fusion:
 
     def _can_inline(self, value: Value, reads: list[_Read]) -> bool:
         op = value.op
-        if any(read.depth > DEEPEST_BODY or not is_composable(value, read.index) for read in reads):
+        if any(read.depth > MAX_BODY_DEPTH or not is_composable(value, read.index) for read in reads):
             return False
         if isinstance(op, ops.View | ops.Pad) or value in self._cheap or value in self._unpacked or not reads:
             return True
         kernel = reads[0].kernel
-        if any(read.kernel is not kernel for read in reads) or kernel.size > LARGEST_BODY:
+        if any(read.kernel is not kernel for read in reads) or kernel.size > MAX_BODY_SIZE:
             return False
         repeated = any(read.repeated for read in reads)
         if isinstance(op, ops.Reduce) or (repeated and value in self._per_row):
             return self._fits_rows(value, reads)
-        return not repeated and len(reads) <= MOST_READS
+        return not repeated and len(reads) <= MAX_READS
 
     def _fits_rows(self, value: Value, reads: list[_Read]) -> bool:
         """Whether the kernel has, or can be given, rows that match the elements of `value` one to one."""

@@ -160,7 +160,7 @@ class Reduction(ScalarExpr):
 
 @dataclass(frozen=True, eq=False)
 class Accumulator(ScalarExpr):
-    """In an epilogue, the element that the kernel's product has just made."""
+    """In an epilogue, the element that the kernel's GEMM has just made."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,12 +52,12 @@ class Kernel:
 
 @dataclass(frozen=True)
 class LoopNest(Kernel):
-    """Pointwise work and reductions: for each row, compute the folds, then store along the inner loops."""
+    """Pointwise work and reductions: for each row, reduce, and then store along the inner loops."""
 
     rows: tuple[Symbol, ...]
     inner: tuple[Symbol, ...]
     across_rows: bool
-    """Whether memory runs along the last row loop, rather than along the folds and the inner loops."""
+    """Whether memory runs along the last row loop, rather than along the reductions and the inner loops."""
     more_stores: tuple[Store, ...] = ()
     """Further elements of the same buffer, which share most of their arithmetic with the first."""
 
@@ -222,7 +222,7 @@ class Sort(Sequential):
 
     keys: ScalarExpr
     descending: bool
-    room: Load
+    scratch: Load
     """Where the row has four int64 for each step to itself."""
 
     @property
@@ -231,4 +231,4 @@ class Sort(Sequential):
 
     @property
     def roots(self) -> tuple[ScalarExpr, ...]:
-        return self.store, self.keys, self.room
+        return self.store, self.keys, self.scratch

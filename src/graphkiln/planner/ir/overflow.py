@@ -13,7 +13,7 @@ from functools import lru_cache
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import (
     Atom,
-    Binary,
+    BinaryOp,
     Size,
     Symbol,
     binaries_of,
@@ -31,7 +31,7 @@ from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Kernel, volume
 
 INDEX_LIMIT = 2**63
-LARGEST_TENSOR = 2**40
+MAX_ELEMENTS = 2**40
 """In elements. With a larger one, the check before a launch may refuse a call that would have been right."""
 MAX_NESTED_DIVISIONS = 3
 """Each level repeats the one beneath it several times, so the size of an index grows exponentially."""
@@ -80,7 +80,7 @@ def _nested_divisions(size: Size) -> int:
     deepest = 0
     for monomial in terms_of(size):
         for atom in monomial:
-            if isinstance(atom, Binary) and not _is_uniform(atom):
+            if isinstance(atom, BinaryOp) and not _is_uniform(atom):
                 beneath = max(_nested_divisions(atom.left), _nested_divisions(atom.right))
                 deepest = max(deepest, beneath + 1 if atom.operation == "//" else beneath)
     return deepest
@@ -101,12 +101,12 @@ def _atom_magnitude(atom: Atom) -> Size:
         return maximum(atom, -atom)
     if isinstance(atom, Symbol):
         return maximum(atom.extent, 0)
-    assert isinstance(atom, Binary)
+    assert isinstance(atom, BinaryOp)
     if atom.operation != "//":
         return _magnitude(atom.left) + _magnitude(atom.right)
     if not _is_uniform(atom.right):
         return _magnitude(atom.left)
-    return Binary("//", _magnitude(atom.left), maximum(atom.right, -atom.right)) + 1
+    return BinaryOp("//", _magnitude(atom.left), maximum(atom.right, -atom.right)) + 1
 
 
 def _stays_in_proportion(bound: Size, elements: Size) -> bool:
@@ -116,9 +116,9 @@ def _stays_in_proportion(bound: Size, elements: Size) -> bool:
 
     def holds_with(longest: Symbol) -> bool:
         def value_of(symbol: Symbol) -> int:
-            return min(symbol.high, LARGEST_TENSOR) if symbol == longest else typical(symbol)
+            return min(symbol.high, MAX_ELEMENTS) if symbol == longest else typical(symbol)
 
-        allowed = max(evaluate(elements, value_of), LARGEST_TENSOR) * (INDEX_LIMIT // LARGEST_TENSOR)
+        allowed = max(evaluate(elements, value_of), MAX_ELEMENTS) * (INDEX_LIMIT // MAX_ELEMENTS)
         return evaluate(bound, value_of) < allowed
 
     return not isinstance(bound, int) and all(map(holds_with, symbols_of(bound)))

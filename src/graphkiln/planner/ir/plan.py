@@ -55,7 +55,7 @@ class BufferView:
         return self.start + total(position * stride for position, stride in zip(index, self.strides))
 
     def from_corner(self, corner: Shape) -> BufferView:
-        """The place of the part of the tensor that starts at this index."""
+        """The view of the part of the tensor that starts at this index."""
         return BufferView(self.buffer, self.strides, self.offset(corner))
 
 
@@ -186,7 +186,7 @@ class Plan:
         return list(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
 
     def detach(self) -> None:
-        """Through its operands, one instruction would keep most of the module alive, with all its constants."""
+        """Through its operands, one instruction would keep most of the module and its constants alive."""
         for step in self.steps:
             if isinstance(step, Launch):
                 step.checks = tuple(instruction.detached() for instruction in step.checks)

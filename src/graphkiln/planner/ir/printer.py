@@ -77,7 +77,7 @@ class _BodyPrinter:
         self._texts: dict[expressions.ScalarExpr, str] = {}
 
     def lines(self, kernel: Kernel) -> list[str]:
-        """A line for each fold and each node that is used twice, and then the store."""
+        """A line for each reduction and each node that is used twice, and then the store."""
         nodes = expressions.walk(*kernel.roots)
         children = [child for node in nodes for child in node.children]
         lines: list[str] = []

@@ -49,7 +49,7 @@ def _check_kernel(kernel: Kernel, machine: Machine) -> None:
         case TiledAttention():
             _check_attention(kernel)
         case Sort():
-            _check_loops([kernel.room], "the scratch memory", *kernel.rows)
+            _check_loops([kernel.scratch], "the scratch memory", *kernel.rows)
 
 
 def _check_loops(roots: tuple[ScalarExpr, ...] | list[ScalarExpr], name: str, *allowed: Symbol) -> None:

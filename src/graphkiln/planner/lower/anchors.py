@@ -1,4 +1,4 @@
-"""Plans the ops, other than products, that always write their result to memory."""
+"""Plans the ops, other than GEMMs, that always write their result to memory."""
 
 from itertools import accumulate
 
@@ -73,8 +73,8 @@ def plan_sort(builder: PlanBuilder, value: Value, op: ops.ArgSort) -> BufferView
     store, keys = writer.store(location, index, Accumulator(INT64)), writer.read(value.args[0], index)
     shape = (*(row.extent for row in rows), 4 * step.extent)
     spare = builder.scratch(TensorType(INT64, shape), strides_for(shape))
-    room = Load(INT64, writer.slot(spare.buffer), spare.offset(rows), (), ())
-    builder.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending, room)))
+    scratch = Load(INT64, writer.slot(spare.buffer), spare.offset(rows), (), ())
+    builder.steps.append(writer.launch(Sort(store, rows, (step,), keys, op.descending, scratch)))
     return location
 
 
@@ -93,7 +93,7 @@ def plan_attention(builder: PlanBuilder, value: Value, op: ops.Attention) -> Buf
         linear_load(builder, writer, values, (*batch, key, feature), [key, feature]),
     )
     first, stop, sink = (writer.read(operand, at) for operand in per_row)
-    # The heads of a query lie side by side, which is how the product that follows will read them.
+    # The heads of a query lie side by side, which is how the GEMM that follows will read them.
     location = builder.allocate(value, strides_for(value.shape, [0, 3, 1, 2, 4]))
     store = writer.store(location, (*at, feature), Accumulator(value.dtype))
     loops = loops_in(*batch), row, key, depth, feature

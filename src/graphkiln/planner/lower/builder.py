@@ -80,7 +80,7 @@ class PlanBuilder:
         return BufferView(self.reserve(temporary(type_.dtype, type_.count), type_.count), strides)
 
     def allocate(self, value: Value, strides: Shape) -> BufferView:
-        """A place for `value`, with these strides unless it is awaited somewhere."""
+        """A buffer view for `value`, with these strides unless it is awaited somewhere."""
         if value in self.destinations:
             return BufferView(
                 self.reserve(self.destinations[value], value.type.count), strides_for(value.shape)
@@ -95,7 +95,7 @@ class PlanBuilder:
         return self.scratch(value.type, strides)
 
     def write(self, value: Value, where: BufferView | Callable[[Shape], BufferView]) -> BufferView:
-        """Compute or copy `value` into a place, or the one that a function gives for the best strides."""
+        """Compute or copy `value` to a location, or to the one that a function gives for the best strides."""
         writer, index = self.writer(), loop_index(value.shape)
         element = writer.read(value, index)
         location = (

@@ -41,7 +41,7 @@ FEW_CHANNELS = 8
 
 
 def plan_gemm(builder: PlanBuilder, epilogue: Epilogue) -> None:
-    value = epilogue.product
+    value = epilogue.gemm
     writer = builder.writer(value.instruction)
     if isinstance(value.op, ops.Conv):
         kernel = _convolution(builder, writer, epilogue, value.op)
@@ -51,8 +51,8 @@ def plan_gemm(builder: PlanBuilder, epilogue: Epilogue) -> None:
 
 
 def _matmul(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue) -> Gemm:
-    x, weights = epilogue.product.args
-    *sizes, rows, columns = epilogue.product.shape
+    x, weights = epilogue.gemm.args
+    *sizes, rows, columns = epilogue.gemm.shape
     batch = loop_index(tuple(sizes), "b")
     m, n, k = index_symbol("m", rows), index_symbol("n", columns), index_symbol("k", x.shape[-1])
     lhs = linear_load(builder, writer, x, (*batch, m, k), [k], dense=x.dtype.itemsize < 4)
@@ -112,7 +112,7 @@ def with_channels_last(builder: PlanBuilder, x: Value) -> Value:
 
 def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, conv: ops.Conv) -> Gemm:
     """An implicit GEMM: M runs over the output's pixels, and K over the window and the channels."""
-    x, weights = epilogue.product.args
+    x, weights = epilogue.gemm.args
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
     (group,), taps = loop_index((conv.groups,), "g"), loop_index(tuple(window), "t")
     m = index_symbol("m", x.shape[0] * product(conv.positions))
@@ -155,14 +155,14 @@ def epilogue_store(
     builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, index: Index, mask: Mask = ()
 ) -> Store:
     stored = epilogue.values[-1]
-    writer.define(epilogue.product, index, mask, Accumulator(epilogue.product.dtype))
+    writer.define(epilogue.gemm, index, mask, Accumulator(epilogue.gemm.dtype))
     for view in (value for value in epilogue.values if isinstance(value.op, ops.View)):
         element, index = writer.read(view.args[0], index, mask), index_after(view, index)
         writer.define(view, index, mask, element)
     element = writer.read(stored, index, mask)
     builder.locations[stored] = builder.allocate(stored, epilogue.strides)
     store = writer.store(builder.locations[stored], index, element, mask)
-    return shortened(store) if epilogue.product.dtype == INT32 else store
+    return shortened(store) if epilogue.gemm.dtype == INT32 else store
 
 
 def _packed_rhs(

@@ -5,7 +5,7 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size, Symbol, index_symbol
 from graphkiln.ir.types import FLOAT32, INT8, INT32, DType
-from graphkiln.ops.quantized import SMALLEST_PEAK, BlockMatMul
+from graphkiln.ops.quantized import MIN_PEAK, BlockMatMul
 from graphkiln.planner.fusion.epilogues import Epilogue
 from graphkiln.planner.ir.expressions import Apply, Load, Reduction, ScalarExpr, Store, literal, rebuild
 from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
@@ -16,17 +16,17 @@ from graphkiln.planner.lower.gemm import epilogue_store, linear_load
 
 
 def plan_quantized_gemm(builder: PlanBuilder, epilogue: Epilogue, op: BlockMatMul) -> None:
-    x, *constants = epilogue.product.args
+    x, *constants = epilogue.gemm.args
     weights = QuantizedMatrix(*(array for arg in constants if (array := ops.constant_of(arg)) is not None))
     columns, count = weights.scales.shape
     packing = builder.machine.block_packing(_offered_layout(op, weights), columns)
     blocks = packing.blocks
     assert blocks is not None
     m, n, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
-    writer = builder.writer(epilogue.product.instruction)
+    writer = builder.writer(epilogue.gemm.instruction)
     if op.in_bytes:
         if (x, op.size) not in builder.rounded:
-            builder.rounded[x, op.size] = _round_to_bytes(builder, epilogue.product, blocks, m, block)
+            builder.rounded[x, op.size] = _round_to_bytes(builder, epilogue.gemm, blocks, m, block)
         lhs = Load(INT32, writer.slot(builder.rounded[x, op.size]), _record(blocks, m, block), (), ())
     else:
         element = index_symbol("j", op.size)
@@ -55,10 +55,10 @@ def _record(blocks: BlockQuantization, row: Symbol, block: Symbol) -> Size:
 
 
 def _round_to_bytes(
-    builder: PlanBuilder, product: Value, blocks: BlockQuantization, row: Symbol, block: Symbol
+    builder: PlanBuilder, gemm: Value, blocks: BlockQuantization, row: Symbol, block: Symbol
 ) -> Buffer:
     """Add the kernel that makes a record of each block of the lhs."""
-    writer, count = builder.writer(product.instruction), volume(row, block) * blocks.lhs_words
+    writer, count = builder.writer(gemm.instruction), volume(row, block) * blocks.lhs_words
     records = builder.reserve(temporary(INT32, count), count)
 
     def apply(function: str, *args: ScalarExpr | float, dtype: DType = FLOAT32) -> ScalarExpr:
@@ -67,12 +67,10 @@ def _round_to_bytes(
         )
 
     def element(loop: Symbol) -> ScalarExpr:
-        return writer.read(product.args[0], (row, block * blocks.size + loop))
+        return writer.read(gemm.args[0], (row, block * blocks.size + loop))
 
     def rounded(loop: Symbol) -> ScalarExpr:
-        return apply(
-            "round", apply("mul", element(loop), apply("div", 127, apply("max", peak, SMALLEST_PEAK)))
-        )
+        return apply("round", apply("mul", element(loop), apply("div", 127, apply("max", peak, MIN_PEAK))))
 
     each, reduced = index_symbol("j", blocks.size), index_symbol("r", blocks.size)
     peak = Reduction(FLOAT32, "max", (reduced,), apply("abs", element(reduced)))

@@ -1,4 +1,4 @@
-"""Shortens the epilogue of an integer product, which for a shallow one takes as long as the product does.
+"""Shortens the epilogue of an integer GEMM, which for a shallow one takes as long as the GEMM does.
 
 This is done on the body and not by a pass, since only here is it known which codes never reach memory.
 """

@@ -1,7 +1,7 @@
 """Plans a convolution by Winograd's method, which trades most of its multiplications for additions.
 
 The image is cut into tiles. A tile of inputs and the window both become the values of polynomials at a few
-points. There, convolving is multiplying, so each point is one matrix product over the channels.
+points. There, convolving is multiplying, so each point is one GEMM over the channels.
 Interpolation then turns the products into a tile of outputs. With tiles of 4 × 4 and a window of 3 × 3,
 36 multiplications do the work of 144.
 """
@@ -70,7 +70,7 @@ def plan_winograd(builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> N
 class _Stages:
     def __init__(self, builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> None:
         self.builder, self.epilogue, self.conv = builder, epilogue, conv
-        self.x, self.weights = epilogue.product.args
+        self.x, self.weights = epilogue.gemm.args
         self.of_inputs, self.of_window, self.of_products = matrices(conv.tile)
         self.side = len(self.of_inputs)
         down, across = (index_symbol(name, ceil_div(n, conv.tile)) for name, n in zip("yx", conv.positions))
@@ -80,7 +80,7 @@ class _Stages:
         self.corner = down * conv.tile, across * conv.tile
 
     def _writer(self) -> BodyWriter:
-        return self.builder.writer(self.epilogue.product.instruction)
+        return self.builder.writer(self.epilogue.gemm.instruction)
 
     def _reserve(self, column: Symbol) -> _Matrices:
         pitch = volume(*self.tiles, column) + SKEW

@@ -1,4 +1,4 @@
-"""Assembles a plan into a tape: the arithmetic for its sizes and addresses, its launches and its jumps."""
+"""Assembles a plan into bytecode: the arithmetic for its sizes and addresses, its launches and its jumps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.size import (
-    Binary,
+    BinaryOp,
     Expr,
     Size,
     Symbol,
@@ -51,7 +51,7 @@ def assemble(plan: Plan, codes: Mapping[Kernel, EmittedKernel]) -> Bytecode:
 
 
 def _next_weights(plan: Plan) -> dict[Launch, Buffer | None]:
-    """For each launch, the packed weights of the first product after it."""
+    """For each launch, the packed weights of the first GEMM after it."""
     found: dict[Launch, Buffer | None] = {}
     weights = None
     for step in reversed(plan.steps):
@@ -121,7 +121,7 @@ class _Assembler:
         return self._calculated[size]
 
     def _calculate(self, size: Expr) -> int:
-        if isinstance(size, Binary):
+        if isinstance(size, BinaryOp):
             opcode = {"//": Opcode.DIV, "min": Opcode.MIN, "max": Opcode.MAX}[size.operation]
             return self._combine(opcode, self._size(size.left), self._size(size.right))
         terms = []

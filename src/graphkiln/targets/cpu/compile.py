@@ -19,8 +19,8 @@ from graphkiln.targets.weights import Weights
 
 
 def lower(module: Module, precision_name: str = "fp32") -> Module:
-    decompositions = lowering.decompose, lowering.thin_product, lowering.thin_convolution
-    rounding = Pass("bfloat16", survey=precision.bfloat16_products, repeat=False)
+    decompositions = lowering.decompose, lowering.thin_matmul, lowering.thin_convolution
+    rounding = Pass("bfloat16", survey=precision.bfloat16_gemms, repeat=False)
     lowerings = (
         # Afterwards, the only composites, MatMuls and Convs left are those that have a kernel.
         Pass("decompose", decompositions, optional=False),

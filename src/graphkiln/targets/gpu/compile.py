@@ -1,4 +1,4 @@
-"""From a module to an image."""
+"""From a module to a binary."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,7 +28,7 @@ def lower(module: Module, precision_name: str = "fp32") -> Module:
     decompositions = (
         lowering.decompose,
         lowering.large_heads,
-        lowering.thin_product,
+        lowering.thin_matmul,
         lowering.thin_convolution,
     )
     dtype = HALVES.get(precision_name)

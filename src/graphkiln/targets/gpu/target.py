@@ -1,4 +1,4 @@
-"""One description of each kind of card. All that differs between their kernels follows from it."""
+"""One description of each kind of GPU. All that differs between their kernels follows from it."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
@@ -13,11 +13,11 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     """In attention, these are keys."""
-    depth: int
+    k: int
     """For operands of 16 bits. Others take as many bytes."""
     warps: int
     stages: int
-    """How many steps of the depth are on their way from memory at once."""
+    """How many steps of K are on their way from memory at once."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Arch:
     shared_bytes: int
     """The most that one program may use."""
     sms: int
-    """How many programs it takes to keep a typical card of this kind busy."""
+    """How many programs it takes to keep a typical GPU of this kind busy."""
     gemm_tiles: tuple[Tile, ...]
     """The largest first, here and for attention."""
     attention_tiles: tuple[Tile, ...]

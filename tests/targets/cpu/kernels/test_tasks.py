@@ -8,7 +8,7 @@ from support.processors import WIDEST
 
 from graphkiln.ir.size import evaluate
 from graphkiln.targets.cpu.kernels import emit
-from graphkiln.targets.cpu.runtime.thread_pool import SMALLEST_TASK
+from graphkiln.targets.cpu.runtime.thread_pool import MIN_TASK_WORK
 
 CORES = 64
 PADDED = "pads = [1, 1, 1, 1]"
@@ -31,4 +31,4 @@ def test_a_batch_of_one_makes_a_task_for_each_of_many_cores(name):
     model = parse(f"(float{shape} x) => (y) {{ {node} }}", opset=23, w=np.ones(weights, np.float32))
     codes = [emit(launch.kernel, WIDEST) for launch in launches(planned(model))]
     work, units = max([evaluate(size, lambda _: 1) for size in (code.work, code.units)] for code in codes)
-    assert min(units, work // SMALLEST_TASK) >= CORES
+    assert min(units, work // MIN_TASK_WORK) >= CORES

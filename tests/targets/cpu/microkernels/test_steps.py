@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 from support import assert_close, normal, parse
 from support.native import Checked, between_guard_pages
 from support.processors import each_microkernel
-from support.quantized import nbits_model, operand_types, products, random_codes, relative_error
+from support.quantized import gemms, nbits_model, operand_types, random_codes, relative_error
 
 import graphkiln as gk
 
@@ -56,7 +56,7 @@ def test_a_convolution_of_bytes_with_extreme_zero_points():
 def check_blocks(K, N, bits, size, level, zero_points, scale_type=np.float32):
     """Whole numbers with a 127 in each block survive the rounding to bytes, so any level must be exact."""
     source, weights = nbits_model(K, N, bits, size, level, zero_points, scale_type)
-    assert [kernel.blocks.in_bytes for kernel in products(source)] == [level == 4]
+    assert [kernel.blocks.in_bytes for kernel in gemms(source)] == [level == 4]
     model = gk.compile(source)
     for rows in ROWS:
         x = random_codes(np.int8, rows, K).clip(-127).astype(np.float32)
@@ -66,7 +66,7 @@ def check_blocks(K, N, bits, size, level, zero_points, scale_type=np.float32):
     assert relative_error(result(model, x), np.float32(x @ weights)) < (1e-2 if level == 4 else 1e-5)
     x[1, -1] = np.nan
     assert np.isnan(result(model, x)).mean(1).tolist() == [0, 1, 0]
-    return products(source)[0].blocks
+    return gemms(source)[0].blocks
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ LOOP = """(float[2, 2] x, int64 n) => (y) { y = Loop(n, yes, x) <body = g (int64
 
 @pytest.mark.parametrize("room", [1000, 4])
 def test_every_trip_of_a_loop_is_counted_even_when_the_log_is_full(monkeypatch, room):
-    monkeypatch.setattr(trace, "MOST_SPANS", room)
+    monkeypatch.setattr(trace, "MAX_SPANS", room)
     found = traced(LOOP, {"x": normal(2, 2), "n": np.array(7)}, yes=np.True_)[1]()
     names = [[origin.name for origin in getattr(step, "instruction", step).origins] for step in found.steps]
     assert [trips for trips, each in zip(found.trips, names) if "sine" in each or each == ["d"]] == [7, 7]
@@ -49,7 +49,7 @@ def test_buffers_that_are_alive_together_lie_apart():
     graph = """(float[N, 16] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w) d = Add(c, a)
         e = NonZero(d) y = ReduceSum(e) }"""
     model, trace_call = traced(graph, {"x": normal(10, 16)}, w=normal(16, 16))
-    places, spans = trace_call().places, lifetimes(dispatcher_of(model).latest.executable.plan)
+    places, spans = trace_call().arena_ranges, lifetimes(dispatcher_of(model).latest.executable.plan)
     assert {buffer.kind for buffer in places} == {"arena", "growable"} and len(
         next(iter(places.values()))
     ) == 640

@@ -67,8 +67,8 @@ def test_a_convolution_whose_weights_are_fed():
 
 def test_what_a_product_reads_is_stored_only_in_half_precision():
     plan = gpu_plan(residual_network(), "fp16")
-    products = [launch.kernel for launch in launches(plan) if launch.kernel.kind in ("conv", "matmul")]
-    assert {(kernel.lhs.dtype.name, kernel.rhs.dtype.name) for kernel in products} == {("float16",) * 2}
+    gemms = [launch.kernel for launch in launches(plan) if launch.kernel.kind in ("conv", "matmul")]
+    assert {(kernel.lhs.dtype.name, kernel.rhs.dtype.name) for kernel in gemms} == {("float16",) * 2}
     assert kinds(plan)[2:] == ["conv", "reduce", "conv", "conv", "reduce", "matmul"]
 
 

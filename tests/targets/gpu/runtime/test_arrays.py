@@ -24,7 +24,7 @@ class Foreign:
 
 @pytest.fixture
 def on_host(request):
-    if request.config.getoption("card"):
+    if request.config.getoption("hardware"):
         pytest.skip("NumPy can stand for another library only where the device is the host")
 
 
@@ -107,7 +107,7 @@ def test_feeds_that_cannot_be_used_where_they_are(on_host, array, message):
         gk.compile(NEGATION, target="gpu").run({"x": Foreign(array)})
 
 
-def test_a_feed_on_another_card():
+def test_a_feed_on_another_gpu():
     feed = Foreign(x := to_device(normal(3, 4)))
     feed.__dlpack_device__ = lambda: (x.__dlpack_device__()[0], 1)
     with pytest.raises(gk.InputError, match="'x' is on GPU 1"):

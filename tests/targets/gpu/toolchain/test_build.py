@@ -1,4 +1,4 @@
-"""What kernels compile to. None of this needs a card."""
+"""What kernels compile to. None of this needs a GPU."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def linear():
     return parse("(float[m, 256] x) => (y) { y = MatMul(x, w) }", w=normal(256, 256))
 
 
-def products():
+def gemms():
     conv = "(float[n, 64, h, w] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, weights) }"
     in_bytes = "(uint8[m, 256] x) => (y) { y = MatMulInteger(x, w) }"
     return {
@@ -33,9 +33,9 @@ def products():
 
 
 @pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
-@pytest.mark.parametrize("name", products())
+@pytest.mark.parametrize("name", gemms())
 def test_products_use_the_matrix_units(name, arch):
-    model, precision = products()[name]
+    model, precision = gemms()[name]
     assert_on_matrix_units(compiled(gpu_plan(model, precision, arch), arch, precision), arch)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import Ints, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, INT64, is_float, is_integer
 from graphkiln.ops import Builder, Sizes, scalar_of
@@ -49,7 +49,7 @@ def _settle_signs(b: Builder, dividend: Value) -> None:
     """Exporters spell out sizes such as `(height - 1) / 2 + 1`, which simplify only if the sign is known."""
     if isinstance(dividend.op, Sizes):
         for size in dividend.op.elements:
-            if b.can_decide(is_natural := at_most(0, size)):
+            if b.can_decide(is_natural := less_equal(0, size)):
                 b.decide(is_natural)
 
 

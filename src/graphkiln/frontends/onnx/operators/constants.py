@@ -7,7 +7,7 @@ from graphkiln.frontends.onnx.operators.shapes import as_scalar, lengths_from
 from graphkiln.frontends.onnx.operators.slicing import count_steps
 from graphkiln.frontends.onnx.registry import Floats, Ints, Strings, operator
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS
+from graphkiln.ir.size import MAX_AXIS_LENGTH
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, STRING, Array, DType, is_integer
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import expect, expect_same_dtype
@@ -73,7 +73,7 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
         working = INT64
     else:
         steps = b.div(b.sub(b.cast(limit, FLOAT64), b.cast(start, FLOAT64)), b.cast(delta, FLOAT64))
-        (count,) = b.sizes(b.cast(b.max(b.map("ceil", steps), 0), INT64), 0, LONGEST_AXIS)
+        (count,) = b.sizes(b.cast(b.max(b.map("ceil", steps), 0), INT64), 0, MAX_AXIS_LENGTH)
         working = stash_type if dtype.itemsize < 4 else dtype
     offsets = b.mul(b.cast(b.iota(b.named(count)), working), b.cast(delta, working))
     return b.cast(b.add(offsets, b.cast(start, working)), dtype)

@@ -7,10 +7,10 @@ from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators.sequences import chunks_of
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Boxable, Ints, Subgraph, operator
-from graphkiln.ir.condition import at_most, equal, less
+from graphkiln.ir.condition import equal, less, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, symbols_of
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, symbols_of
 from graphkiln.ir.types import BOOL, FLOAT32, INT64
 from graphkiln.ops import Builder, Loop, Sizes, Trip
 from graphkiln.ops.nesting import bound_by
@@ -18,7 +18,7 @@ from graphkiln.ops.recorder import StructureVaries
 from graphkiln.ops.rules import expect
 from graphkiln.ops.sequences import Collect, Insert
 
-MOST_UNROLLED_TRIPS = 32
+MAX_UNROLLED_TRIPS = 32
 
 
 def element_at(b: Builder, x: Value, position: Size) -> Value:
@@ -98,7 +98,7 @@ class _Loop:
         """Take one trip by itself. It may never be made, or may leave values that suit a loop."""
         if not _settle(b, b.map("and", enter, b.scalar(less(start, self.limit).as_size(), BOOL))):
             return [*carried, *(_no_rows(b, spec) for spec in self.body.outputs[1 + len(carried) :])]
-        if start == MOST_UNROLLED_TRIPS:
+        if start == MAX_UNROLLED_TRIPS:
             raise UnsupportedError(f"a rank or an axis within the loop still changes after {start} trips")
         first = self.trip(b, start, carried)
         results = self.run(b, start + 1, first.again or b.constant(True), first.carried)
@@ -137,7 +137,7 @@ def _as_declared_if_empty(b: Builder, stack: Value, spec: TensorSpec) -> Value:
         return stack
     for axis, size in enumerate(sizes):
         if any(symbol in stack.op.binds for symbol in symbols_of(size)) and declared[axis]:
-            sizes[axis] = b.named(size + at_most(trips, 0).as_size() * declared[axis])
+            sizes[axis] = b.named(size + less_equal(trips, 0).as_size() * declared[axis])
     return b.reshape(stack, (trips, *sizes))
 
 
@@ -153,7 +153,7 @@ def loop(
     """The body's condition counts even without `cond`, since that is how ONNX Script writes a `break`."""
     expect(len(body.inputs) >= 2, "the body must take a counter and a condition")
     expect(len(body.outputs) > len(initial), "the body must give a condition, and each carried value")
-    limit = LONGEST_AXIS if trip_count is None else b.sizes(as_scalar(b, trip_count, "M"))[0]
+    limit = MAX_AXIS_LENGTH if trip_count is None else b.sizes(as_scalar(b, trip_count, "M"))[0]
     enter = b.constant(True) if cond is None else _condition(b, cond)
     counter_shape = _shape_of_one(body.inputs[0], 0)
     condition_shape = _shape_of_one(body.inputs[1], 0 if cond is None else cond.rank)
@@ -228,8 +228,8 @@ def batched_scan(
     lengths = b.conform(sequence_lens, [batch]) if sequence_lens else b.full([batch], longest, INT64)
 
     def trip(b: Builder, row: Size, _: Sequence[Value]) -> Trip:
-        length = b.sizes(element_at(b, lengths, row), 0, LONGEST_AXIS)[0] if sequence_lens else longest
-        b.require(at_most(length, longest), "a sequence cannot be longer than the inputs")
+        length = b.sizes(element_at(b, lengths, row), 0, MAX_AXIS_LENGTH)[0] if sequence_lens else longest
+        b.require(less_equal(length, longest), "a sequence cannot be longer than the inputs")
         rows = [b.narrow(element_at(b, x, row), 0, 0, length) for x in inputs]
         rows = [flipped(b, x) if back else x for x, back in zip(rows, backwards)]
         finals, stacks = _scan(b, body, [element_at(b, x, row) for x in states], rows)

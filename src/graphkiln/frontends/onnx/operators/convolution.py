@@ -15,7 +15,7 @@ from graphkiln.frontends.onnx.operators.sliding import (
     split_padding,
 )
 from graphkiln.frontends.onnx.registry import Ints, operator
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Shape, Size, ceil_div, product
 from graphkiln.ir.types import INT8, INT32, UINT8, show
@@ -47,7 +47,7 @@ def window_of(b: Builder, x: Value, weights: Value, kernel_shape: Ints | None, g
         )
         return kernel_shape
     for taps in weights.shape[2:]:
-        b.require(at_most(1, taps), f"the kernel of the weights {weights.type} is empty")
+        b.require(less_equal(1, taps), f"the kernel of the weights {weights.type} is empty")
     return weights.shape[2:]
 
 
@@ -185,7 +185,7 @@ def conv_transpose(
                 else per_axis(x, "output_shape", output_shape, 0)[axis]
             )
             start, _ = split_padding(whole - wanted, auto_pad)
-        b.require(at_most(1, wanted), f"the input {x.type} leaves no pixel in the output")
+        b.require(less_equal(1, wanted), f"the input {x.type} leaves no pixel in the output")
         starts.append(start)
         image.append(b.named(wanted))
     ends = [start + length for start, length in zip(starts, image)]

@@ -7,7 +7,7 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.shapes import as_scalar, lengths_from
 from graphkiln.frontends.onnx.registry import Node, operator
-from graphkiln.ir.condition import at_most, less
+from graphkiln.ir.condition import less, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import INT64
@@ -25,9 +25,9 @@ def gather(b: Builder, data: Value, indices: Value, *, axis: int = 0) -> Value:
     (first, step), count, length = progression, indices.type.count, data.shape[axis]
     for index in (first, first + (count - 1) * step):
         complaint = f"the index {index} is out of range for the axis {axis} of {data.type}"
-        b.require(at_most(-length, index), complaint)
+        b.require(less_equal(-length, index), complaint)
         b.require(less(index, length), complaint)
-    start = b.facts.resolve(first + less(first, 0).as_size() * length)
+    start = b.shape_env.resolve(first + less(first, 0).as_size() * length)
     return b.reshape(b.narrow(data, axis, start, count, step), replaced(data.shape, axis, *indices.shape))
 
 
@@ -53,7 +53,7 @@ def element_axes(b: Builder, data: Value, indices: Value, axis: int) -> Axes:
     axes = tuple(None if other == axis else other for other in range(data.rank))
     for other in axes:
         if other is not None:
-            b.require(at_most(indices.shape[other], data.shape[other]), complaint)
+            b.require(less_equal(indices.shape[other], data.shape[other]), complaint)
     return axes
 
 

@@ -3,7 +3,7 @@
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.shapes import as_scalar, known_ints, lengths_from
 from graphkiln.frontends.onnx.registry import operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
 from graphkiln.ir.types import FLOAT64
@@ -48,7 +48,7 @@ def top_k(
     axis = b.axis(axis, x.rank)
     (count,) = lengths_from(b, as_scalar(b, k, "k") if isinstance(k, Value) else (k,))
     b.require(
-        at_most(count, x.shape[axis]), f"k is {count}, which is more than axis {axis} of {x.type} holds"
+        less_equal(count, x.shape[axis]), f"k is {count}, which is more than axis {axis} of {x.type} holds"
     )
     indices = b.narrow(b.emit(ArgSort(axis, largest), x), axis, 0, count)
     axes = tuple(None if other == axis else other for other in range(x.rank))

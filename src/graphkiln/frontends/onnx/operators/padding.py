@@ -4,7 +4,7 @@ from typing import Literal
 
 from graphkiln.frontends.onnx.operators.shapes import as_scalar, lengths_from, sizes_from, spread
 from graphkiln.frontends.onnx.registry import Ints, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, maximum, minimum
 from graphkiln.ir.types import INT64, STRING, DType, show
@@ -34,7 +34,7 @@ def pad(
     before, after = (spread(b, part, axes, [0] * data.rank) for part in (amounts[:half], amounts[half:]))
     shape = [first + size + last for first, size, last in zip(before, data.shape, after)]
     for size in shape:
-        b.require(at_most(0, size), f"the pads {show(amounts)} remove more than {data.type} holds")
+        b.require(less_equal(0, size), f"the pads {show(amounts)} remove more than {data.type} holds")
     shape = [b.named(size) for size in shape]
     if mode == "constant":
         if constant_value is None or constant_value.type.count == 0:
@@ -46,7 +46,9 @@ def pad(
         if (first, last) != (0, 0):
             # Negative pads crop first, and what is left is mirrored or repeated.
             kept = size + minimum(first, 0) + minimum(last, 0)
-            b.require(at_most(minimum(shape[axis], 1), kept), f"nothing is left of {data.type} to pad with")
+            b.require(
+                less_equal(minimum(shape[axis], 1), kept), f"nothing is left of {data.type} to pad with"
+            )
             position = b.sub(b.iota(shape[axis], axis, data.rank), maximum(first, 0))
             source = b.sub(_fold_into(b, position, kept, mode), minimum(first, 0))
             sources[axis] = b.broadcast(source, shape)

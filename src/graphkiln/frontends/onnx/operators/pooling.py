@@ -16,7 +16,7 @@ from graphkiln.frontends.onnx.operators.sliding import (
 )
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Shape, maximum, product
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, maximum, product
 from graphkiln.ir.types import extremes
 from graphkiln.ops import Builder, Scatter, Windows
 from graphkiln.ops.rules import expect
@@ -61,10 +61,10 @@ def max_pool(
     if not node.wants(1):
         return peaks, None
     # The padding's label loses every tie with a pixel, and is left only where a window holds no pixel.
-    labels, _ = _windows(b, b.reshape(b.iota(x.type.count), x.shape), sliding, LONGEST_AXIS)
+    labels, _ = _windows(b, b.reshape(b.iota(x.type.count), x.shape), sliding, MAX_AXIS_LENGTH)
     found = b.squeeze(position_of(b, "max", windows, labels, axes), *axes)
     indices = _column_major(b, found, image_of(x)) if storage_order else found
-    return peaks, b.select(b.eq(found, LONGEST_AXIS), -1, indices)
+    return peaks, b.select(b.eq(found, MAX_AXIS_LENGTH), -1, indices)
 
 
 def _column_major(b: Builder, indices: Value, image: Shape) -> Value:
@@ -164,7 +164,7 @@ def max_unpool(
         )
         asked = [*x.shape[:2], *image]
     else:
-        asked = b.sizes(b.conform(output_shape, [x.rank]), 0, LONGEST_AXIS)
+        asked = b.sizes(b.conform(output_shape, [x.rank]), 0, MAX_AXIS_LENGTH)
     shape = [b.named(size) for size in asked]
     indices = b.index(b.conform(indices, x.shape))
     zeros = b.full([product(shape)], 0, x.dtype)

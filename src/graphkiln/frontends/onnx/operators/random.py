@@ -13,9 +13,9 @@ import numpy as np
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Shape, bounds, product
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, bounds, product
 from graphkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, dtype_name, is_float, show
 from graphkiln.ops import Builder, Cumulative, Gather, scalar_of
 from graphkiln.ops.rules import expect
@@ -88,7 +88,7 @@ def _fraction(b: Builder, low: Value, high: Value) -> Value:
 
 
 def _stated_shape(shape: Ints) -> Shape:
-    possible = min(shape, default=0) >= 0 and math.prod(shape) <= LONGEST_AXIS
+    possible = min(shape, default=0) >= 0 and math.prod(shape) <= MAX_AXIS_LENGTH
     expect(possible, f"no tensor can have the shape {show(shape)}")
     return shape
 
@@ -210,7 +210,7 @@ def dropout(
     return b.cast(b.mul(wide, b.select(mask, scale, 0)), data.dtype), mask
 
 
-MOST_CLASSES = 2**31 - 1
+MAX_CLASSES = 2**31 - 1
 
 
 @operator("Multinomial", since=7)
@@ -220,9 +220,9 @@ def multinomial(
     """Lay the classes' weights end to end, and find the class under a random point of that line."""
     expect(x.rank == 2, f"the input must be [batch, classes], but is {x.type}")
     expect(dtype in (INT32, INT64), f"'dtype' is {dtype_name(dtype)}, but must be int32 or int64")
-    expect(0 <= sample_size <= LONGEST_AXIS, f"'sample_size' cannot be {sample_size}")
-    for in_range in at_most(1, x.shape[1]), at_most(x.shape[1], MOST_CLASSES):
-        b.require(in_range, f"the input {x.type} must have from 1 to {MOST_CLASSES} classes")
+    expect(0 <= sample_size <= MAX_AXIS_LENGTH, f"'sample_size' cannot be {sample_size}")
+    for in_range in less_equal(1, x.shape[1]), less_equal(x.shape[1], MAX_CLASSES):
+        b.require(in_range, f"the input {x.type} must have from 1 to {MAX_CLASSES} classes")
     logits = wide_float(b, x)
     peak = b.reduce("max", logits, [1])
     b.require_all(b.lt(-math.inf, peak), "a row of the input holds NaN or nothing but -inf")
@@ -237,7 +237,7 @@ def _bisect(b: Builder, ends: Value, points: Value) -> Value:
     """For each point, the position of the first end in its row that lies beyond it. The last one must."""
     last = ends.shape[1] - 1
     passed = b.full(points.shape, 0, INT64)
-    for bit in reversed(range(min(bounds(last)[1], MOST_CLASSES).bit_length())):
+    for bit in reversed(range(min(bounds(last)[1], MAX_CLASSES).bit_length())):
         probe = b.min(b.add(passed, 2**bit - 1), last)
         passed = b.select(b.le(b.emit(Gather((0, None)), ends, probe), points), b.add(probe, 1), passed)
     return passed

@@ -6,9 +6,9 @@ from functools import partial
 from typing import TypeAlias
 
 from graphkiln.frontends.onnx.registry import Ints, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size
 from graphkiln.ir.types import FLOAT64, INT64, UINT64, is_integer, is_signed
 from graphkiln.ops import ArgSort, Builder, constant_of
 from graphkiln.ops.reductions import Combiner
@@ -151,7 +151,7 @@ def position_of(
     """The lowest, or else the highest, of the labels of the extreme elements. NaN counts as extreme."""
     is_extreme = b.map("or", b.eq(x, b.reduce(extreme, x, axes)), b.map("not", b.eq(x, x)))
     return b.reduce(
-        "max" if last else "min", b.select(is_extreme, labels, -1 if last else LONGEST_AXIS), axes
+        "max" if last else "min", b.select(is_extreme, labels, -1 if last else MAX_AXIS_LENGTH), axes
     )
 
 
@@ -161,7 +161,7 @@ def _register_position(name: str, extreme: Combiner) -> None:
         b: Builder, data: Value, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
     ) -> Value:
         axis = b.axis(axis, data.rank)
-        b.require(at_most(1, data.shape[axis]), f"the axis {axis} of {data.type} is empty")
+        b.require(less_equal(1, data.shape[axis]), f"the axis {axis} of {data.type} is empty")
         labels = b.iota(data.shape[axis], axis, data.rank)
         found = position_of(b, extreme, data, labels, [axis], select_last_index)
         return found if keepdims else b.squeeze(found, axis)

@@ -17,9 +17,9 @@ from graphkiln.frontends.onnx.operators.interpolation import (
     within,
 )
 from graphkiln.frontends.onnx.registry import Floats, Ints, operator
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, floor_div, maximum, minimum, typical
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, floor_div, maximum, minimum, typical
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, is_float
 from graphkiln.ops import Builder, Concat, scalar_of
 from graphkiln.ops.rules import expect
@@ -34,7 +34,7 @@ Transformation: TypeAlias = Literal[
     "asymmetric",
     "tf_crop_and_resize",
 ]
-Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+NearestMode: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 AspectPolicy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
 _REPEATING = {
@@ -94,7 +94,7 @@ def resize(
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: AspectPolicy = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
-    nearest_mode: Rounding = "round_prefer_floor",
+    nearest_mode: NearestMode = "round_prefer_floor",
 ) -> Value:
     resized = b.axes(range(x.rank) if axes is None else axes, x.rank)
     stretches = _stretches(b, x, resized, scales, sizes, keep_aspect_ratio_policy)
@@ -163,7 +163,7 @@ def _stretches(
     if sizes is not None and sizes.type.count != 0:
         if scales is not None:  # Opset 11 has no way to omit it but an empty tensor.
             b.require(equal(scales.type.count, 0), "only one of 'scales' and 'sizes' may be given")
-        asked = b.sizes(_one_each(b, sizes, len(axes), "sizes"), 0, LONGEST_AXIS)
+        asked = b.sizes(_one_each(b, sizes, len(axes), "sizes"), 0, MAX_AXIS_LENGTH)
         found = [_Stretch(axis, old, b.named(new)) for axis, old, new in zip(axes, lengths, asked)]
         found = found if policy == "stretch" else _keep_aspect(b, found, policy)
     elif scales is not None:
@@ -175,8 +175,8 @@ def _stretches(
     else:
         raise ModelError("one of 'scales' and 'sizes' must be given")
     for stretch in found:
-        b.require(at_most(minimum(stretch.new, 1), stretch.old), f"an empty axis of {x.type} cannot grow")
-    return b.facts.resolve(tuple(found))
+        b.require(less_equal(minimum(stretch.new, 1), stretch.old), f"an empty axis of {x.type} cannot grow")
+    return b.shape_env.resolve(tuple(found))
 
 
 def _one_each(b: Builder, vector: Value, count: int, name: str) -> Value:
@@ -194,7 +194,7 @@ def _scaled(b: Builder, length: Size, scale: Value) -> Size:
     """The product is rounded to float32 first, so that 0.7 of 10 is 7."""
     known: float | None = scalar_of(scale)
     if known is not None:
-        expect(0 < known < LONGEST_AXIS, f"a scale is {known}, but must be positive and finite")
+        expect(0 < known < MAX_AXIS_LENGTH, f"a scale is {known}, but must be positive and finite")
         numerator, denominator = known.as_integer_ratio()
         if denominator <= 256:
             return length * numerator // denominator  # It stays a function of the input's shape.
@@ -203,7 +203,7 @@ def _scaled(b: Builder, length: Size, scale: Value) -> Size:
 
 
 def _as_size(b: Builder, length: Value) -> Size:
-    return b.named(b.sizes(b.cast(length, INT64), 0, LONGEST_AXIS)[0])
+    return b.named(b.sizes(b.cast(length, INT64), 0, MAX_AXIS_LENGTH)[0])
 
 
 def _keep_aspect(b: Builder, asked: list[_Stretch], policy: AspectPolicy) -> list[_Stretch]:
@@ -242,7 +242,7 @@ def _source_points(
     return b.add(b.mul(start, old - 1), b.mul(corners, b.sub(end, start)))
 
 
-def _round(b: Builder, stretch: _Stretch, points: Value, rounding: Rounding) -> Value:
+def _round(b: Builder, stretch: _Stretch, points: Value, rounding: NearestMode) -> Value:
     if stretch.scale is not None:
         # 3 / 0.6 must be 5, so a point that misses a tie by no more than the scale's own rounding is one.
         ties = b.mul(b.map("round", b.mul(points, 2)), 0.5)

@@ -15,14 +15,14 @@ from graphkiln.frontends.onnx.operators.interpolation import (
 )
 from graphkiln.frontends.onnx.operators.sliding import Sliding, image_of, per_axis, slide
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, maximum, product, total
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, maximum, product, total
 from graphkiln.ir.types import INT64, show
 from graphkiln.ops import Builder, Scatter
 from graphkiln.ops.rules import expect, expect_same_dtype
 
-MOST_SAMPLES = 1 << 16
+MAX_SAMPLES = 1 << 16
 """A bin of a region that needs more samples than this along one axis is an error."""
 
 GridMode: TypeAlias = Literal["nearest", "linear", "cubic", "bilinear", "bicubic"]
@@ -76,7 +76,7 @@ def _grid_taps(
 
 @operator("AffineGrid", since=20)
 def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: bool = False) -> Value:
-    image = [b.named(length) for length in b.sizes(size, 0, LONGEST_AXIS)[2:]]
+    image = [b.named(length) for length in b.sizes(size, 0, MAX_AXIS_LENGTH)[2:]]
     rank = len(image)
     complaint = f"{theta.type} does not hold affine maps for images of the size {show(image)}"
     expect(rank > 0 and theta.rank == 3, complaint)
@@ -106,8 +106,8 @@ def _region_columns(b: Builder, x: Value, rois: Value, count: int) -> list[Value
 
 def _steps_up_to(b: Builder, counts: Value) -> Value:
     """0, 1, 2 and so on along a new first axis, which is long enough for the largest of `counts`."""
-    most = b.max(b.reduce("max", b.cast(b.min(counts, LONGEST_AXIS), INT64), range(counts.rank)), 1)
-    return b.cast(b.iota(b.sizes(most, 1, MOST_SAMPLES)[0], 0, 5), counts.dtype)
+    most = b.max(b.reduce("max", b.cast(b.min(counts, MAX_AXIS_LENGTH), INT64), range(counts.rank)), 1)
+    return b.cast(b.iota(b.sizes(most, 1, MAX_SAMPLES)[0], 0, 5), counts.dtype)
 
 
 @operator("RoiAlign", since=10)
@@ -127,7 +127,7 @@ def roi_align(
 ) -> Value:
     """The mode "max" takes the largest weighted tap, as ONNX's own tests do, and not the largest sample."""
     expect(min(output_height, output_width) > 0, "'output_height' and 'output_width' must be positive")
-    expect(0 <= sampling_ratio <= MOST_SAMPLES, f"'sampling_ratio' must lie between 0 and {MOST_SAMPLES}")
+    expect(0 <= sampling_ratio <= MAX_SAMPLES, f"'sampling_ratio' must lie between 0 and {MAX_SAMPLES}")
     left, top, right, bottom = (b.mul(end, spatial_scale) for end in _region_columns(b, x, rois, 4))
     batch = b.reshape(b.conform(b.index(batch_indices), left.shape[:1]), left.shape)
     aligned = node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
@@ -233,11 +233,11 @@ def col2im(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    image, window = b.sizes(image_shape, 0, LONGEST_AXIS), b.sizes(block_shape, 1, LONGEST_AXIS)
+    image, window = b.sizes(image_shape, 0, MAX_AXIS_LENGTH), b.sizes(block_shape, 1, MAX_AXIS_LENGTH)
     complaint = f"{columns.type} does not hold the blocks {show(window)} of an image {show(image)}"
     expect(columns.rank == 3 and len(image) == len(window), complaint)
     for taps in window:
-        b.require(at_most(1, taps), complaint)
+        b.require(less_equal(1, taps), complaint)
     outer = columns.shape[0], b.named(columns.shape[1] // product(window))
     zeros = b.full((*outer, *map(b.named, image)), 0, b.widen(columns).dtype)
     sliding = slide(b, zeros, window, "NOTSET", pads, strides, dilations)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from graphkiln.frontends.onnx.operators.arithmetic import floor_divide, mod
 from graphkiln.frontends.onnx.operators.gathers import element_axes, tuple_axes
 from graphkiln.frontends.onnx.registry import operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import BOOL, FLOAT64, INT64, UINT64, is_float, is_integer
 from graphkiln.ops import Builder, Gather, Scatter
@@ -14,20 +14,26 @@ from graphkiln.ops.indexing import Axes
 from graphkiln.ops.rules import expect, expect_same_dtype
 from graphkiln.ops.views import replaced
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
+ScatterReduction: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
 
 
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(
-    b: Builder, data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+    b: Builder,
+    data: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: ScatterReduction = "none",
 ) -> Value:
     return _scatter(b, data, updates, element_axes(b, data, indices, axis), [b.index(indices)], reduction)
 
 
 @operator("ScatterND")
 def scatter_nd(
-    b: Builder, data: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
+    b: Builder, data: Value, indices: Value, updates: Value, *, reduction: ScatterReduction = "none"
 ) -> Value:
     if indices.shape[-1:] == (0,):  # A tuple of no coordinates stands for the whole tensor.
         zeros = b.full(replaced(indices.shape, -1, 1), 0, INT64)
@@ -36,7 +42,7 @@ def scatter_nd(
 
 
 def _scatter(
-    b: Builder, data: Value, updates: Value, axes: Axes, indices: Sequence[Value], reduction: Reduction
+    b: Builder, data: Value, updates: Value, axes: Axes, indices: Sequence[Value], reduction: ScatterReduction
 ) -> Value:
     expect_same_dtype(data.type, updates.type)
     updates = b.conform(updates, indices[0].shape, f"the updates {updates.type} do not suit the indices")
@@ -82,7 +88,7 @@ def tensor_scatter(
     expect(update.rank == rank, complaint)
     update = b.conform(update, replaced(past_cache.shape, axis, update.shape[axis]), complaint)
     capacity, length = past_cache.shape[axis], update.shape[axis]
-    b.require(at_most(length, capacity), complaint)
+    b.require(less_equal(length, capacity), complaint)
     positions = b.iota(length, axis, rank)
     if write_indices is not None:
         starts = b.conform(b.index(write_indices), past_cache.shape[:1], "each row needs one write index")

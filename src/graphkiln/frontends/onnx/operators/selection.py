@@ -2,7 +2,7 @@
 
 from graphkiln.frontends.onnx.registry import operator
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, product
+from graphkiln.ir.size import MAX_AXIS_LENGTH, product
 from graphkiln.ir.types import BOOL, INT64, STRING
 from graphkiln.ops import Builder, Cumulative, Scatter
 from graphkiln.ops.rules import expect
@@ -12,7 +12,7 @@ def true_positions(b: Builder, mask: Value) -> Value:
     """Where a boolean tensor is true, as positions in row-major order."""
     mask = b.reshape(mask, [mask.type.count])
     ones = b.cast(mask, INT64)
-    (count,) = b.sizes(b.reduce("add", ones, [0]), 0, LONGEST_AXIS)
+    (count,) = b.sizes(b.reduce("add", ones, [0]), 0, MAX_AXIS_LENGTH)
     # The running count says where each true position belongs. The false ones all go to a spare first slot.
     slots = b.select(mask, b.emit(Cumulative("add", 0), ones), 0)
     placed = b.emit(Scatter((None,)), b.full([count + 1], 0, INT64), b.iota(mask.shape[0]), slots)

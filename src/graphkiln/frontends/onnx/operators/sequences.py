@@ -13,12 +13,12 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.shapes import as_scalar, lengths_from
 from graphkiln.frontends.onnx.registry import Boxable, Subgraph, operator
-from graphkiln.ir.condition import at_most, equal, less
+from graphkiln.ir.condition import equal, less, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.shape_env import SizeConflict
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Size, Symbol, clamp, maximum, product, symbols_of, total
-from graphkiln.ir.types import FLOAT32, INT64, BoxType, DType, Outline, TensorType, show
+from graphkiln.ir.types import FLOAT32, INT64, BoxType, DType, PartialShape, TensorType, show
 from graphkiln.ops import Builder, Cumulative, Trip, constant_of, scalar_of
 from graphkiln.ops.rules import expect
 from graphkiln.ops.sequences import (
@@ -53,12 +53,12 @@ def _collect(b: Builder, items: Sequence[Value], dtype: DType) -> Value:
 
 
 def chunks_of(b: Builder, x: Value, axis: int, length: Size | None) -> Value:
-    outline = [
+    partial_shape = [
         *x.shape[:axis],
         *([] if length is None else [1 if length == 1 else None]),
         *x.shape[axis + 1 :],
     ]
-    return b.emit(Chunks(BoxType(element=x.dtype).admitting(outline), axis, length), x)
+    return b.emit(Chunks(BoxType(element=x.dtype).admitting(partial_shape), axis, length), x)
 
 
 def _scalar_position(b: Builder, position: Value) -> Value:
@@ -74,22 +74,22 @@ def _known_position(position: Value, length: int, beyond: int = 0) -> int | None
     return at + length if at < 0 else at
 
 
-def _unboxed(b: Builder, dtype: DType, outline: Outline) -> tuple[TensorType, tuple[Symbol, ...]]:
+def _unboxed(b: Builder, dtype: DType, partial_shape: PartialShape) -> tuple[TensorType, tuple[Symbol, ...]]:
     """A type with a fresh symbol for each unknown size, and those symbols."""
-    symbols = {axis: b.fresh_symbol() for axis, size in enumerate(outline) if size is None}
-    shape = tuple(symbols[axis] if size is None else size for axis, size in enumerate(outline))
+    symbols = {axis: b.fresh_symbol() for axis, size in enumerate(partial_shape) if size is None}
+    shape = tuple(symbols[axis] if size is None else size for axis, size in enumerate(partial_shape))
     return TensorType(dtype, shape), tuple(symbols.values())
 
 
-def _outline(b: Builder, boxed: Value, position: Value) -> Outline:
+def _outline(b: Builder, boxed: Value, position: Value) -> PartialShape:
     """What is known of one tensor in a box. Where the ranks in it differ, each rank gets a variant."""
     assert isinstance(boxed.type, BoxType)
-    if not (outlines := boxed.type.outlines):
+    if not (partial_shapes := boxed.type.partial_shapes):
         raise SizeConflict(f"the {boxed.type.containers[0]} is empty")
-    if len(outlines) == 1:
-        return outlines[0]
+    if len(partial_shapes) == 1:
+        return partial_shapes[0]
     rank = np.argmax(b.known(b.emit(Ranks(), boxed, position)))
-    return next(outline for outline in outlines if len(outline) == rank)
+    return next(partial_shape for partial_shape in partial_shapes if len(partial_shape) == rank)
 
 
 # ---------------------------------------------------------------- making sequences
@@ -106,7 +106,7 @@ def sequence_construct(b: Builder, *inputs: Value) -> Value:
     return _collect(b, inputs, inputs[0].dtype)
 
 
-MOST_SUMMED = 16
+MAX_SUMMED = 16
 """A kernel adds up any more lengths than this that come from data, lest each part depend on them all."""
 
 
@@ -121,11 +121,11 @@ def split_to_sequence(
     expect(split.rank <= 1, f"'split' must be a scalar or a vector, but is {split.type}")
     lengths = lengths_from(b, split)
     if split.rank == 0:
-        b.require(at_most(1, lengths[0]), "'split' must be positive")
+        b.require(less_equal(1, lengths[0]), "'split' must be positive")
         return chunks_of(b, x, axis, maximum(lengths[0], 1))
     complaint = f"the axis {axis} of {x.type} cannot be split into parts of lengths {show(lengths)}"
     b.require(equal(total(lengths), x.shape[axis]), complaint)
-    if len(symbols_of(*lengths)) <= MOST_SUMMED:
+    if len(symbols_of(*lengths)) <= MAX_SUMMED:
         ends = tuple(itertools.accumulate(lengths))
     else:
         ends = lengths_from(b, b.emit(Cumulative("add", 0), b.cast(split, INT64)))
@@ -168,7 +168,7 @@ def sequence_map(b: Builder, first: Boxable, *others: Boxable, body: Subgraph) -
         if isinstance(other.type, BoxType):
             b.require(equal(length_of(other), length_of(first)), "the sequences must be equally long")
     results: Sequence[Value] = [_collect(b, [], spec.dtype or FLOAT32) for spec in body.outputs]
-    if (items := _known_items(first)) is None and _sequence_type(first).outlines:
+    if (items := _known_items(first)) is None and _sequence_type(first).partial_shapes:
         return b.loop(trip, results, length_of(first))[0]
     for number in range(len(items or ())):
         results = trip(b, number, results).carried
@@ -195,13 +195,13 @@ def sequence_at(b: Builder, sequence: Boxable, position: Value) -> Value:
             return items[at]
     elif isinstance(sequence.op, Chunks):
         return _chunk_at(b, sequence.op, sequence.args[0], b.sizes(position)[0])
-    outline = _outline(b, sequence, position)
-    return b.emit(ItemAt(*_unboxed(b, _sequence_type(sequence).element, outline)), sequence, position)
+    partial_shape = _outline(b, sequence, position)
+    return b.emit(ItemAt(*_unboxed(b, _sequence_type(sequence).element, partial_shape)), sequence, position)
 
 
 def _chunk_at(b: Builder, chunks: Chunks, x: Value, position: Size) -> Value:
     axis, length, count = chunks.axis, chunks.length or 1, chunks.count(x.type)
-    for within in (at_most(-count, position), less(position, count)):
+    for within in (less_equal(-count, position), less(position, count)):
         b.require(within, position_complaint(position, count))
     start = (position + less(position, 0).as_size() * count) * length
     is_whole = x.shape[axis] % length == 0
@@ -213,15 +213,15 @@ def _chunk_at(b: Builder, chunks: Chunks, x: Value, position: Size) -> Value:
 def concat_from_sequence(b: Builder, sequence: Boxable, *, axis: int, new_axis: bool = False) -> Value:
     if items := _known_items(sequence):
         return b.concat([b.unsqueeze(x, axis) if new_axis else x for x in items], axis)
-    outline = _outline(b, sequence, b.constant(0, INT64))
-    axis = b.axis(axis, len(outline) + new_axis)
+    partial_shape = _outline(b, sequence, b.constant(0, INT64))
+    axis = b.axis(axis, len(partial_shape) + new_axis)
     if isinstance(chunks := sequence.op, Chunks) and chunks.length is None:
         (x,) = sequence.args
         b.require(less(0, x.shape[chunks.axis]), "an empty sequence cannot be joined")
         x = b.move_axis(x, chunks.axis, axis)
         merged = (*x.shape[:axis], product(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
         return x if new_axis else b.reshape(x, merged)
-    joined = (*outline[:axis], None, *outline[axis + (not new_axis) :])
+    joined = (*partial_shape[:axis], None, *partial_shape[axis + (not new_axis) :])
     return b.emit(Join(*_unboxed(b, _sequence_type(sequence).element, joined), axis, new_axis), sequence)
 
 

@@ -5,15 +5,15 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import Boxable, Ints, operator
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.shape_env import FeedsNeeded, SizeConflict
-from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, floor_div, maximum, product, total
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, floor_div, maximum, product, total
 from graphkiln.ir.types import INT64, show
 from graphkiln.ops import Builder, Constant, Scatter, Sizes
 from graphkiln.ops.rules import expect
 
-_FAR = LONGEST_AXIS + 1
+_FAR = MAX_AXIS_LENGTH + 1
 
 
 def known_ints(b: Builder, given: Value | Ints) -> Ints:
@@ -35,11 +35,11 @@ def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
 
 def lengths_from(b: Builder, given: Value | Ints) -> Shape:
     """The same for lengths, which must not be negative."""
-    sizes = b.sizes(given, 0, LONGEST_AXIS) if isinstance(given, Value) else given
+    sizes = b.sizes(given, 0, MAX_AXIS_LENGTH) if isinstance(given, Value) else given
     complaint = f"the sizes {show(sizes)} must not be negative"
     for size in sizes:
-        b.require(at_most(0, size), complaint)
-    return tuple(maximum(size, 0) for size in b.facts.resolve(tuple(sizes)))
+        b.require(less_equal(0, size), complaint)
+    return tuple(maximum(size, 0) for size in b.shape_env.resolve(tuple(sizes)))
 
 
 def spread(
@@ -81,19 +81,19 @@ def size_(b: Builder, data: Value) -> Value:
 
 @operator("Reshape")
 def reshape(b: Builder, data: Value, shape: Value | Ints, *, allowzero: bool = False) -> Value:
-    asked = b.sizes(shape, -1, LONGEST_AXIS) if isinstance(shape, Value) else list(shape)
+    asked = b.sizes(shape, -1, MAX_AXIS_LENGTH) if isinstance(shape, Value) else list(shape)
     complaint = f"{data.type} cannot be reshaped to {show(asked)}"
     sizes: list[Size] = []
     open_axes: list[Size] = []  # For each axis, 1 if its size is to be inferred and else 0.
     for axis, size in enumerate(asked):
-        b.require(at_most(-1, size), complaint)
+        b.require(less_equal(-1, size), complaint)
         if not allowzero and axis >= data.rank:
             b.require(~equal(size, 0), complaint)
         elif not allowzero and size != data.shape[axis]:
             size = _select(b, 0, size, data.shape[axis], size)
         open_axes.append(_select(b, -1, size, 1, 0))
         sizes.append(b.named(size + 2 * open_axes[-1]))  # Or their product has exponentially many terms.
-    b.require(at_most(total(open_axes), 1), complaint)
+    b.require(less_equal(total(open_axes), 1), complaint)
     rest = product(sizes)
     if rest == 0 and 1 in open_axes:
         raise SizeConflict(complaint)
@@ -108,7 +108,7 @@ def _select(b: Builder, special: int, size: Size, chosen: Size, otherwise: Size)
     is_special = equal(size, special)
     if not b.can_decide(is_special):
         return is_special.select(chosen, otherwise)
-    return otherwise if b.choose(at_most(special + 1, size), ~is_special) is not None else chosen
+    return otherwise if b.choose(less_equal(special + 1, size), ~is_special) is not None else chosen
 
 
 @operator("Flatten")
@@ -129,7 +129,7 @@ def _is_one(b: Builder, size: Size) -> bool:
     is_one = equal(size, 1)
     if not b.can_decide(is_one):
         return bool(b.static(is_one.as_size()))
-    if is_one.known is None and b.facts.example is None:
+    if is_one.known is None and b.shape_env.example is None:
         raise FeedsNeeded
     return b.decide(is_one)
 

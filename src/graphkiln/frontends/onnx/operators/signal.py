@@ -8,22 +8,22 @@ import numpy as np
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Node, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, product
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, product
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, DType
 from graphkiln.ops import Builder, Windows
 from graphkiln.ops.host import Fourier
 from graphkiln.ops.rules import expect
 
-LONGEST_FRAME = 1024
+MAX_FRAME_LENGTH = 1024
 """Up to this length one product is about as quick as a fast transform, and it needs no host step."""
-_UNLESS_SHORT = f"except for the forward transform of real frames of a fixed length up to {LONGEST_FRAME}"
+_UNLESS_SHORT = f"except for the forward transform of real frames of a fixed length up to {MAX_FRAME_LENGTH}"
 
 
 def _length(b: Builder, given: Value, name: str, least: int = 1) -> Size:
-    (size,) = b.sizes(as_scalar(b, given, name), least, LONGEST_AXIS)
-    b.require(at_most(least, size), f"{name!r} must be at least {least}")
+    (size,) = b.sizes(as_scalar(b, given, name), least, MAX_AXIS_LENGTH)
+    b.require(less_equal(least, size), f"{name!r} must be at least {least}")
     return b.named(size)
 
 
@@ -44,7 +44,7 @@ def _resized(b: Builder, x: Value, length: Size, parts: Size) -> Value:
 def _forward(b: Builder, x: Value, onesided: bool) -> Value:
     *batch, length, parts = x.shape
     bins = length // 2 + 1 if onesided else length
-    if parts == 1 and isinstance(length, int) and length <= LONGEST_FRAME:
+    if parts == 1 and isinstance(length, int) and length <= MAX_FRAME_LENGTH:
         # Each row is the transform of one unit impulse.
         basis = np.fft.fft(np.eye(length))[:, :bins].copy().view(FLOAT64)
         rows = b.reshape(x, (product(batch), length))
@@ -104,7 +104,7 @@ def stft(
     step, implied = _length(b, frame_step, "frame_step"), window.type.count if window else samples.shape[1]
     length = _length(b, frame_length or b.scalar(implied, INT64), "frame_length")
     b.require(
-        at_most(length, samples.shape[1]), f"a frame of {length} is longer than the signal {signal.type}"
+        less_equal(length, samples.shape[1]), f"a frame of {length} is longer than the signal {signal.type}"
     )
     count = b.named((samples.shape[1] - length) // step + 1)
     frames = b.emit(Windows((count,), (length,), (step,), (1,)), b.move_axis(samples, 2, 1))

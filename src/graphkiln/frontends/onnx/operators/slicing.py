@@ -5,9 +5,9 @@ from itertools import accumulate
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.shapes import lengths_from, sizes_from, spread
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
-from graphkiln.ir.condition import at_most, equal, less
+from graphkiln.ir.condition import equal, less, less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, bounds, ceil_div, clamp, maximum, minimum, total
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, bounds, ceil_div, clamp, maximum, minimum, total
 from graphkiln.ir.types import show
 from graphkiln.ops import Builder
 
@@ -25,11 +25,13 @@ def slice_(
     strides = [1] * len(firsts) if steps is None else sizes_from(b, steps)
     if not len(firsts) == len(lasts) == len(strides):
         raise ModelError("'starts', 'ends' and 'steps' must have equally many values")
-    whole = (firsts, 0), (lasts, LONGEST_AXIS), (strides, 1)
+    whole = (firsts, 0), (lasts, MAX_AXIS_LENGTH), (strides, 1)
     per_axis = (spread(b, given, axes, [default] * data.rank) for given, default in whole)
     for axis, (start, end, step) in enumerate(zip(*per_axis)):
         length = data.shape[axis]
-        step = clamp(step, -LONGEST_AXIS, LONGEST_AXIS)  # A longer one reaches no second element either.
+        step = clamp(
+            step, -MAX_AXIS_LENGTH, MAX_AXIS_LENGTH
+        )  # A longer one reaches no second element either.
         back = less(step, 0).as_size()
         first = _position(b, start, length, 0, length - back)
         last = _position(b, end, length, -back, length - back)
@@ -46,11 +48,11 @@ def count_steps(b: Builder, start: Size, stop: Size, step: Size) -> Size:
 
 def _position(b: Builder, given: Size, length: Size, low: Size, high: Size) -> Size:
     """Count a negative position from the end, and bring it within `low` and `high`."""
-    if bounds(given)[0] >= LONGEST_AXIS:
+    if bounds(given)[0] >= MAX_AXIS_LENGTH:
         return high
-    if bounds(given)[1] < -LONGEST_AXIS:
+    if bounds(given)[1] < -MAX_AXIS_LENGTH:
         return minimum(low, high)
-    from_start = at_most(0, given)
+    from_start = less_equal(0, given)
     if b.can_decide(from_start):
         return clamp(given if b.decide(from_start) else given + length, low, high)
     return b.named(clamp(given + (~from_start).as_size() * length, low, high) + 1) - 1

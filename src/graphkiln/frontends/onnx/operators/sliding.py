@@ -6,9 +6,9 @@ from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import Ints
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Shape, Size, ceil_div, maximum, minimum
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, ceil_div, maximum, minimum
 from graphkiln.ir.types import show
 from graphkiln.ops import Builder
 
@@ -32,7 +32,7 @@ def per_axis(x: Value, name: str, given: Ints | None, least: int, count: int = 1
         raise ModelError(
             f"{name!r} is {show(given)}, but must have length {count * rank} to suit the input {x.type}"
         )
-    if not all(least <= value <= LONGEST_AXIS for value in given):
+    if not all(least <= value <= MAX_AXIS_LENGTH for value in given):
         raise ModelError(f"{name!r} is {show(given)}, but its values must be sizes of at least {least}")
     return given
 
@@ -98,8 +98,8 @@ def _with_at_least(b: Builder, x: Value, sliding: Sliding, least: int) -> Slidin
     """Require `least` positions along each axis."""
     complaint = f"the window {show(sliding.window)} is larger than the padded input {x.type}"
     for count in sliding.positions:
-        b.require(at_most(least, count), complaint)
-    return b.facts.resolve(replace(sliding, positions=tuple(map(b.named, sliding.positions))))
+        b.require(less_equal(least, count), complaint)
+    return b.shape_env.resolve(replace(sliding, positions=tuple(map(b.named, sliding.positions))))
 
 
 def slide(
@@ -132,7 +132,7 @@ def slide_pool(
     """
     whole = _fit_windows(x, per_axis(x, "kernel_shape", kernel_shape, 1), auto_pad, pads, strides, dilations)
     for length in image_of(x):
-        b.require(at_most(1, length), f"the input {x.type} has no pixels to pool")
+        b.require(less_equal(1, length), f"the input {x.type} has no pixels to pool")
     if auto_pad.startswith("SAME"):
         return _with_at_least(b, x, whole, 0)
     positions = []
@@ -142,7 +142,7 @@ def slide_pool(
         rounded_up = ceil_div(
             whole.before[axis] + length + minimum(whole.after[axis] + stride - span, 0), stride
         )
-        fits = at_most(1, count)
+        fits = less_equal(1, count)
         if ceil_mode and auto_pad != "VALID":
             positions.append(rounded_up)
         elif stride == 1:

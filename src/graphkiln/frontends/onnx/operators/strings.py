@@ -14,7 +14,7 @@ from graphkiln.ir.types import FLOAT32, STRING, is_integer
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import expect
 from graphkiln.ops.text import CountGrams, JoinText, Matches, NormalizeText, SplitText
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 
 @operator("StringConcat")
@@ -88,7 +88,7 @@ def tf_idf_vectorizer(
     counts = b.reshape(b.emit(CountGrams(columns, width, max_skip_count), rows), [*x.shape[:-1], width])
     if mode == "TF":
         return counts
-    require_room(width * FLOAT32.itemsize)
+    require_memory(width * FLOAT32.itemsize)
     scales = np.ones(width, FLOAT32)
     scales[list(ngram_indexes)] = weights or 1
     return b.mul(b.min(counts, 1) if mode == "IDF" else counts, b.constant(scales))

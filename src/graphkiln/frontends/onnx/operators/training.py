@@ -13,7 +13,7 @@ from graphkiln.ops import Builder, Gather
 from graphkiln.ops.rules import expect
 
 TRAINING = "ai.onnx.preview.training"
-Reduction: TypeAlias = Literal["none", "sum", "mean"]
+LossReduction: TypeAlias = Literal["none", "sum", "mean"]
 
 # ---------------------------------------------------------------- losses
 
@@ -26,7 +26,7 @@ def negative_log_likelihood(
     weight: Value | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
 ) -> Value:
     complaint = f"the targets {target.type} do not suit the input {x.type}"
     expect(x.rank >= 2, complaint)
@@ -55,7 +55,7 @@ def softmax_cross_entropy(
     weights: Value | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
 ) -> tuple[Value, Value]:
     logs = log_softmax(b, wide_float(b, scores), (1,))
     loss = negative_log_likelihood(b, logs, labels, weights, ignore_index=ignore_index, reduction=reduction)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, LARGEST_ANGLE, sine
+from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, MAX_ANGLE, sine
 from graphkiln.targets.cpu.llvm.division import quotient
 from graphkiln.targets.cpu.llvm.values import F32, Reg, Type
 
@@ -42,12 +42,12 @@ def _extreme(limited: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
 
 
 def _shift_left(x: Reg, y: Reg) -> Reg:
-    return (_unsigned(y) < x.type.bits).select(x << (y & x.type.bits - 1), 0)
+    return (_unsigned(y) < x.type.bits).select(x << (y & (x.type.bits - 1)), 0)
 
 
 def _shift_right(x: Reg, y: Reg) -> Reg:
-    beyond = x >> x.type.bits - 1 if x.type.kind == "int" else 0
-    return (_unsigned(y) < x.type.bits).select(x >> (y & x.type.bits - 1), beyond)
+    beyond = x >> (x.type.bits - 1) if x.type.kind == "int" else 0
+    return (_unsigned(y) < x.type.bits).select(x >> (y & (x.type.bits - 1)), beyond)
 
 
 def _unsigned(x: Reg) -> Reg:
@@ -72,14 +72,16 @@ def _from_c_library(name: str, *args: Reg) -> Reg:
     for array, arg in zip(arrays, args):
         array.store(arg)
     for lane in fn.range(0, lanes):
-        arrays[0][lane] = fn.call(name + "f" * (scalar == F32), scalar, *(array[lane] for array in arrays))
+        arrays[0][lane] = fn.call(
+            f"{name}f" if scalar == F32 else name, scalar, *(array[lane] for array in arrays)
+        )
     return arrays[0].load(lanes)
 
 
 def _circular(name: str, x: Reg) -> Reg:
     if x.type.times(1) != F32:
         return _from_c_library(name, x)
-    result, is_far = x.fn.variable(sine(x, int(name == "cos"))), abs(x) > LARGEST_ANGLE
+    result, is_far = x.fn.variable(sine(x, int(name == "cos"))), abs(x) > MAX_ANGLE
     with x.fn.when(is_far.any()):
         result.value = is_far.select(_from_c_library(name, x), result.value)
     return result.value

@@ -41,7 +41,7 @@ def encode(value: Reg, dtype: DType, target: CpuTarget) -> Reg:
         return value.to(U8)
     if dtype == BFLOAT16:
         bits = value.bitcast(U32)
-        return value.ne(value).select(bits >> 16 | 0x40, _shift_to_even(bits, 16)).to(U16)
+        return value.ne(value).select((bits >> 16) | 0x40, _shift_to_even(bits, 16)).to(U16)
     if dtype == FLOAT16:
         return value.to(F16).bitcast(U16) if target.converts_halves else _to_half(value).to(U16)
     return value
@@ -86,13 +86,13 @@ def to_int32(value: Reg, target: CpuTarget, rounding: bool = False) -> Reg:
 
 def _shift_to_even(bits: Reg, places: int) -> Reg:
     """Drop low bits, rounding to the nearest, and a tie to the even one."""
-    return (bits + ((1 << places - 1) - 1) + (bits >> places & 1)) >> places
+    return (bits + ((1 << (places - 1)) - 1) + ((bits >> places) & 1)) >> places
 
 
 def _as_double(value: Reg) -> Reg:
     """Exact, except that the low bits of a long integer shrink to one, which says whether any was set."""
     if value.type.kind != "float" and value.type.bits == 64:
-        short = value & ~0x7FF | (value & 0x7FF) + 0x7FF & 0x800
+        short = (value & ~0x7FF) | (((value & 0x7FF) + 0x7FF) & 0x800)
         value = (abs(value.to(F64)) < 2.0**53).select(value, short)
     return value.to(F64)
 
@@ -105,7 +105,7 @@ def _round_to_odd(wide: Reg) -> Reg:
     return (towards_zero | back.ne(wide).to(U32)).bitcast(F32)
 
 
-_REBIAS = 127 - 15 << 23
+_REBIAS = (127 - 15) << 23
 """The difference between the exponent fields of float32 and float16."""
 
 
@@ -114,7 +114,7 @@ def _from_half(bits: Reg) -> Reg:
     normal = (magnitude << 13) + _REBIAS
     subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(U32)
     finite = (magnitude < 0x400).select(subnormal, normal)
-    return ((magnitude < 0x7C00).select(finite, normal + _REBIAS) | (bits & 0x8000) << 16).bitcast(F32)
+    return ((magnitude < 0x7C00).select(finite, normal + _REBIAS) | ((bits & 0x8000) << 16)).bitcast(F32)
 
 
 def _to_half(value: Reg) -> Reg:
@@ -122,4 +122,4 @@ def _to_half(value: Reg) -> Reg:
     normal = _shift_to_even(magnitude.bitcast(U32) - _REBIAS, 13).min(0x7C00)
     subnormal = (magnitude + 0.5).bitcast(U32) & 0x7FF  # Beside 0.5, a float32 counts in steps of 2**-24.
     number = (magnitude < 2.0**-14).select(subnormal, normal)
-    return (magnitude <= math.inf).select(number, 0x7E00) | value.bitcast(U32) >> 16 & 0x8000
+    return (magnitude <= math.inf).select(number, 0x7E00) | ((value.bitcast(U32) >> 16) & 0x8000)

@@ -2,7 +2,7 @@
 
     void kernel(int64 *registers, int64 *operands, int64 begin, int64 end, byte *scratch)
 
-`operands` lists the tape's registers that hold the kernel's sizes, and then its buffers. The work is cut
+`operands` lists the VM's registers that hold the kernel's sizes, and then its buffers. The work is cut
 into units, and a call does those from `begin` up to `end`. A unit's result never depends on which other
 units are in the call, so any number of threads gives the same bits.
 """
@@ -52,7 +52,7 @@ class Frame:
                 self.buffers[node.slot] = Pointer(address, U8, constant=is_input)
 
     def scratch(self, element: Type, count: int) -> Pointer:
-        start = self._scratch_used + -self._scratch_used % CACHE_LINE
+        start = self._scratch_used + (-self._scratch_used % CACHE_LINE)
         self._scratch_used = start + count * element.bits // 8
         assert self._scratch_used <= SCRATCH_BYTES
         return (self._scratch + start).cast(element)

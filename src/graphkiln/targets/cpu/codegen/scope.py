@@ -14,7 +14,7 @@ from typing import Any
 
 from graphkiln.ir.size import (
     Atom,
-    Binary,
+    BinaryOp,
     Expr,
     Size,
     Symbol,
@@ -39,7 +39,7 @@ from graphkiln.targets.memory import CACHE_LINE
 PREFETCH_BYTES = 2048
 """In bytes."""
 
-LONGEST_STEP = 8
+MAX_SHUFFLED_STRIDE = 8
 """Up to this step, whole vectors and a shuffle are quicker than an access for each lane."""
 
 
@@ -107,7 +107,7 @@ class VectorScope:
         if not isinstance(size, Expr):
             return self.fn.integer(size)
         if not self._knows(size):
-            self._known[size] = self._binary(size) if isinstance(size, Binary) else self._polynomial(size)
+            self._known[size] = self._binary(size) if isinstance(size, BinaryOp) else self._polynomial(size)
         return self._known[size]
 
     def first(self, loop: Symbol) -> Reg:
@@ -122,11 +122,11 @@ class VectorScope:
         assert not isinstance(size, Symbol), f"{size} has no value here"
         terms = []
         for monomial, coefficient in size.terms.items():
-            factors = [self.fn.integer(coefficient)] * (coefficient != 1 or not monomial)
+            factors = [self.fn.integer(coefficient)] if coefficient != 1 or not monomial else []
             terms.append(_scalars_first(operator.mul, [*factors, *map(self.size, monomial)]))
         return _scalars_first(operator.add, terms)
 
-    def _binary(self, size: Binary) -> Reg:
+    def _binary(self, size: BinaryOp) -> Reg:
         left, right = self.size(size.left), self.size(size.right)
         if size.operation != "//":
             return apply(size.operation, left, right)
@@ -168,7 +168,7 @@ class VectorScope:
         )
         buffer = self.frame.buffers[access.slot].cast(conversions.stored_type(access.dtype))
         match scope._linear(access.offset):
-            case first, step if 0 <= step <= (LONGEST_STEP if self.target.isa.cheap_masks else 1):
+            case first, step if 0 <= step <= (MAX_SHUFFLED_STRIDE if self.target.isa.cheap_masks else 1):
                 return buffer + first, step
         return buffer + scope.size(access.offset), 0
 

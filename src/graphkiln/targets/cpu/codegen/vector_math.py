@@ -25,7 +25,7 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
 
 def _power_of_two(exponent: Reg) -> Reg:
     """Reads only the low nine bits of the exponent. -127 gives zero."""
-    return (exponent + 127 << 23).bitcast(F32)
+    return ((exponent + 127) << 23).bitcast(F32)
 
 
 def _split_exp(x: Reg) -> tuple[Reg, Reg]:
@@ -73,7 +73,7 @@ def log(x: Reg) -> Reg:
     """Within 3 ULP."""
     is_subnormal = x < 2.0**-126
     bits = is_subnormal.select(x * 2.0**23, x).bitcast(I32)
-    exponent = bits - x.like(math.sqrt(0.5)).bitcast(I32) >> 23
+    exponent = (bits - x.like(math.sqrt(0.5)).bitcast(I32)) >> 23
     near_one = (bits - (exponent << 23)).bitcast(F32)  # Between sqrt(1/2) and sqrt(2).
     whole = is_subnormal.select(exponent - 23, exponent).to(F32)
     ratio = (near_one - 1) / (near_one + 1)
@@ -120,11 +120,11 @@ def gelu(x: Reg) -> Reg:
     return x * (x < 0).select(tail, 1 - tail)
 
 
-LARGEST_ANGLE = 1e6
+MAX_ANGLE = 1e6
 
 
 def sine(x: Reg, quarter_turns: int) -> Reg:
-    """The sine of `x` plus some quarter turns. Within 2 ULP, up to `LARGEST_ANGLE`."""
+    """The sine of `x` plus some quarter turns. Within 2 ULP, up to `MAX_ANGLE`."""
     wide = x.to(F64)
     shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
     quarters = shifted - 1.5 * 2**52

@@ -32,10 +32,10 @@ from graphkiln.targets.cpu.kernels.reduce import SUM_BLOCK, combined, emit_reduc
 from graphkiln.targets.cpu.llvm.values import Reg
 from graphkiln.targets.cpu.target import CpuTarget
 
-SHORTEST_RUN = 4
-WIDEST_ROW = 7
+MIN_RUN = 4
+MAX_UNROLLED_TAPS = 7
 """A longer row of a window stays a loop."""
-LARGEST_STEP = 6
+MAX_STEP_NODES = 6
 """In nodes. With more work for each element than this, loads are not what takes the time."""
 
 
@@ -43,7 +43,7 @@ def is_depthwise(kernel: LoopNest) -> bool:
     if not kernel.across_rows or kernel.inner or len(kernel.rows) < 2 or len(kernel.reductions) != 1:
         return False
     (reduction,), pixel, steps = kernel.reductions, kernel.rows[-2], volume(*kernel.reductions[0].loops)
-    if not isinstance(steps, int) or steps > SUM_BLOCK or len(walk(reduction.value)) > LARGEST_STEP:
+    if not isinstance(steps, int) or steps > SUM_BLOCK or len(walk(reduction.value)) > MAX_STEP_NODES:
         return False
     load = leading_load(reduction)
     return (
@@ -52,7 +52,7 @@ def is_depthwise(kernel: LoopNest) -> bool:
         and stride_of(load.offset, kernel.rows[-1]) == 1
         and {pixel, reduction.loops[-1]} <= symbols_of(load.offset)
         and step_of(load.offset, pixel) < steps * step_of(load.offset, reduction.loops[-1])
-        and bounds(pixel.extent)[1] >= SHORTEST_RUN
+        and bounds(pixel.extent)[1] >= MIN_RUN
     )
 
 
@@ -60,7 +60,7 @@ def emit_depthwise(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
     """A unit of work is one vector of a run's channels."""
     root = VectorScope(Frame(kernel, target))
     fn, (*outer, pixel, channel), (reduction,) = root.fn, kernel.rows, kernel.reductions
-    lengths = range(max(target.isa.registers // 4, 6), SHORTEST_RUN - 1, -1)
+    lengths = range(max(target.isa.registers // 4, 6), MIN_RUN - 1, -1)
     length = min(lengths, key=lambda n: pixel.extent % n if isinstance(pixel.extent, int) else 0)
     runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, target.lanes)
     counts = (*(loop.extent for loop in outer), runs, vectors)
@@ -87,7 +87,9 @@ def _reduce_run(
     fn, tap, load = scope.fn, reduction.loops[-1], leading_load(reduction)
     assert load is not None and isinstance(tap.extent, int)
     rows, taps = (
-        (reduction.loops[:-1], range(tap.extent)) if tap.extent <= WIDEST_ROW else (reduction.loops, [tap])
+        (reduction.loops[:-1], range(tap.extent))
+        if tap.extent <= MAX_UNROLLED_TAPS
+        else (reduction.loops, [tap])
     )
     # Taken from left to right, each pixel that is loaded serves all its windows, and then frees its register.
     across, along = step_of(load.offset, pixel), step_of(load.offset, tap)

@@ -17,7 +17,7 @@ from graphkiln.targets.cpu.llvm.values import F64, Int, Reg
 from graphkiln.targets.cpu.target import CpuTarget
 
 CHAINS = 4
-"""A fold keeps up to this many vectors, so that one step need not wait for the last."""
+"""A reduction keeps up to this many vectors, so that one step need not wait for the last."""
 
 SUM_BLOCK = 64
 """A float32 lane sums this many terms at most before they move to a double, so long sums do not drift."""
@@ -27,7 +27,7 @@ LONG_ROW = 4096
 
 
 def float_mode(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
-    """A sum of products treats subnormal numbers as any other product does."""
+    """A sum of products treats subnormal numbers as a GEMM does."""
     has_weights = any(
         len(set(reduction.factors)) == 2 and reduction.dtype == FLOAT32 for reduction in kernel.reductions
     )
@@ -54,7 +54,7 @@ def reduction_lanes(loop: Symbol, *reductions: Reduction, target: CpuTarget) -> 
 
 
 def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
-    """Vectors run along the fold's last loop, unless they already run across rows."""
+    """Vectors run along the reduction's last loop, unless they already run across rows."""
     fn, type_, rows = scope.fn, register_type(reduction.dtype), scope.lanes
     steps = bounds(volume(*reduction.loops))[1]
     identity = identity_of(reduction.combine, reduction.dtype)
@@ -90,7 +90,7 @@ def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
 
 
 def combined(scope: VectorScope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
-    """`element` stands in for the fold's own."""
+    """`element` stands in for the reduction's own."""
     element = element or reduction.value
     if reduction.factors:
         return apply("fma", *map(scope.value, element.children), so_far)

@@ -17,7 +17,7 @@ SORT_WORK = 100
 def emit_sort(kernel: Sort, target: CpuTarget) -> EmittedKernel:
     root, (loop,) = VectorScope(Frame(kernel, target)), kernel.steps
     for row in each_row(root, kernel.rows, 1):
-        pairs, _ = row.pointer(kernel.room)
+        pairs, _ = row.pointer(kernel.scratch)
         pairs.constant = False
         for step in row.nest(kernel.steps):
             key, position = _as_ordered_integer(step.value(kernel.keys)), step.size(loop)
@@ -38,7 +38,7 @@ def _as_ordered_integer(key: Reg) -> Reg:
 
 @cache
 def _merge_sort() -> Function:
-    """Sorts `count` pairs by their first halves. It needs as much room again, and says where they end."""
+    """Sorts `count` pairs by their first halves. It needs as much memory again, and says where they end."""
     fn = Function("merge_sort", [PTR, I64], PTR)
     address, count = fn.parameters
     filled, spare = fn.variable(address), fn.variable((address.pointing_at(I64) + 2 * count).address)

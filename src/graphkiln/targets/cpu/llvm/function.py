@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
-from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, Int, Operand, Pointer, Reg, Type
+from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, Int, Pointer, Reg, RegOrNumber, Type
 
 ZERO_BYTES = 1 << 14
 
@@ -67,7 +67,7 @@ class Function:
     def integer(self, value: Int) -> Reg:
         return value if isinstance(value, Reg) else self.constant(value, I64)
 
-    def matched(self, *operands: Operand, lanes: int = 1) -> list[Reg]:
+    def matched(self, *operands: RegOrNumber, lanes: int = 1) -> list[Reg]:
         """The operands as registers of one type."""
         types = [operand.type for operand in operands if isinstance(operand, Reg)] or [I64]
         common = types[0].times(max(lanes, *(type_.lanes for type_ in types)))
@@ -78,7 +78,7 @@ class Function:
         return Reg(self, PTR, "@zeros")
 
     def array(self, element: Type, count: int) -> Pointer:
-        """Room on the stack."""
+        """Memory on the stack."""
         name = f"%v{next(self._numbers)}"
         self._variables.append(f"{name} = alloca {element}, i32 {count}")
         return Pointer(Reg(self, PTR, name), element)
@@ -120,7 +120,7 @@ class Function:
         """Call a function for its effect."""
         self.do(self._call(callee, None, args))
 
-    def intrinsic(self, name: str, *operands: Operand) -> Reg:
+    def intrinsic(self, name: str, *operands: RegOrNumber) -> Reg:
         args = self.matched(*operands)
         return self.call(f"llvm.{name}.{args[0].type.suffix}", args[0].type, *args)
 

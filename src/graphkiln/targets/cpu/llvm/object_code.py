@@ -20,7 +20,7 @@ from graphkiln.system.topology import host_triple
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.target import CpuTarget
 
-MOST_COMPILERS = 8
+MAX_COMPILERS = 8
 
 LLVM_LOCK = threading.RLock()
 hold_during_forks(LLVM_LOCK, ffi.lib._lock._lock)  # With both, no other thread is inside LLVM.
@@ -56,7 +56,7 @@ def compile_functions(
     with LLVM_LOCK:
         initialize(target.triple)
         jobs = [functools.partial(job, function) for function in needed.values()]
-        objects = in_parallel(jobs, min(threads, MOST_COMPILERS))
+        objects = in_parallel(jobs, min(threads, MAX_COMPILERS))
     return MachineCode(tuple(objects), tuple(function.name for function in functions))
 
 

@@ -46,7 +46,7 @@ class Type(NamedTuple):
             return "0x" + struct.pack(">d", np.dtype(f"f{self.bits // 8}").type(number)).hex()
         if self.bits == 1:
             return "true" if number else "false"
-        half = 1 << self.bits - 1
+        half = 1 << (self.bits - 1)
         return "null" if self.kind == "ptr" else str((int(number) + half) % (2 * half) - half)
 
 
@@ -55,7 +55,7 @@ I16, I32, I64 = (Type("int", bits) for bits in (16, 32, 64))
 F16, F32, F64 = Type("float", 16), Type("float", 32), Type("float", 64)
 PTR = Type("ptr", 64)
 
-Operand: TypeAlias = "Reg | float"
+RegOrNumber: TypeAlias = "Reg | float"
 Int: TypeAlias = "Reg | int"
 
 
@@ -78,25 +78,25 @@ class Reg:
 
     # ------------------------------------------------------------ arithmetic
 
-    def _binary(self, other: Operand, signed: str, unsigned: str, floating: str) -> Reg:
+    def _binary(self, other: RegOrNumber, signed: str, unsigned: str, floating: str) -> Reg:
         left, right = self.fn.matched(self, other)
         opcode = {"int": signed, "float": floating}.get(left.type.kind, unsigned)
         result = BIT.times(left.lanes) if "cmp" in opcode else left.type
         return self.fn.emit(result, f"{opcode} {left}, {right.name}")
 
-    def like(self, number: Operand) -> Reg:
+    def like(self, number: RegOrNumber) -> Reg:
         return self.fn.matched(self, number)[1]
 
-    def __add__(self, other: Operand) -> Reg:
+    def __add__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "add", "add", "fadd")
 
-    def __sub__(self, other: Operand) -> Reg:
+    def __sub__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "sub", "sub", "fsub")
 
-    def __mul__(self, other: Operand) -> Reg:
+    def __mul__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "mul", "mul", "fmul")
 
-    def __truediv__(self, other: Operand) -> Reg:
+    def __truediv__(self, other: RegOrNumber) -> Reg:
         """Integers round towards zero."""
         return self._binary(other, "sdiv", "udiv", "fdiv")
 
@@ -148,7 +148,7 @@ class Reg:
             self.fn.intrinsic("fabs", self) if self.type.kind == "float" else (self < 0).select(-self, self)
         )
 
-    def fma(self, factor: Operand, addend: Operand) -> Reg:
+    def fma(self, factor: RegOrNumber, addend: RegOrNumber) -> Reg:
         """Rounded once where the processor has an instruction for it."""
         if self.type.kind != "float":
             return self * factor + addend
@@ -156,33 +156,33 @@ class Reg:
 
     # ------------------------------------------------------------ comparisons, all false of NaN but `ne`
 
-    def eq(self, other: Operand) -> Reg:
+    def eq(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "icmp eq", "icmp eq", "fcmp oeq")
 
-    def ne(self, other: Operand) -> Reg:
+    def ne(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "icmp ne", "icmp ne", "fcmp une")
 
-    def __lt__(self, other: Operand) -> Reg:
+    def __lt__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "icmp slt", "icmp ult", "fcmp olt")
 
-    def __le__(self, other: Operand) -> Reg:
+    def __le__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "icmp sle", "icmp ule", "fcmp ole")
 
-    def __gt__(self, other: Operand) -> Reg:
+    def __gt__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "icmp sgt", "icmp ugt", "fcmp ogt")
 
-    def __ge__(self, other: Operand) -> Reg:
+    def __ge__(self, other: RegOrNumber) -> Reg:
         return self._binary(other, "icmp sge", "icmp uge", "fcmp oge")
 
-    def select(self, chosen: Operand, otherwise: Operand) -> Reg:
+    def select(self, chosen: RegOrNumber, otherwise: RegOrNumber) -> Reg:
         yes, no = self.fn.matched(chosen, otherwise, lanes=self.lanes)
         return self.fn.emit(yes.type, f"select {self}, {yes}, {no}")
 
-    def min(self, limit: Operand) -> Reg:
+    def min(self, limit: RegOrNumber) -> Reg:
         """A NaN here stays, and one in `limit` is ignored. That takes one instruction."""
         return (self > limit).select(limit, self)
 
-    def max(self, limit: Operand) -> Reg:
+    def max(self, limit: RegOrNumber) -> Reg:
         return (self < limit).select(limit, self)
 
     # ------------------------------------------------------------ conversions
@@ -279,7 +279,7 @@ class Pointer:
     def __getitem__(self, offset: Int) -> Reg:
         return (self + offset).load()
 
-    def __setitem__(self, offset: Int, value: Operand) -> None:
+    def __setitem__(self, offset: Int, value: RegOrNumber) -> None:
         (self + offset).store(value)
 
     def cast(self, element: Type) -> Pointer:
@@ -310,7 +310,7 @@ class Pointer:
         name, address = self._access("load", "gather", result)
         return self.fn.call(name, result, address, self._mask(mask, result), self.fn.constant(0, result))
 
-    def store(self, value: Operand, mask: Reg | None = None) -> None:
+    def store(self, value: RegOrNumber, mask: Reg | None = None) -> None:
         value = value if isinstance(value, Reg) else self.fn.constant(value, self.element)
         value = value.splat(max(value.lanes, self.address.lanes))
         if self.address.lanes == 1 and mask is None:
@@ -338,7 +338,7 @@ class Pointer:
         return (self.fn.constant(True, BIT) if mask is None else mask).splat(vector.lanes)
 
     def prefetch(self, level: int = 1) -> None:
-        """Start to bring this address into the first or the second cache. It need not be valid."""
+        """Start to bring this address into L1 or L2. It need not be valid."""
         self.fn.run("llvm.prefetch.p0", self.address, "i32 0", f"i32 {4 - level}", "i32 1")
 
     @property
@@ -346,7 +346,7 @@ class Pointer:
         return self.load()
 
     @value.setter
-    def value(self, value: Operand) -> None:
+    def value(self, value: RegOrNumber) -> None:
         self.store(value.splat(self.element.lanes) if isinstance(value, Reg) else value)
 
     # ------------------------------------------------------------ shared between threads

@@ -1,9 +1,9 @@
 """The form in which a plan is run.
 
-A tape is a list of int64 words. An instruction is a verb and three operands, which name registers unless the
-table says otherwise. Registers hold sizes, addresses and constants alike.
+Bytecode is a list of int64 words. An instruction is an opcode and three operands, which name registers unless
+the table says otherwise. Registers hold sizes, addresses and constants alike.
 
-| verb                     | meaning                                                                     |
+| opcode                   | meaning                                                                     |
 |--------------------------|-----------------------------------------------------------------------------|
 | ADD, MUL, DIV, MIN, MAX  | `a = b <opcode> c`. It stops if the result overflows                          |
 | LOAD                     | `a` = the int64 at the address `b + c`                                      |
@@ -14,9 +14,9 @@ table says otherwise. Registers hold sizes, addresses and constants alike.
 |                          | number `b` name its address, units and work, and then its operands. Those   |
 |                          | from number `c` name the address and the size of the weights that come next |
 
-To stop is to return to Python with the number of the instruction's first word. The player also returns, with
+To stop is to return to Python with the number of the instruction's first word. The VM also returns, with
 the complement of the next one's number, when it has run for a while, so that Python can see Ctrl-C. A long
-launch is done in instalments for that reason, and is its own next instruction until the last.
+launch is done in time slices for that reason, and is its own next instruction until the last.
 """
 
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Opcode(IntEnum):
 
 
 class Reserved(IntEnum):
-    """The registers that mean the same on every tape."""
+    """The registers that mean the same in all bytecode."""
 
     BYTECODE, POOL, THREADS, SCRATCH, ARENA, ARENA_END = range(len(FAULT_REGISTERS), len(FAULT_REGISTERS) + 6)
     UNITS_DONE = ARENA_END + 1
@@ -63,7 +63,7 @@ class Bytecode:
     initial: list[int]
     """What each register holds at first."""
     exits: dict[int, Exit]
-    """Why the player stops at each word. Where none is listed, a size has overflowed."""
+    """Why the VM stops at each word. Where none is listed, a size has overflowed."""
 
     # The rest says which register holds what.
     kernels: list[int]

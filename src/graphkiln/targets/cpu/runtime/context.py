@@ -1,4 +1,4 @@
-"""What one call needs to itself: registers and memory. It also answers the player whenever that stops."""
+"""An execution context: the registers and memory of one call. It also answers the VM at each exit."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Symbol, evaluate
 from graphkiln.ir.types import Array, DType
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
-from graphkiln.system.memory import SMALL_CHANGE, require_room
+from graphkiln.system.memory import UNCHECKED_BYTES, require_memory
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
 from graphkiln.targets.cpu.runtime.workers import VirtualMachine
@@ -64,7 +64,7 @@ class CpuContext:
         """For a small model this is most of the time, so the usual case calls as little as it can."""
         if sizes is not self._sizes:
             self._bind(sizes)
-        if self._output_bytes > SMALL_CHANGE:
+        if self._output_bytes > UNCHECKED_BYTES:
             self._require_outputs(into)
         results, registers = [], self.registers
         for number, shape, dtype in self._to_allocate:
@@ -109,7 +109,7 @@ class CpuContext:
         self._sizes = sizes
 
     def _require_outputs(self, into: Sequence[Array | None]) -> None:
-        require_room(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
+        require_memory(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
 
     def _set_symbols(self, sizes: Mapping[str, int]) -> None:
         for name, value in sizes.items():
@@ -117,7 +117,7 @@ class CpuContext:
                 self.registers[self._bytecode.symbols[name]] = value
 
     def _finish(self, position: int) -> None:
-        """Answer the player, which has just returned this position, until it comes to the end."""
+        """Answer the VM, which has just returned this position, until it comes to the end."""
         while (exit_ := self._bytecode.exits.get(position)) != "end":
             if position < 0:
                 position = ~position
@@ -146,8 +146,8 @@ class CpuContext:
 
     def _provide(self, register: int, count: int) -> Array:
         self._memory.pop(register, None)
-        if count > SMALL_CHANGE:
-            require_room(count + self._output_bytes)  # The outputs may be untouched yet, and so look free.
+        if count > UNCHECKED_BYTES:
+            require_memory(count + self._output_bytes)  # The outputs may be untouched yet, and so look free.
         self._memory[register] = memory = aligned_bytes(count)
         self.registers[register] = address_of(memory)
         return memory

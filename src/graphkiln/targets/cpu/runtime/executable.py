@@ -1,4 +1,4 @@
-"""An image that has been loaded into this process."""
+"""A binary that has been loaded into this process."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
@@ -10,7 +10,7 @@ from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.loader import Library
-from graphkiln.targets.cpu.runtime.workers import MOST_THREADS, shared_vm
+from graphkiln.targets.cpu.runtime.workers import MAX_THREADS, shared_vm
 from graphkiln.targets.execution import PlanExecutable
 from graphkiln.targets.memory import address_of
 from graphkiln.targets.step_times import StepTime, step_time
@@ -31,7 +31,7 @@ class CpuExecutable(PlanExecutable):
         self._context_type = context_type
         self._binary, self._weights, self._donated = binary, weights, donated
         self._library, self._words = Library(binary.kernels), np.array(binary.bytecode.words, INT64)
-        self._vm, self._threads = shared_vm(binary.vm), min(threads, MOST_THREADS)
+        self._vm, self._threads = shared_vm(binary.vm), min(threads, MAX_THREADS)
         self._idle: list[CpuContext] = []
         self.arena_bytes = 0
 
@@ -59,7 +59,7 @@ class CpuExecutable(PlanExecutable):
         return times
 
     def _take(self) -> CpuContext:
-        """A run that no other caller has."""
+        """A context that no other caller has."""
         if self._vm.pool.threads < self._threads:  # After a fork, this is so again.
             self._vm.add_threads(self._threads)
         try:

@@ -18,7 +18,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 TASKS_PER_THREAD = 16
-SMALLEST_TASK = 3000
+MIN_TASK_WORK = 3000
 """In vector instructions. Handing over less work than this takes longer than doing it."""
 MAX_PREFETCH_BYTES = 256 << 10
 """How many bytes a waiting thread may prefetch."""
@@ -33,7 +33,7 @@ def _worker_slot(pool: Pointer, number: Reg) -> Pointer:
 
 
 class NextWeights(NamedTuple):
-    """The weights that the next product will read."""
+    """The weights that the next GEMM will read."""
 
     address: Reg
     size: Reg
@@ -131,7 +131,7 @@ def launch(
     """Emit code that runs some units of a kernel. If another caller has the pool, this one works alone."""
     fn, pool = registers.fn, registers[Reserved.POOL].pointing_at(I64)
     threads, scratch = registers[Reserved.THREADS], registers[Reserved.SCRATCH].bitcast(PTR)
-    tasks = (work // SMALLEST_TASK).min(units).min(threads * TASKS_PER_THREAD)
+    tasks = (work // MIN_TASK_WORK).min(units).min(threads * TASKS_PER_THREAD)
     threads = threads.min(tasks)
     is_shared = fn.variable(threads > 1)
     with fn.when(is_shared.value):

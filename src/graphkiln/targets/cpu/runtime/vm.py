@@ -1,4 +1,4 @@
-"""The native loop that plays a tape, so that Python has no part in a run."""
+"""The native loop that interprets bytecode, so that Python has no part in a run."""
 
 from graphkiln.targets.cpu.llvm.division import floor_quotient
 from graphkiln.targets.cpu.llvm.function import Function
@@ -10,7 +10,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 SLICE_NANOSECONDS = 100_000_000
 SLICE_WORK = 1 << 25
-"""For each thread, in vector instructions. That is 5 ms of a product, and far more of a copy."""
+"""For each thread, in vector instructions. That is 5 ms of a GEMM, and far more of a copy."""
 
 
 def _time_slice(

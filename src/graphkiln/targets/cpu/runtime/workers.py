@@ -11,7 +11,7 @@ from graphkiln.targets.cpu.runtime.bytecode import SCRATCH_BYTES
 from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.memory import CACHE_LINE
 
-MOST_THREADS = 256
+MAX_THREADS = 256
 
 
 class Job(IntEnum):
@@ -41,7 +41,7 @@ class Pool:
     """The one pool of a process. Its threads and its memory last until the process ends."""
 
     def __init__(self) -> None:
-        count = Job.SLOTS + MOST_THREADS * WorkerSlot.SIZE
+        count = Job.SLOTS + MAX_THREADS * WorkerSlot.SIZE
         address = allocate_for_ever(2 * CACHE_LINE, 8 * count)
         if address is None:
             raise MemoryError
@@ -58,7 +58,7 @@ class Pool:
         """If the system refuses a thread, its tasks fall to the others."""
         with self._lock:
             for number in range(self.threads, threads):
-                self.threads = number + 1  # First, lest an interruption let a seat be filled twice.
+                self.threads = number + 1  # First, lest an interruption let a slot be filled twice.
                 if (scratch := allocate_for_ever(CACHE_LINE, SCRATCH_BYTES)) is None:
                     continue
                 slot = Job.SLOTS + number * WorkerSlot.SIZE
@@ -90,5 +90,5 @@ _machines: dict[MachineCode, VirtualMachine] = {}
 
 
 def shared_vm(code: MachineCode) -> VirtualMachine:
-    """Every model brings the same code, so all get the same player. One that loses a race gets no threads."""
+    """Every model brings the same code, so all get the same VM. One that loses a race gets no threads."""
     return _machines.get(code) or _machines.setdefault(code, VirtualMachine(code))

@@ -15,7 +15,7 @@ from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep
 from graphkiln.system.mapping import PAGE_BYTES, fresh_pages, protect
-from graphkiln.system.memory import no_room, require_room
+from graphkiln.system.memory import out_of_memory, require_memory
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
@@ -31,7 +31,7 @@ def between_guard_pages(array: Array, at_end: bool, writable: bool = False) -> A
     try:
         memory = np.frombuffer(fresh_pages(padded + 2 * PAGE_BYTES), UINT8)
     except OSError:
-        raise no_room(padded) from None
+        raise out_of_memory(padded) from None
     start = PAGE_BYTES + (padded - array.nbytes if at_end else 0)
     copy: Array = np.ndarray(array.shape, array.dtype, memory, start)
     copy[...] = array
@@ -63,11 +63,11 @@ class GuardedContext(CpuContext):
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
         self._bind(sizes)
-        require_room(self._output_bytes)
+        require_memory(self._output_bytes)
         self._provide(Reserved.SCRATCH, SCRATCH_BYTES)
         self._owners.clear()
         for register in Reserved.ARENA_END, *(block.capacity for block in self._bytecode.blocks.values()):
-            self.registers[register] = -1  # The player stops to ask for memory wherever it might need any.
+            self.registers[register] = -1  # The VM stops to ask for memory wherever it might need any.
         relayouts = [
             between_guard_pages(array, self._at_end, writable=buffer in self._handed_over)
             for buffer, array in zip(self._plan.inputs, inputs)
@@ -83,7 +83,7 @@ class GuardedContext(CpuContext):
         return results
 
     def _poison(self, count: int) -> Array:
-        require_room(count)
+        require_memory(count)
         return between_guard_pages(np.broadcast_to(np.uint8(0xFF), count), self._at_end, writable=True)
 
     def _provide(self, register: int, count: int) -> Array:

@@ -1,6 +1,6 @@
 """Watches one run closely: what each thread did and when, and where each buffer lay.
 
-The player and the pool know nothing of this. A watched run has the address of a stopwatch in place of each
+The VM and the pool know nothing of this. A traced run has the address of a timing wrapper in place of each
 kernel's, so other runs pay nothing for it.
 """
 
@@ -27,7 +27,7 @@ from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.cpu.runtime.os_calls import now, thread_id
 from graphkiln.targets.memory import address_of
 
-MOST_SPANS = 200_000
+MAX_SPANS = 200_000
 KERNEL_WORD = -3
 """Where a launch names the register of its kernel, counting from its operands."""
 
@@ -53,7 +53,7 @@ class Trace:
     is_complete: bool
     """Whether there was room for all the spans. The earliest are kept."""
     nanoseconds: int
-    places: dict[Buffer, range]
+    arena_ranges: dict[Buffer, range]
     """The bytes of the arena that each buffer took. Growable blocks count as lying above the arena."""
 
 
@@ -75,7 +75,7 @@ def _timing_wrapper(count: int) -> Function:
     with fn.when(begin.eq(0)):
         trips.value.pointing_at(I64)[word] += 1
     row = filled.atomic_add(1)
-    with fn.when(row < MOST_SPANS):
+    with fn.when(row < MAX_SPANS):
         for column, field in enumerate(span):
             log.value.pointing_at(I64)[row * len(span) + column] = field
     return fn
@@ -87,7 +87,7 @@ class _TracedContext(CpuContext):
     def trace(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Trace:
         bytecode, usual = self._bytecode, list(self.registers)
         wrapper = Library(compile_functions([_timing_wrapper(len(usual))], self._target))
-        log, launches = np.empty((MOST_SPANS, len(Span._fields)), INT64), np.empty(len(bytecode.words), INT64)
+        log, launches = np.empty((MAX_SPANS, len(Span._fields)), INT64), np.empty(len(bytecode.words), INT64)
         registers = [*usual, *usual, 0, address_of(log), address_of(launches)]
         self.registers = (ctypes.c_int64 * len(registers))(*registers)
         for register in bytecode.kernels:
@@ -116,10 +116,10 @@ class _TracedContext(CpuContext):
         return Trace(
             list(numbers),
             [trips[number] for number in numbers.values()],
-            sorted(spans)[:MOST_SPANS],
-            self.registers[-3] + len(self._on_host) <= MOST_SPANS,
+            sorted(spans)[:MAX_SPANS],
+            self.registers[-3] + len(self._on_host) <= MAX_SPANS,
             duration,
-            self._places(),
+            self._arena_ranges(),
         )
 
     def _host_step(self, step: HostStep) -> None:
@@ -127,7 +127,7 @@ class _TracedContext(CpuContext):
         super()._host_step(step)
         self._on_host.append((start, threads.now(), step))
 
-    def _places(self) -> dict[Buffer, range]:
+    def _arena_ranges(self) -> dict[Buffer, range]:
         bytecode, registers = self._bytecode, self.registers
         starts = {b: registers[bytecode.addresses[b]] - registers[Reserved.ARENA] for b in self._plan.arena}
         sizes = {b: max(evaluate(b.bytes, self.value_of), 0) for b in (*starts, *self._plan.blocks)}

@@ -154,20 +154,20 @@ def precedes(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @jit
 def dot_bytes(unsigned: tl.tensor, signed: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Triton multiplies only signed bytes, so 128 comes off the left side, and its share is put back."""
+    """Triton multiplies only signed bytes, so 128 comes off the lhs, and its share is put back."""
     sums = tl.dot((unsigned ^ 128).to(tl.int8, bitcast=True), signed, sums, out_dtype=tl.int32)
     return sums - tl.dot(tl.full(unsigned.shape, -128, tl.int8), signed)
 
 
 @jit
 def level(peak: tl.tensor) -> tl.tensor:
-    """What to subtract from scores. While they are all -inf, subtracting their peak would give NaN."""
+    """What to subtract from scores. While they are all -inf, subtracting their maximum would give NaN."""
     return tl.where(peak == -float("inf"), 0, peak)
 
 
 @jit
 def softmax_step(scores: tl.tensor, peak: tl.tensor, mass: tl.tensor) -> tl.tensor:
-    """The weights of some more scores, by how much the earlier ones shrink, and the new peak and mass."""
+    """The weights of some more scores, the factor for the earlier ones, and the new row maximum and sum."""
     higher = max(peak, tl.reduce(scores, 1, max, keep_dims=True))
     weights = tl.exp(scores - level(higher))
     shrink = tl.exp(peak - level(higher))

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graphkiln.ir.size import (
-    Binary,
+    BinaryOp,
     Expr,
     Size,
     Symbol,
@@ -175,7 +175,7 @@ class BlockScope:
             return arithmetic.constant(size, INT64) if _is_wide(size) else str(size)
         if size not in self._names:
             assert not isinstance(size, Symbol), f"{size} has no value here"
-            text = self._binary(size) if isinstance(size, Binary) else self._polynomial(size)
+            text = self._binary(size) if isinstance(size, BinaryOp) else self._polynomial(size)
             self._names[size] = self.let(text, "i")
         return self._names[size]
 
@@ -192,7 +192,7 @@ class BlockScope:
             texts.append(" * ".join([self.size(coefficient)] * (coefficient != 1 or not monomial) + factors))
         return " + ".join(texts)
 
-    def _binary(self, size: Binary) -> str:
+    def _binary(self, size: BinaryOp) -> str:
         if size.operation != "//":
             return f"tl.{size.operation}imum({self.size(size.left)}, {self.size(size.right)})"
         if never_negative(size.left) and never_negative(size.right):

@@ -20,7 +20,7 @@ _UNTILED: dict[type[Kernel], Callable[[Any], TritonSource]] = {
 
 
 def emit(kernel: Kernel, arch: Arch, precision: str = "fp32") -> list[TritonSource]:
-    """The candidates for tuning, with the likeliest first. Some may not fit the card: `build.best` knows."""
+    """The candidates for tuning, with the likeliest first. Some may not fit the GPU: `build.best` knows."""
     if isinstance(kernel, Gemm):
         return emit_gemm(kernel, arch, precision)
     if isinstance(kernel, TiledAttention):

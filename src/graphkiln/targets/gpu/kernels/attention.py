@@ -2,7 +2,7 @@
 
 for each block of keys
   scores = queries @ keys + bias
-  raise each query's peak, and shrink its mass and its sums to match
+  raise each query's row maximum, and rescale its row sum and its accumulators to match
   sums += exp(scores - peak) @ values
 store sums / mass
 """
@@ -14,19 +14,19 @@ from graphkiln.planner.ir.expressions import literal, position
 from graphkiln.planner.ir.kernels import TiledAttention, volume
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.scope import BlockScope
-from graphkiln.targets.gpu.kernels.gemm import SHORTEST_SIDE, dot, fitted, operand
+from graphkiln.targets.gpu.kernels.gemm import MIN_TILE_SIDE, dot, fitted, operand
 from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Arch, Tile
 
 NOTHING = "-float('inf')"
-MOST_WORK, MOST_EXACT_WORK = 4096, 512
-"""A thread's multiplications in one product. A tile with more would spill, after a long compilation."""
+MAX_WORK, MAX_EXACT_WORK = 4096, 512
+"""A thread's multiplications in one GEMM. A tile with more would spill, after a long compilation."""
 
 
 def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[TritonSource]:
     tiles = [fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles]
     head = 1 + max(kernel.depth.high, kernel.feature.high)
-    most = (MOST_EXACT_WORK if precision == "fp32" else MOST_WORK) * arch.warp_size
+    most = (MAX_EXACT_WORK if precision == "fp32" else MAX_WORK) * arch.warp_size
     modest = [tile for tile in tiles if tile.rows * tile.columns * head <= most * tile.warps] or tiles[-1:]
     return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(modest)]
 
@@ -34,7 +34,7 @@ def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[T
 def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> TritonSource:
     root, op, dtype = BlockScope(kernel), kernel.op, HALVES.get(precision, FLOAT32)
     depth, features = (
-        max(1 << loop.high.bit_length(), SHORTEST_SIDE) for loop in (kernel.depth, kernel.feature)
+        max(1 << loop.high.bit_length(), MIN_TILE_SIDE) for loop in (kernel.depth, kernel.feature)
     )
     tiles = root.tiles(volume(*kernel.batch), ceil_div(kernel.row.extent, tile.rows))
     rows = root.distribute(kernel.batch, 1, 0, tiles[0]).distribute([kernel.row], tile.rows, 0, tiles[1])

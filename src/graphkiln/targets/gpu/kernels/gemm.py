@@ -1,6 +1,6 @@
-"""The kernel for matrix products and convolutions. A program has one tile of the result.
+"""The kernel for matrix multiplications and convolutions. A program has one tile of the result.
 
-for each block of the depth         in a convolution, of the taps and the channels
+for each block of K                 in a convolution, of the taps and the channels
   sums += left @ right              on the matrix units, while later blocks are on their way
 run the epilogue on the sums
 """
@@ -21,7 +21,7 @@ from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
 from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Arch, Tile
 
-SHORTEST_SIDE = 16
+MIN_TILE_SIDE = 16
 """Of a tile that the matrix units take."""
 TALL_ENOUGH = 64
 """Hopper's fastest instructions need this many rows."""
@@ -44,15 +44,15 @@ def emit_gemm(kernel: Gemm, arch: Arch, precision: str) -> list[TritonSource]:
 
 def fitted(tile: Tile, rows: Size, columns: Size) -> Tile:
     return tile._replace(
-        rows=block_for(rows, tile.rows, SHORTEST_SIDE),
-        columns=block_for(columns, tile.columns, SHORTEST_SIDE),
+        rows=block_for(rows, tile.rows, MIN_TILE_SIDE),
+        columns=block_for(columns, tile.columns, MIN_TILE_SIDE),
     )
 
 
-def dot(left: str, right: str, sums: str, arch: Arch, precision: str) -> str:
+def dot(lhs: str, rhs: str, accumulators: str, arch: Arch, precision: str) -> str:
     """Unless it is told otherwise, Triton rounds float32 operands to TF32."""
     rounding = "tf32" if precision == "tf32" and arch.has_tf32 else "ieee"
-    return f"tl.dot({left}, {right}, {sums}, input_precision={rounding!r})"
+    return f"tl.dot({lhs}, {rhs}, {accumulators}, input_precision={rounding!r})"
 
 
 def operand(scope: BlockScope, node: ScalarExpr, dtype: DType, *shape: int) -> str:
@@ -60,11 +60,11 @@ def operand(scope: BlockScope, node: ScalarExpr, dtype: DType, *shape: int) -> s
 
 
 def _emit(kernel: Gemm, tile: Tile, arch: Arch, precision: str) -> TritonSource:
-    left, right, depth = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
-    dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else left.dtype
-    result = sum_type(left.dtype, right.dtype)
+    lhs, rhs, k = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
+    dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else lhs.dtype
+    result = sum_type(lhs.dtype, rhs.dtype)
     is_exact = dtype == FLOAT32 and precision != "tf32"  # Each multiplication may be an instruction.
-    length = SHORTEST_SIDE if is_exact else _block_depth(tile, dtype, depth)
+    length = MIN_TILE_SIDE if is_exact else _block_depth(tile, dtype, k)
     root, counts = (
         BlockScope(kernel),
         (ceil_div(kernel.m.extent, tile.rows), ceil_div(kernel.n.extent, tile.columns)),
@@ -75,33 +75,33 @@ def _emit(kernel: Gemm, tile: Tile, arch: Arch, precision: str) -> TritonSource:
         [kernel.n], tile.columns, 1, tiles[2]
     )
 
-    sums = scope.let(f"tl.full([{tile.rows}, {tile.columns}], 0, {type_name(result)})", "sums")
-    for inner, step in scope.steps(ceil_div(volume(*depth), length)):
-        a = operand(inner.distribute(depth, length, 1, step, summed=True), left, dtype, tile.rows, length)
-        along = inner.distribute(depth, length, 0, step, summed=True)
-        b = operand(along, right, INT8 if dtype == UINT8 else dtype, length, tile.columns)
+    accumulators = scope.let(f"tl.full([{tile.rows}, {tile.columns}], 0, {type_name(result)})", "sums")
+    for inner, step in scope.steps(ceil_div(volume(*k), length)):
+        a = operand(inner.distribute(k, length, 1, step, summed=True), lhs, dtype, tile.rows, length)
+        along = inner.distribute(k, length, 0, step, summed=True)
+        b = operand(along, rhs, INT8 if dtype == UINT8 else dtype, length, tile.columns)
         if length == 1:
-            inner.line(f"{sums} += {a} * {b}")
+            inner.line(f"{accumulators} += {a} * {b}")
         elif dtype == UINT8:
-            inner.line(f"{sums} = device.dot_bytes({a}, {b}, {sums})")
+            inner.line(f"{accumulators} = device.dot_bytes({a}, {b}, {accumulators})")
         else:
-            inner.line(f"{sums} = {dot(a, b, sums, arch, precision)}")
-    scope.at({Accumulator(result): sums}).write(kernel.store)
+            inner.line(f"{accumulators} = {dot(a, b, accumulators, arch, precision)}")
+    scope.at({Accumulator(result): accumulators}).write(kernel.store)
     return root.code(tile.warps, tile.stages)
 
 
-def _block_depth(tile: Tile, dtype: DType, depth: Sequence[Symbol]) -> int:
+def _block_depth(tile: Tile, dtype: DType, k: Sequence[Symbol]) -> int:
     """Where it can, a block stays within one run of the last loop. Types without matrix units go singly."""
     if dtype not in (UINT8, FLOAT16, BFLOAT16, FLOAT32):
         return 1
-    shortest = max(SHORTEST_SIDE, 32 // dtype.itemsize)
-    longest = block_for(volume(*depth), 2 * tile.depth // dtype.itemsize, shortest)
-    lengths = (n for n in (longest, longest // 2) if n >= shortest and depth[-1].extent % n == 0)
+    shortest = max(MIN_TILE_SIDE, 32 // dtype.itemsize)
+    longest = block_for(volume(*k), 2 * tile.k // dtype.itemsize, shortest)
+    lengths = (n for n in (longest, longest // 2) if n >= shortest and k[-1].extent % n == 0)
     return next(lengths, longest)
 
 
 def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
-    """The offset of one of the `lines` elements that each column of the right side has."""
+    """The offset of one of the `lines` elements that each column of the rhs has."""
     assert kernel.packing is not None
     nr = kernel.packing.nr
     panel, lane = kernel.n // nr, kernel.n % nr
@@ -109,15 +109,15 @@ def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
 
 
 def _plain(kernel: Gemm) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
-    right, depth = kernel.rhs, kernel.k
+    rhs, k = kernel.rhs, kernel.k
     if kernel.packing:
-        offset = _in_panels(kernel, flatten(depth, tuple(loop.extent for loop in depth)), volume(*depth))
-        right = Load(right.dtype, right.slot, offset, (), ())
-    return kernel.lhs, right, depth
+        offset = _in_panels(kernel, flatten(k, tuple(loop.extent for loop in k)), volume(*k))
+        rhs = Load(rhs.dtype, rhs.slot, offset, (), ())
+    return kernel.lhs, rhs, k
 
 
 def _unpacked(kernel: Gemm, blocks: BlockQuantization) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
-    """Bodies that dequantise the elements of both sides, which then meet in an ordinary product."""
+    """Bodies that dequantise the elements of both sides, which then meet in an ordinary GEMM."""
     (block,), element = kernel.k, index_symbol("element", blocks.size)
 
     def apply(function: str, *args: ScalarExpr) -> ScalarExpr:
@@ -130,9 +130,9 @@ def _unpacked(kernel: Gemm, blocks: BlockQuantization) -> tuple[ScalarExpr, Scal
         offset = _in_panels(kernel, block * blocks.rhs_words + number, block.extent * blocks.rhs_words)
         return Load(dtype, kernel.rhs.slot, offset, (), ())
 
-    left = row_word(FLOAT32, element)
+    lhs = row_word(FLOAT32, element)
     if blocks.in_bytes:
-        left = apply("mul", apply("cast", row_word(INT8, element)), row_word(FLOAT32, blocks.size // 4))
+        lhs = apply("mul", apply("cast", row_word(INT8, element)), row_word(FLOAT32, blocks.size // 4))
     per_word = 32 // blocks.bits
     shift = Apply(INT32, "cast", (position(element % 4 * 8 + element % per_word // 4 * blocks.bits),))
     field = apply("shr", column_word(INT32, element // per_word), shift)
@@ -141,7 +141,7 @@ def _unpacked(kernel: Gemm, blocks: BlockQuantization) -> tuple[ScalarExpr, Scal
         column_word(FLOAT32, blocks.code_words),
     )
     if blocks.has_zero_points:
-        right = apply("fma", apply("cast", code), scale, column_word(FLOAT32, blocks.code_words + 1))
+        rhs = apply("fma", apply("cast", code), scale, column_word(FLOAT32, blocks.code_words + 1))
     else:
-        right = apply("mul", apply("cast", apply("sub", code, literal(2 ** (blocks.bits - 1), INT32))), scale)
-    return left, right, (block, element)
+        rhs = apply("mul", apply("cast", apply("sub", code, literal(2 ** (blocks.bits - 1), INT32))), scale)
+    return lhs, rhs, (block, element)

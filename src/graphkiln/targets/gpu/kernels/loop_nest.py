@@ -1,5 +1,5 @@
 """The kernel for pointwise work and reductions. A program has a block of rows, and its columns are the steps
-of the folds and of the inner loops.
+of the reductions and of the inner loops.
 """
 
 from graphkiln.ir.size import Size, ceil_div, typical
@@ -16,7 +16,7 @@ ELEMENTS = 1024
 """How many a program takes at once."""
 ROWS_ACROSS = 256
 """Where memory runs across rows, a thread has a few of them to itself, and goes through their steps alone."""
-SHORTEST_RUN = 32
+MIN_RUN = 32
 
 
 def emit_loop_nest(kernel: LoopNest) -> TritonSource:
@@ -49,7 +49,7 @@ def emit_pointwise(kernel: LoopNest, root: BlockScope) -> TritonSource:
     width = width_for(volume(*last)) if outer else block_for(volume(*last), ELEMENTS)
     load = leading_load(kernel.store)
     if outer and load and step_of(load.offset, outer[-1]) < step_of(load.offset, last[0]):
-        width = min(width, max(SHORTEST_RUN, ELEMENTS // block_for(typical(volume(*outer)), ELEMENTS)))
+        width = min(width, max(MIN_RUN, ELEMENTS // block_for(typical(volume(*outer)), ELEMENTS)))
     height = block_for(volume(*outer), ELEMENTS // width)
     tiles = root.tiles(ceil_div(volume(*outer), height), ceil_div(volume(*last), width))
     elements = root.distribute(outer, height, 0, tiles[0]).distribute(last, width, 1, tiles[1])
@@ -59,7 +59,7 @@ def emit_pointwise(kernel: LoopNest, root: BlockScope) -> TritonSource:
 
 
 def start_reduction(scope: BlockScope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:
-    """The identity of a fold, and a variable that is filled with it."""
+    """The identity of a reduction, and a variable that is filled with it."""
     identity = scope.let(arithmetic.constant(identity_of(combine, dtype), dtype), "identity")
     return identity, scope.let(f"tl.broadcast_to({identity}, {list(shape)})", "total")
 

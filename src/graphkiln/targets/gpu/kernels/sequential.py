@@ -1,4 +1,4 @@
-"""Kernels whose steps have an order: scatters, running folds and sorts."""
+"""Kernels whose steps have an order: scatters, scans and sorts."""
 
 from graphkiln.ir.size import ceil_div, index_symbol, stride_of
 from graphkiln.ir.types import INT64

@@ -1,4 +1,4 @@
-"""Arrays in the card's memory, and their way in and out through DLPack."""
+"""Arrays in the GPU's memory, and their way in and out through DLPack."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def to_device(array: Array) -> DeviceArray:
 
 
 def borrow(name: str, feed: Any) -> Any:
-    """Another library's array on the card as one of ours. Any other feed is returned as it is."""
+    """Another library's array on the GPU as one of ours. Any other feed is returned as it is."""
     if isinstance(feed, np.ndarray | DeviceArray) or not hasattr(feed, "__dlpack_device__"):
         return feed
     device = open_device()

@@ -1,4 +1,4 @@
-"""Walks a plan. The host works out sizes and addresses and takes the branches, and the card does the rest."""
+"""Walks a plan. The host works out sizes and addresses and takes the branches, and the GPU does the rest."""
 
 import itertools
 import math
@@ -37,7 +37,7 @@ KERNEL_ALIGNMENT = 16
 """Kernels count on every pointer being a multiple of this."""
 FAULT_WORDS = 4
 """A check's number plus 1, the index, the length, and padding."""
-MOST_SPARES = 3
+MAX_SPARES = 3
 """For each buffer. A caller who holds on to one result while it asks for the next needs two."""
 
 
@@ -190,7 +190,7 @@ class GpuContext:
     def _new_array(self, buffer: Buffer, shape: tuple[int, ...]) -> DeviceArray:
         """It takes the memory of a dead one if it can. Addresses then repeat, and so graphs can."""
         count, spares = math.prod(shape) * buffer.dtype.itemsize, self._spares[buffer]
-        spares[:] = [(user, memory) for user, memory in spares if memory.size >= count][-MOST_SPARES:]
+        spares[:] = [(user, memory) for user, memory in spares if memory.size >= count][-MAX_SPARES:]
         position = next((n for n, (user, _) in enumerate(spares) if user() is None), len(spares))
         memory = spares[position][1] if spares[position:] else self._device.allocate(count)
         if memory.is_shared:

@@ -1,4 +1,4 @@
-"""The card as the process shares it: who may use it now, and when its resources go back."""
+"""The GPU as the process shares it: who may use it now, and when its resources go back."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 from graphkiln.errors import Error, InputError, UnsupportedError
-from graphkiln.ir.size import LONGEST_AXIS
+from graphkiln.ir.size import MAX_AXIS_LENGTH
 from graphkiln.ir.types import Array, DType
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory, open_driver
 from graphkiln.targets.memory import address_of, allocate
 
@@ -69,7 +69,7 @@ class Device:
     def allocate(self, count: int) -> Memory:
         self._release()
         with suppress(OutOfMemory):
-            if count <= LONGEST_AXIS:
+            if count <= MAX_AXIS_LENGTH:
                 return Memory(self, max(count, ALIGNMENT))
         raise OutOfMemory(f"{self.driver.name} has no room for another {count:,} bytes")
 
@@ -81,7 +81,7 @@ class Device:
         """The array is filled by the time that `wait` returns. It is `into` if that suits."""
         if into is None or (into.shape, into.dtype) != (tuple(shape), dtype):
             into = allocate(shape, dtype)
-            require_room(into.nbytes)
+            require_memory(into.nbytes)
         self._in_flight.append(into)
         self.copy(address_of(into), address, into.nbytes)
         return into

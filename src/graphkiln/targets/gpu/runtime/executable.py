@@ -1,4 +1,4 @@
-"""An image, ready to run. It asks for the card at its first call, so it can be saved without one."""
+"""A binary, ready to run. It asks for the GPU at its first call, so it can be saved without one."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

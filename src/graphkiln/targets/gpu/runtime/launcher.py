@@ -19,9 +19,9 @@ from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
 from graphkiln.targets.gpu.runtime.device import Device, Graph
 from graphkiln.targets.gpu.runtime.drivers import Call
 
-MOST_GRAPHS = 32
-"""Of one stretch. It drops the one that it has not needed for longest."""
-MOST_THREADS = 2**32 - 1
+MAX_GRAPHS = 32
+"""Of one launch group. It drops the one that it has not needed for longest."""
+MAX_THREADS = 2**32 - 1
 """In one launch. This is AMD's limit, and within it NVIDIA's limit on programs holds too."""
 REPEATS, TRIALS = 20, 3
 
@@ -92,7 +92,7 @@ class Launcher:
             known = known if isinstance(known, Graph) else Graph(self._device, known)
             known.replay()
         group.recent[key] = known
-        if len(group.recent) > MOST_GRAPHS:
+        if len(group.recent) > MAX_GRAPHS:
             del group.recent[next(iter(group.recent))]
 
     def timed(self, launch: Launch) -> float:
@@ -114,7 +114,7 @@ class Launcher:
         kernel, count = launch.kernel, max(self._value(candidate.code.programs), 0)
         if any(abs(self._value(size)) >= 2**63 for size in self._checked[kernel]):
             raise overflow_error()
-        if count * candidate.threads > MOST_THREADS:
+        if count * candidate.threads > MAX_THREADS:
             raise InputError(f"with these feeds, a kernel needs {count:,} programs, too many for one launch")
         addresses = (self._addresses[launch.slots[slot]] for slot in candidate.code.slots)
         arguments = *map(self._value, kernel.symbols), *addresses, self._faults.get(launch, 0)

@@ -1,4 +1,4 @@
-"""From Triton source to a code object. That needs no card, and Triton keeps what it compiles in its cache."""
+"""From Triton source to a code object. That needs no GPU, and Triton keeps what it compiles in its cache."""
 
 import hashlib
 import linecache
@@ -16,7 +16,7 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.targets.gpu.source import CodeObject, TritonSource
 from graphkiln.targets.gpu.target import Arch
 
-MOST_REGISTERS = 255
+MAX_REGISTERS = 255
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 """Each operation rounds as it does on the CPU, subnormal numbers are kept, and integers wrap around."""
 
@@ -44,7 +44,7 @@ def build(code: TritonSource, arch: Arch) -> CodeObject:
     if (
         stack := _stack(kernel)
     ) and arch.backend == "cuda":  # Unless given a limit, ptxas aims at a lower one.
-        kernel = _compiled(code, arch, maxnreg=MOST_REGISTERS)
+        kernel = _compiled(code, arch, maxnreg=MAX_REGISTERS)
         stack = _stack(kernel)
     facts = kernel.metadata
     assert not getattr(facts, "global_scratch_size", 0) and not facts.profile_scratch_size
@@ -52,7 +52,7 @@ def build(code: TritonSource, arch: Arch) -> CodeObject:
 
 
 def best(candidates: Sequence[TritonSource], arch: Arch) -> tuple[TritonSource, CodeObject]:
-    """The first candidate that fits the card's shared memory and does not spill, or that spills least."""
+    """The first candidate that fits the GPU's shared memory and does not spill, or that spills least."""
     fitting = []
     for code in candidates:
         if (built := build(code, arch)).shared_bytes <= arch.shared_bytes:

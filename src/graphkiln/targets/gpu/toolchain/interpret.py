@@ -2,7 +2,7 @@
 
 Triton's own launcher wants PyTorch's tensors, so this one takes its place. It also mends what the interpreter
 lacks or gets wrong: bfloat16, the vendors' libraries, the complement of an unsigned integer, the types of
-comparisons and of loop counters, and the speed of folds.
+comparisons and of loop counters, and the speed of reductions.
 """
 
 import math

@@ -4,8 +4,8 @@ from typing import Literal
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators.attention.heads import (
+    AttentionMask,
     Heads,
-    Mask,
     group_size,
     merge_heads,
     past_like,
@@ -13,12 +13,12 @@ from graphkiln.frontends.onnx.operators.attention.heads import (
     write_tokens,
 )
 from graphkiln.frontends.onnx.operators.attention.rotary import angles_at, rotate
-from graphkiln.frontends.onnx.operators.attention.step import Step, evicted, largest
+from graphkiln.frontends.onnx.operators.attention.step import DecodingStep, evicted, largest
 from graphkiln.frontends.onnx.operators.expectations import expect_paired, expect_rank, shaped
 from graphkiln.frontends.onnx.registry import Node, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size
 from graphkiln.ir.types import FLOAT32, is_float
 from graphkiln.ops import Builder, Gather, Normalize
 from graphkiln.ops.rules import expect, expect_same_dtype
@@ -72,7 +72,7 @@ def group_query_attention(
     expect_paired(past_key=past_key, past_value=past_value)
     expect_paired(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     expect(local_window_size == -1 or local_window_size > 0, "'local_window_size' must be positive, or -1")
-    window = min(local_window_size, LONGEST_AXIS) if local_window_size > 0 else None
+    window = min(local_window_size, MAX_AXIS_LENGTH) if local_window_size > 0 else None
     expect(
         bool(causal) or not (window or query_seqlens), "a window and 'query_seqlens' need causal attention"
     )
@@ -81,7 +81,7 @@ def group_query_attention(
     past_key = past_like(b, "past_key", past_key or b.narrow(keys, 2, 0, 0), keys)
     past_value = past_like(b, "past_value", past_value or b.narrow(values, 2, 0, 0), values)
     past_value = shaped(b, "past_value", past_value, *past_key.shape)
-    step = Step.read(b, queries, seqlens_k, total_sequence_length, query_seqlens)
+    step = DecodingStep.read(b, queries, seqlens_k, total_sequence_length, query_seqlens)
     capacity = past_key.shape[2] if sliding_window_cache else step.capacity(b, past_key.shape[2])
 
     queries, keys = b.widen(queries), b.widen(keys)
@@ -109,7 +109,7 @@ def group_query_attention(
     if head_sink:
         sink = b.unsqueeze(shaped(b, "head_sink", head_sink, num_heads), 1)
     bias = attention_bias and _fit_bias(b, step, attention_bias, keys.shape[2])
-    mask = Mask(bias, b.sub(stop, window) if window else None, stop, sink)
+    mask = AttentionMask(bias, b.sub(stop, window) if window else None, stop, sink)
     heads = Heads(b, queries, keys, values, mask, scale or None, softcap)
     scores = None
     if node.wants(3):
@@ -149,21 +149,21 @@ def _append(b: Builder, past: Value, new: Value, positions: Value, capacity: Siz
     return write_tokens(b, cache, b.cast(new, past.dtype), positions)
 
 
-def _slide(b: Builder, step: Step, past: Value, new: Value, window: int) -> tuple[Value, Value]:
+def _slide(b: Builder, step: DecodingStep, past: Value, new: Value, window: int) -> tuple[Value, Value]:
     """A windowed cache with the new tokens after it, and what remains of that once old ones are evicted."""
     capacity = past.shape[2]
-    b.require(at_most(window, capacity), f"the cache {past.type} is shorter than the window of {window}")
+    b.require(less_equal(window, capacity), f"the cache {past.type} is shorter than the window of {window}")
     gone_before, gone_after = (evicted(b, length, capacity, window) for length in (step.before, step.after))
     staged = _append(b, past, new, b.sub(step.positions(b), gone_before), capacity + step.tokens)
     kept = b.min(b.add(b.sub(gone_after, gone_before), b.iota(capacity)), staged.shape[2] - 1)
     return staged, b.emit(Gather((0, 1, None, 3)), staged, b.broadcast(b.unsqueeze(kept, 3), past.shape))
 
 
-def _fit_bias(b: Builder, step: Step, bias: Value, capacity: Size) -> Value:
+def _fit_bias(b: Builder, step: DecodingStep, bias: Value, capacity: Size) -> Value:
     """The bias, as long as the cache. What is added is never seen."""
     expect_rank("attention_bias", bias, 4)
     longest = largest(b, step.after)
     b.require(
-        at_most(longest, bias.shape[3]), f"'attention_bias' is {bias.type}: too short for {longest} keys"
+        less_equal(longest, bias.shape[3]), f"'attention_bias' is {bias.type}: too short for {longest} keys"
     )
     return b.pad(bias, [0] * 4, replaced(bias.shape, 3, capacity))

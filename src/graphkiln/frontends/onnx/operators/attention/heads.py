@@ -46,7 +46,7 @@ def write_tokens(b: Builder, cache: Value, new: Value, positions: Value) -> Valu
 
 
 @dataclass(frozen=True)
-class Mask:
+class AttentionMask:
     """Which keys a query sees, as the `Attention` composite takes it.
 
     The bias broadcasts to [batch, query heads, queries, keys], and the others to the first three of those.
@@ -67,7 +67,7 @@ class Heads:
         queries: Value,
         keys: Value,
         values: Value,
-        mask: Mask,
+        mask: AttentionMask,
         scale: float | None,
         softcap: float = 0.0,
     ) -> None:

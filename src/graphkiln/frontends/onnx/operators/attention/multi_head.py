@@ -8,8 +8,8 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attention.heads import (
+    AttentionMask,
     Heads,
-    Mask,
     merge_heads,
     past_like,
     split_heads,
@@ -18,9 +18,9 @@ from graphkiln.frontends.onnx.operators.attention.heads import (
 from graphkiln.frontends.onnx.operators.attention.rotary import rotate
 from graphkiln.frontends.onnx.operators.expectations import expect_paired, expect_rank, shaped
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size
 from graphkiln.ir.types import INT64
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import expect, expect_same_dtype
@@ -154,10 +154,10 @@ def _remember(
         present = b.concat([past, new], 2)
         return present, present
     b.require(equal(filled.type.count, 1), f"'past_sequence_length' is {filled.type}, not one number")
-    (start,), tokens, capacity = b.sizes(filled, 0, LONGEST_AXIS), new.shape[2], past.shape[2]
-    b.require(at_most(0, start), "'past_sequence_length' must not be negative")
+    (start,), tokens, capacity = b.sizes(filled, 0, MAX_AXIS_LENGTH), new.shape[2], past.shape[2]
+    b.require(less_equal(0, start), "'past_sequence_length' must not be negative")
     complaint = f"{start} earlier tokens and {tokens} new ones do not fit in a cache of {capacity}"
-    b.require(at_most(start + tokens, capacity), complaint)
+    b.require(less_equal(start + tokens, capacity), complaint)
     present = write_tokens(b, past, new, b.add(b.iota(tokens), start))
     return present, b.narrow(present, 2, 0, start + tokens)
 
@@ -174,19 +174,23 @@ def _angles(b: Builder, queries: Value, start: Size, turned: int) -> tuple[Value
     return b.map("cos", angles), b.map("sin", angles)
 
 
-def _mask(b: Builder, queries: Value, new: Value, seen: Value, causal: bool, bias: Value | None) -> Mask:
+def _mask(
+    b: Builder, queries: Value, new: Value, seen: Value, causal: bool, bias: Value | None
+) -> AttentionMask:
     tokens, length = queries.shape[2], seen.shape[2]
     stop = b.scalar(length, INT64)
     if causal:
         stop = b.min(stop, b.add(b.iota(tokens), length - new.shape[2] + 1))
         if new.shape[2] != tokens:  # ONNX Runtime lets the last query see every key, even if there are more.
             stop = b.select(b.eq(b.iota(tokens), tokens - 1), length, stop)
-    return Mask(bias and b.widen(shaped(b, "attention_bias", bias, None, None, tokens, length)), stop=stop)
+    return AttentionMask(
+        bias and b.widen(shaped(b, "attention_bias", bias, None, None, tokens, length)), stop=stop
+    )
 
 
 def _with_padding(
-    b: Builder, mask: Mask, padding: Value | None, queries: Value, length: Size, filter_value: float
-) -> Mask:
+    b: Builder, mask: AttentionMask, padding: Value | None, queries: Value, length: Size, filter_value: float
+) -> AttentionMask:
     """Add a mask of lengths or of ones and zeros. It lowers the scores of padding by a finite amount."""
     if padding is None:
         return mask
@@ -206,8 +210,8 @@ def _with_padding(
     elif padding.rank == 4:
         fits = f"the mask {padding.type} is too small for {length} tokens"
         for size in padding.shape[2:]:
-            b.require(at_most(length, size), fits)
-        b.require(at_most(tokens, length), fits)
+            b.require(less_equal(length, size), fits)
+        b.require(less_equal(tokens, length), fits)
         kept = b.lt(0, b.narrow(b.narrow(padding, 2, length - tokens, tokens), 3, 0, length))
     else:
         kept = b.lt(0, b.unsqueeze(padding, *range(1, 5 - padding.rank)))

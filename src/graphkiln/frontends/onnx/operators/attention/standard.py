@@ -4,8 +4,8 @@ import math
 from typing import Literal
 
 from graphkiln.frontends.onnx.operators.attention.heads import (
+    AttentionMask,
     Heads,
-    Mask,
     Stage,
     merge_heads,
     past_like,
@@ -13,9 +13,9 @@ from graphkiln.frontends.onnx.operators.attention.heads import (
 )
 from graphkiln.frontends.onnx.operators.expectations import expect_paired, expect_rank, shaped
 from graphkiln.frontends.onnx.registry import Node, Subgraph, operator
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size
 from graphkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float
 from graphkiln.ops import Builder, Softmax
 from graphkiln.ops.rules import expect, expect_same_dtype
@@ -67,13 +67,13 @@ def attention(
         offset, stop = b.sub(valid, tokens), b.min(stop, valid)
     position = b.add(offset, b.iota(tokens))
     if is_causal or right_window_size >= 0:
-        stop = b.min(stop, b.add(position, 1 if is_causal else min(right_window_size, LONGEST_AXIS) + 1))
-    first = b.sub(position, min(left_window_size, LONGEST_AXIS)) if left_window_size >= 0 else None
+        stop = b.min(stop, b.add(position, 1 if is_causal else min(right_window_size, MAX_AXIS_LENGTH) + 1))
+    first = b.sub(position, min(left_window_size, MAX_AXIS_LENGTH)) if left_window_size >= 0 else None
 
     # A narrower softmax would only lose accuracy, so it is never less than float32.
     wide = b.cast(queries, FLOAT64) if softmax_precision == FLOAT64 else b.widen(queries)
     bias = attn_mask and _bias(b, attn_mask, keys.shape[2], wide.dtype)
-    heads = Heads(b, wide, keys, values, Mask(bias, first, stop), scale, softcap)
+    heads = Heads(b, wide, keys, values, AttentionMask(bias, first, stop), scale, softcap)
     result = b.cast(heads.attend(), query.dtype)
     scores = b.cast(heads.scores(_STAGES[qk_matmul_output_mode]), query.dtype) if node.wants(3) else None
     return [result if query.rank == 4 else merge_heads(b, result), keys, values, scores]
@@ -92,7 +92,7 @@ def _bias(b: Builder, mask: Value, length: Size, dtype: DType) -> Value:
     bias = b.select(mask, b.scalar(0, dtype), -math.inf) if mask.dtype == BOOL else b.cast(mask, dtype)
     if mask.rank == 0:
         return bias
-    b.require(at_most(mask.shape[-1], length), f"the mask {mask.type} is longer than the {length} keys")
+    b.require(less_equal(mask.shape[-1], length), f"the mask {mask.type} is longer than the {length} keys")
     return b.pad(bias, [0] * mask.rank, replaced(mask.shape, -1, length), -math.inf)
 
 
@@ -113,7 +113,9 @@ def flex_attention(
     expect_same_dtype(query.type, key.type, value.type)
     precision = b.widen(query).dtype if softmax_precision is None else softmax_precision
     expect(is_float(precision), "'softmax_precision' must be a type of floats")
-    heads = Heads(b, b.cast(query, FLOAT64) if precision == FLOAT64 else query, key, value, Mask(), scale)
+    heads = Heads(
+        b, b.cast(query, FLOAT64) if precision == FLOAT64 else query, key, value, AttentionMask(), scale
+    )
     if score_mod is None and prob_mod is None:
         return b.cast(heads.attend(), query.dtype)
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from graphkiln.frontends.onnx.operators.expectations import shaped
-from graphkiln.ir.condition import at_most, equal
+from graphkiln.ir.condition import equal, less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import LONGEST_AXIS, Size, maximum
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, maximum
 from graphkiln.ir.types import INT64
 from graphkiln.ops import Builder
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodingStep:
     """Each entry of the batch has its own lengths, so the tensors are [batch, 1, 1]."""
 
     tokens: Size
@@ -44,7 +44,7 @@ class Step:
             in_range = b.map("and", b.le(0, new), b.le(new, most))
             b.require_all(in_range, "'query_seqlens' must be between 0 and the number of new tokens")
         b.require(equal(total.type.count, 1), f"'total_sequence_length' is {total.type}, not one number")
-        (total_length,) = b.sizes(total, 0, LONGEST_AXIS)
+        (total_length,) = b.sizes(total, 0, MAX_AXIS_LENGTH)
         return cls(tokens, b.sub(after, new), after, total_length, counts is not None)
 
     def positions(self, b: Builder) -> Value:
@@ -67,11 +67,11 @@ class Step:
 
     def capacity(self, b: Builder, past: Size) -> Size:
         """The length of a present cache that keeps every token."""
-        capacity, cached = maximum(*b.facts.resolve((past, self.total))), largest(b, self.before)
+        capacity, cached = maximum(*b.shape_env.resolve((past, self.total))), largest(b, self.before)
         complaint = f"'seqlens_k' reaches beyond the cache: {cached} earlier tokens"
-        b.require(at_most(cached, past), f"{complaint} cannot be in a past of {past}")
+        b.require(less_equal(cached, past), f"{complaint} cannot be in a past of {past}")
         b.require(
-            at_most(cached + self.tokens, capacity),
+            less_equal(cached + self.tokens, capacity),
             f"{complaint} and {self.tokens} new ones do not fit in {capacity}, "
             "which is the longer of the past and 'total_sequence_length'",
         )
@@ -85,5 +85,5 @@ def evicted(b: Builder, length: Value, capacity: Size, window: int) -> Value:
 
 
 def largest(b: Builder, lengths: Value) -> Size:
-    (size,) = b.sizes(b.max(b.reduce("max", lengths, [0]), 0), 0, LONGEST_AXIS)
+    (size,) = b.sizes(b.max(b.reduce("max", lengths, [0]), 0), 0, MAX_AXIS_LENGTH)
     return size

@@ -19,7 +19,7 @@ from graphkiln.ops import Builder, Gather
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.ops.rules import expect
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 
 Aggregate: TypeAlias = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
@@ -119,7 +119,7 @@ def predict(
     expect(targets > 0 and len(forest.roots) > 0, "there must be at least one tree and one target")
     is_listed = (votes.targets >= 0) & (votes.targets < targets)
     expect(bool(is_listed.all()), f"a vote is for none of the {targets} targets")
-    require_room(max(forest.leaves, 1) * targets * rows.dtype.itemsize)
+    require_memory(max(forest.leaves, 1) * targets * rows.dtype.itemsize)
     combine: Combiner = "min" if aggregate == "MIN" else "max" if aggregate == "MAX" else "add"
     nothing = identity_of(combine, rows.dtype)
     table = np.full((forest.leaves, targets), nothing, rows.dtype)

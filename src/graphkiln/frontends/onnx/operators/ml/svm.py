@@ -27,10 +27,10 @@ from graphkiln.ops import Builder
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.rules import expect
 
-Kernel: TypeAlias = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
+SvmKernel: TypeAlias = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 
 
-def _similarities(b: Builder, rows: Value, vectors: Array, kernel: Kernel, parameters: Floats) -> Value:
+def _similarities(b: Builder, rows: Value, vectors: Array, kernel: SvmKernel, parameters: Floats) -> Value:
     """The kernel function of each sample and each support vector."""
     expect_lengths(3, kernel_params=parameters)
     gamma, offset, degree = parameters
@@ -54,7 +54,7 @@ def svm_regressor(
     rho: Floats = (),
     n_supports: int = 0,
     support_vectors: Floats = (),
-    kernel_type: Kernel = "LINEAR",
+    kernel_type: SvmKernel = "LINEAR",
     kernel_params: Floats = (0, 0, 0),
     one_class: bool = False,
     post_transform: Transform = "NONE",
@@ -79,7 +79,7 @@ def svm_classifier(
     rho: Floats = (),
     vectors_per_class: Ints = (),
     support_vectors: Floats = (),
-    kernel_type: Kernel = "LINEAR",
+    kernel_type: SvmKernel = "LINEAR",
     kernel_params: Floats = (0, 0, 0),
     prob_a: Floats = (),
     prob_b: Floats = (),

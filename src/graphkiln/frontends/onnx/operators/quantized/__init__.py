@@ -1,6 +1,5 @@
 """Operators on quantised tensors, from the standard and from `com.microsoft`."""
 
-from graphkiln.frontends.onnx.operators.quantized import fused, gguf, layers, linear, weights
-from graphkiln.frontends.onnx.operators.quantized import matmul as products
+from graphkiln.frontends.onnx.operators.quantized import fused, gguf, layers, linear, matmul, weights
 
-__all__ = ["fused", "gguf", "layers", "linear", "products", "weights"]
+__all__ = ["fused", "gguf", "layers", "linear", "matmul", "weights"]

@@ -12,7 +12,7 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, ceil_div, maximum, product
 from graphkiln.ir.types import FLOAT32, INT8, UINT8, is_integer, show
 from graphkiln.ops import Builder, constant_of
-from graphkiln.ops.quantized import LARGEST_BLOCK, BlockMatMul, pack
+from graphkiln.ops.quantized import MAX_BLOCK_SIZE, BlockMatMul, pack
 from graphkiln.ops.rules import expect, expect_same_dtype
 from graphkiln.ops.views import replaced
 
@@ -87,7 +87,7 @@ def matmul_nbits(
         if g_idx is None:
             count = product(x.shape[:-1])
             rows = b.pad(b.reshape(rows, (count, K)), (0, 0), (count, blocks * block_size))
-            size = block_size if block_size <= LARGEST_BLOCK else math.gcd(block_size, LARGEST_BLOCK)
+            size = block_size if block_size <= MAX_BLOCK_SIZE else math.gcd(block_size, MAX_BLOCK_SIZE)
             offsets, factors = (b.repeat(p, 1, block_size // size) for p in (offsets, factors))
             codes = b.reshape(codes, (*factors.shape, size * bits // 8))
             op = BlockMatMul(bits, size, in_bytes=accuracy_level == 4)

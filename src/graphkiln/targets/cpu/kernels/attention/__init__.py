@@ -1,10 +1,10 @@
 """The attention kernel. It goes through the keys once with a running softmax, so scores never reach memory.
 
-The number of queries, known at run time, picks one of two ways: `blocks` for many, and `single` for the
+The number of queries, known at run time, picks one of two ways: `prefill` for many, and `decode` for the
 few that a language model has for one new token.
 """
 
-from graphkiln.ir.condition import at_most
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.size import ceil_div, product
 from graphkiln.planner.ir.kernels import TiledAttention
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
@@ -25,7 +25,7 @@ def emit_attention(kernel: TiledAttention, target: CpuTarget) -> EmittedKernel:
     max_vectors = find_microkernel(target).max_vectors(target)
     joined = 1 if kernel.is_windowed else max_vectors
     units = ceil_div(vectors, max_vectors // joined)
-    are_few = at_most(rows, target.lanes // 2).as_size() if decode.suits(kernel, target) else 0
+    are_few = less_equal(rows, target.lanes // 2).as_size() if decode.suits(kernel, target) else 0
     counts = (*(loop.extent for loop in kernel.batch), units + are_few * (rows - units))
     with root.frame.flushing_subnormals():
         for batch, first, stop in root.frame.runs(*map(root.size, counts)):

@@ -15,14 +15,14 @@ from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
-MOST_VECTORS = 16
+MAX_VECTORS = 16
 """The query and the sums are kept in variables, so a head may be only this long."""
 
 
 def suits(kernel: TiledAttention, target: CpuTarget) -> bool:
     rows = (kernel.keys, kernel.depth), (kernel.values, kernel.feature)
     longest = max(integers([loop.extent for _, loop in rows]))
-    return longest <= MOST_VECTORS * target.lanes and all(
+    return longest <= MAX_VECTORS * target.lanes and all(
         stride_of(load.offset, loop) == 1 for load, loop in rows
     )
 

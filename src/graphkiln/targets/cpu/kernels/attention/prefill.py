@@ -1,11 +1,11 @@
 """Attention for a block of queries, which meets the keys a block at a time.
 
-Vectors run across queries, and both products are computed transposed:
+Vectors run across queries, and both GEMMs are computed transposed:
 
     scores[key][query]     = keys[key][depth]         @ queries[depth][query]
     result[feature][query] += values[key][feature].T  @ weights[key][query]
 
-So keys and values are the product tile's left side, read where they lie, in any layout and never repeated
+So keys and values are the microkernel's lhs, read where they lie, in any layout and never repeated
 for the heads that share them. The softmax needs no sum across lanes. Only the queries and the result are
 transposed, once each.
 """
@@ -33,8 +33,8 @@ from graphkiln.targets.cpu.microkernels.table import MAX_MR, find_microkernel
 from graphkiln.targets.memory import CACHE_LINE
 
 KEY_BLOCK = 64
-SLACK = 8
-"""A score may pass the recorded peak by this much, so that the sums seldom have to be rescaled."""
+MAX_SLACK = 8
+"""A score may pass the recorded row maximum by this much, so that the accumulators are seldom rescaled."""
 
 
 class _Matrix(NamedTuple):
@@ -75,11 +75,11 @@ class QueryBlock:
         self.depth, self.features = integers([kernel.depth.extent, kernel.feature.extent])
 
         def rows(count: int) -> Pointer:
-            """Room for a matrix with a column for each query."""
+            """Scratch memory for a matrix with a column for each query."""
             return scope.frame.scratch(F32, count * self.max_vectors * lanes)
 
-        self.padded_features = self.features + -self.features % lanes
-        self.queries, self.scores = rows(self.depth + -self.depth % lanes), rows(KEY_BLOCK)
+        self.padded_features = self.features + (-self.features % lanes)
+        self.queries, self.scores = rows(self.depth + (-self.depth % lanes)), rows(KEY_BLOCK)
         self.result, self.finished = rows(self.padded_features), rows(self.padded_features)
         self.row_max, self.row_sum = rows(1), rows(1)
         self.indirection = scope.frame.scratch(PTR, max(lanes, MAX_MR))
@@ -109,7 +109,7 @@ class QueryBlock:
         return matrix + (self.width * row + column)
 
     def _begin(self) -> tuple[Reg, Reg]:
-        """Transpose the queries and clear the sums. Returns the range of keys that any of them sees."""
+        """Transpose the queries and clear the accumulators. Returns the range of keys that any query sees."""
         kernel, fn, lanes = self.kernel, self.fn, self.lanes
         keys, last_row = self.scope.size(kernel.key.extent), self.scope.size(kernel.row.extent - 1)
         first, stop = fn.variable(keys), fn.variable(0)
@@ -135,7 +135,7 @@ class QueryBlock:
     def _multiply(
         self, lhs: _Matrix, rhs: Pointer, accumulators: Pointer, adding: bool, prefetched: _Matrix
     ) -> None:
-        """`rhs` and `accumulators` have a column for each query. Each tile prefetches a share of `prefetched`."""
+        """`rhs` and `accumulators` have a column for each query. The tiles share out `prefetched`."""
         fn = self.fn
         narrowest, *wider = (RegisterTile.of(self.scope.target, n + 1) for n in range(self.max_vectors))
         address, mr = fn.address_of(microkernel(narrowest)), fn.integer(narrowest.mr)
@@ -152,7 +152,7 @@ class QueryBlock:
             call_microkernel(address, part, rhs, accumulators + top * self.width, fn.constant(adding, BIT))
 
     def _online_softmax(self, scope: VectorScope, column: Reg, start: Reg, count: Reg) -> None:
-        """Turn a block of scores into weights, and rescale what was summed under a lower peak."""
+        """Turn a block of scores into weights, and rescale what was summed under a lower row maximum."""
         kernel, fn, lanes = self.kernel, self.fn, self.lanes
         window = (scope.value(edge).max(start).min(start + count) for edge in (kernel.first, kernel.stop))
         first, stop = ((edge - start).to(I32) for edge in window)
@@ -164,9 +164,9 @@ class QueryBlock:
             if kernel.is_windowed:
                 score = ((first <= key.to(I32)) & (stop > key.to(I32))).select(score, -math.inf)
             cell.store(score)
-            row_max.value = row_max.value.max(score)  # A NaN is lost here, but not from the mass.
+            row_max.value = row_max.value.max(score)  # A NaN is lost here, but not from the row sum.
 
-        has_risen = row_max.value > old_max + SLACK
+        has_risen = row_max.value > old_max + MAX_SLACK
         row_max.value = has_risen.select(row_max.value, old_max)
         shift = shift_for(row_max.value)
         rescale = softmax_weight(old_max - shift)

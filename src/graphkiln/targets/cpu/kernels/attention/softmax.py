@@ -16,11 +16,11 @@ def score_of(kernel: TiledAttention, scope: VectorScope, product: Reg) -> Reg:
 
 
 def shift_for(row_max: Reg) -> Reg:
-    """What to subtract from scores. While they are all -inf, subtracting their peak would give NaN."""
+    """What to subtract from scores. While they are all -inf, subtracting their maximum would give NaN."""
     return row_max.eq(-math.inf).select(0, row_max)
 
 
 def is_kept(kernel: TiledAttention, scope: VectorScope, row_sum: Reg) -> Reg:
-    """Whether a query's result is its sums divided by its mass, rather than zeros."""
+    """Whether a query's result is its accumulators divided by its row sum, rather than zeros."""
     has_keys = scope.size(kernel.key.extent) > 0
     return {"never": has_keys, "masked": row_sum.ne(0), "undefined": row_sum > 0}[kernel.op.zero_rows]

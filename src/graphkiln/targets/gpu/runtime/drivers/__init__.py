@@ -1,4 +1,4 @@
-"""All that the target asks of a card. Nothing outside this package knows whose card it is."""
+"""All that the target asks of a GPU. Nothing outside this package knows whose GPU it is."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Call:
 
 
 class Driver(Protocol):
-    """One card, and one stream on it. Copies and launches only join the stream's queue.
+    """One GPU, and one stream on it. Copies and launches only join the stream's queue.
 
     One thread at a time may use it, and only inside `current`.
     """
@@ -85,7 +85,7 @@ def is_interpreted() -> bool:
 
 
 def open_driver() -> Driver:
-    """That of the first card which this process may see."""
+    """That of the first GPU which this process may see."""
     if is_interpreted():
         from graphkiln.targets.gpu.runtime.drivers.interpreter import Interpreter
 

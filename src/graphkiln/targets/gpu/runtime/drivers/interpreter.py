@@ -1,4 +1,4 @@
-"""A card made of host memory and Triton's interpreter, for checking all the rest where there is none."""
+"""A GPU made of host memory and Triton's interpreter, for checking all the rest where there is none."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from graphkiln.errors import InputError, needs_extra
 from graphkiln.ir.types import Array
-from graphkiln.system.memory import require_room
+from graphkiln.system.memory import require_memory
 from graphkiln.targets.gpu.runtime.binary import Candidate
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 from graphkiln.targets.memory import address_of, aligned_bytes
@@ -29,7 +29,7 @@ class Interpreter(Driver):
     def allocate(self, count: int) -> int:
         """Every bit is set, so that a float which is read before it is written shows as NaN."""
         try:
-            require_room(count)
+            require_memory(count)
             block = aligned_bytes(count)
         except InputError as error:
             raise OutOfMemory(error) from None

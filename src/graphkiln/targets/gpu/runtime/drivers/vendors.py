@@ -22,7 +22,7 @@ class _Vendor(Driver):
     _api: Any
     _stream: Any
     _capture_mode: Any
-    """The relaxed one, in which other threads may go on using the card."""
+    """The relaxed one, in which other threads may go on using the GPU."""
     _launch_name: str
     _instantiate_name: str
 
@@ -73,12 +73,12 @@ class Cuda(_Vendor):
             from cuda.bindings import driver
         self._api, self._capture_mode = driver, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("Init", 0)
-        card, ask = self._call("DeviceGet", 0), driver.CUdevice_attribute
-        major = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, card)
-        minor = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, card)
-        self.name = self._call("DeviceGetName", 256, card).partition(b"\0")[0].decode()
+        ordinal, ask = self._call("DeviceGet", 0), driver.CUdevice_attribute
+        major = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal)
+        minor = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)
+        self.name = self._call("DeviceGetName", 256, ordinal).partition(b"\0")[0].decode()
         self.arch = f"sm_{major}{minor}"
-        self._context = self._call("DevicePrimaryCtxRetain", card)  # PyTorch's and CuPy's memory is in it.
+        self._context = self._call("DevicePrimaryCtxRetain", ordinal)  # PyTorch's and CuPy's memory is in it.
         with self.current():
             self._stream = self._call("StreamCreate", NON_BLOCKING)
         self.dlpack_device, self.dlpack_stream = (2, 0), int(self._stream)
@@ -120,8 +120,8 @@ class Hip(_Vendor):
             from hip import hip
         self._api, self._capture_mode = hip, hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
         self._call("Init", 0)
-        card = self._call("GetDeviceProperties", 0)
-        self.name, self.arch = card.name, card.gcnArchName.partition(":")[0]
+        ordinal = self._call("GetDeviceProperties", 0)
+        self.name, self.arch = ordinal.name, ordinal.gcnArchName.partition(":")[0]
         with self.current():
             self._stream = self._call("StreamCreateWithFlags", NON_BLOCKING)
         self.dlpack_device, self.dlpack_stream = (10, 0), int(self._stream)
