@@ -18,7 +18,7 @@ from graphkiln.planner.ir.expressions import Accumulator
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
-from graphkiln.targets.cpu.kernels.schedule import MAX_MC_TILES, GemmSchedule, default_schedule
+from graphkiln.targets.cpu.kernels.schedule import GemmSchedule, default_schedule
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.microkernels.loop import LhsRows, Prefetch, call_microkernel, microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
@@ -58,7 +58,7 @@ class _GemmEmitter:
         self.kc_taps = _even_share(volume(*self.taps), max_taps)
         self.is_one_pass = (self.kc_taps, self.kc_channels) == (volume(*self.taps), self.channel.extent)
 
-        self.accumulators = self.frame.scratch(tile.accumulator, MAX_MC_TILES * tile.mr * self.nr)
+        self.accumulators = self.frame.scratch(tile.accumulator, schedule.mc_tiles * tile.mr * self.nr)
         self.indirection = self.frame.scratch(PTR, schedule.max_taps * MAX_MR)
 
     def emit(self) -> EmittedKernel:

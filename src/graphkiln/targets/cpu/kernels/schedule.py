@@ -7,8 +7,6 @@ from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.llvm.function import ZERO_BYTES
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 
-MAX_MC_TILES = 40
-
 
 @dataclass(frozen=True)
 class GemmSchedule:
@@ -22,7 +20,7 @@ class GemmSchedule:
     """How far ahead to prefetch weights that only one tile uses."""
 
     def check(self, kernel: Gemm, tile: RegisterTile) -> None:
-        assert 1 <= self.mc_tiles <= MAX_MC_TILES and self.kc >= 1 and self.max_taps >= 1
+        assert min(self.mc_tiles, self.kc, self.max_taps) >= 1
         if kernel.lhs.mask:
             assert self.kc * tile.lhs_step_bytes <= ZERO_BYTES, "a row in the padding would outrun its zeros"
 
@@ -36,6 +34,4 @@ def default_schedule(kernel: Gemm, tile: RegisterTile) -> GemmSchedule:
     l2_bytes = tile.target.l2_bytes
     weight_bytes = bounds(volume(*kernel.k, kernel.n))[1] * tile.rhs_step_bytes // tile.packing.nr
     stay_in_l2 = weight_bytes <= l2_bytes * 4 // 7
-    return GemmSchedule(
-        mc_tiles=8 if stay_in_l2 else MAX_MC_TILES, kc=min(l2_bytes // 4 // tile.rhs_step_bytes, 1024)
-    )
+    return GemmSchedule(mc_tiles=8 if stay_in_l2 else 40, kc=min(l2_bytes // 4 // tile.rhs_step_bytes, 1024))

@@ -160,15 +160,15 @@ def dot_bytes(unsigned: tl.tensor, signed: tl.tensor, sums: tl.tensor) -> tl.ten
 
 
 @jit
-def level(peak: tl.tensor) -> tl.tensor:
+def shift(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from scores. While they are all -inf, subtracting their maximum would give NaN."""
-    return tl.where(peak == -float("inf"), 0, peak)
+    return tl.where(row_max == -float("inf"), 0, row_max)
 
 
 @jit
-def softmax_step(scores: tl.tensor, peak: tl.tensor, mass: tl.tensor) -> tl.tensor:
+def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
     """The weights of some more scores, the factor for the earlier ones, and the new row maximum and sum."""
-    higher = max(peak, tl.reduce(scores, 1, max, keep_dims=True))
-    weights = tl.exp(scores - level(higher))
-    shrink = tl.exp(peak - level(higher))
-    return weights, shrink, higher, mass * shrink + tl.reduce(weights, 1, add, keep_dims=True)
+    higher = max(row_max, tl.reduce(scores, 1, max, keep_dims=True))
+    weights = tl.exp(scores - shift(higher))
+    rescale = tl.exp(row_max - shift(higher))
+    return weights, rescale, higher, row_sum * rescale + tl.reduce(weights, 1, add, keep_dims=True)

@@ -3,8 +3,8 @@
 for each block of keys
   scores = queries @ keys + bias
   raise each query's row maximum, and rescale its row sum and its accumulators to match
-  sums += exp(scores - peak) @ values
-store sums / mass
+  accumulators += exp(scores - row_max) @ values
+store accumulators / row_sum
 """
 
 from graphkiln.ir.size import ceil_div
@@ -43,9 +43,9 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Tri
     scale, cap = (rows.value(literal(x, FLOAT32)) for x in (op.scale / (op.softcap or 1), op.softcap))
     low, high = _keys_in_sight(kernel, rows, tile)
 
-    rows.line(f"peak = tl.broadcast_to({rows.value(kernel.sink)}, [{tile.rows}, 1])")
-    rows.line("mass = tl.exp(peak - device.level(peak))")
-    rows.line(f"sums = tl.full([{tile.rows}, {features}], 0, tl.float32)")
+    rows.line(f"row_max = tl.broadcast_to({rows.value(kernel.sink)}, [{tile.rows}, 1])")
+    rows.line("row_sum = tl.exp(row_max - device.shift(row_max))")
+    rows.line(f"accumulators = tl.full([{tile.rows}, {features}], 0, tl.float32)")
     count = ceil_div(kernel.key.extent, tile.columns)
     span = f"{low} // {tile.columns}", f"({high} + {tile.columns - 1}) // {tile.columns}"
     for inner, step in rows.steps(count, *span) if kernel.is_windowed else rows.steps(count):
@@ -64,17 +64,16 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Tri
             key, first, stop = across.size(kernel.key), rows.value(kernel.first), rows.value(kernel.stop)
             across = across.only_where(f"({key} >= {first}) & ({key} < {stop})")
         seen = across.within([kernel.key], "scores", NOTHING)
-        inner.line(f"weights, shrink, peak, mass = device.softmax_step({seen}, peak, mass)")
+        inner.line(f"weights, rescale, row_max, row_sum = device.softmax_step({seen}, row_max, row_sum)")
         along_features = down.distribute([kernel.feature], features, 1, 0)
         values = operand(along_features, kernel.values, dtype, tile.columns, features)
-        inner.line(
-            f"sums = {dot(f'weights.to({type_name(dtype)})', values, 'sums * shrink', arch, precision)}"
-        )
+        weights = f"weights.to({type_name(dtype)})"
+        inner.line(f"accumulators = {dot(weights, values, 'accumulators * rescale', arch, precision)}")
 
     has_keys = f"{rows.value(position(kernel.key.extent))} > 0"
-    is_kept = {"never": has_keys, "masked": "mass != 0", "undefined": "mass > 0"}[op.zero_rows]
+    is_kept = {"never": has_keys, "masked": "row_sum != 0", "undefined": "row_sum > 0"}[op.zero_rows]
     rows.distribute([kernel.feature], features, 1, 0).write(
-        kernel.store, f"tl.where({is_kept}, sums / mass, 0)"
+        kernel.store, f"tl.where({is_kept}, accumulators / row_sum, 0)"
     )
     return root.code(tile.warps, tile.stages)
 
