@@ -2,6 +2,7 @@ import errno
 import hashlib
 import json
 import os
+import pickle
 import random
 import struct
 import subprocess
@@ -16,8 +17,8 @@ import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.runtime import compiler, saved
-from graphkiln.targets.cpu.target import available_isas
+from graphkiln.runtime import pipeline, saved
+from graphkiln.targets.cpu.host import host_targets
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -27,7 +28,7 @@ MUTANTS = int(os.environ.get("GRAPHKILN_MUTANTS", 1000))
 
 @pytest.fixture
 def imports():
-    with mock.patch.object(compiler, "import_model", wraps=compiler.import_model) as spy:
+    with mock.patch.object(pipeline, "import_model", wraps=pipeline.import_model) as spy:
         yield spy
 
 
@@ -76,7 +77,7 @@ print(model.run({"x": x, "b": x})["y"][0, 0], sys.argv[1] in open("/proc/self/ma
     answer, is_mapped, *modules = report.decode().split()
     assert float(answer) == pytest.approx(normal(800, 800)[:, 0].sum() + 1, abs=1e-3)
     assert is_mapped == "True" and not (tmp_path / "new").exists()
-    assert not {"onnx", "graphkiln.importer", "graphkiln.targets.cpu.compile"} & set(modules)
+    assert not {"onnx", "graphkiln.frontends.onnx", "graphkiln.targets.cpu.compile"} & set(modules)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_a_loaded_model_is_the_one_that_was_saved(tmp_path, target, graph, feeds
         assert (loaded.inputs, loaded.outputs, loaded.stats) == (model.inputs, model.outputs, model.stats)
 
 
-@pytest.mark.skipif(len(available_isas()) < 2, reason="this processor runs only one instruction set")
+@pytest.mark.skipif(len(host_targets()) < 2, reason="this processor runs only one instruction set")
 def test_another_processor_recompiles_and_says_so(path, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_ISA", "generic")
     with pytest.warns(UserWarning, match="another processor.*recompiled") as caught:
@@ -213,3 +214,9 @@ def test_any_index_with_a_right_checksum_loads_or_is_an_error(tmp_path, monkeypa
         except gk.Error:
             outcomes.add("refused")
     assert outcomes == {(3, 4), "refused"}
+
+
+def test_pickles_from_the_first_release_open():
+    model, program = pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
+    for each in model, gk.compile(program):
+        assert each.run({"x": [[1, 1]]})["y"].tolist() == [[4, 6]]

@@ -11,16 +11,18 @@ from typer import Option
 
 from graphkiln.cli.calls import prepare_call
 from graphkiln.cli.files import check_destination, write_text
-from graphkiln.cli.flags import Build, Inputs, Iterations, ModelName, Sizes
+from graphkiln.cli.flags import Build, Inputs, Iterations, ModelName, SizeFlags
 from graphkiln.cli.report.page import measure_ceilings, render_page
 from graphkiln.cli.report.profile import Group, Profile, name_nodes, profile_model
 from graphkiln.cli.report.trace import render_trace
 from graphkiln.cli.terminal import note, progress, say, table
 from graphkiln.errors import InputError
 from graphkiln.ir.types import show
+from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.options import Options
-from graphkiln.targets.cpu.target import chosen_isa
-from graphkiln.targets.cpu.tools.trace import MOST_SPANS
+from graphkiln.targets.cpu.backend import CpuBackend
+from graphkiln.targets.cpu.host import host_target
+from graphkiln.targets.cpu.tools.trace import MAX_SPANS
 
 NODES_SHOWN = 3
 
@@ -28,7 +30,7 @@ NODES_SHOWN = 3
 def perf(
     model: ModelName,
     inputs: Inputs,
-    sizes: Sizes,
+    sizes: SizeFlags,
     build: Build,
     iterations: Iterations = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
@@ -41,10 +43,10 @@ def perf(
     check_destination(html, ".html")
     check_destination(trace, ".json")
     compiled, feeds = prepare_call(model, inputs, sizes, build)
-    options = compiled._options
-    if options.target == "ref":
+    options, backend = dispatcher_of(compiled).options, dispatcher_of(compiled).backend
+    if not backend.generates_code:
         raise InputError("the reference target has no kernels. `graphkiln time` times its runs")
-    if options.target == "gpu" and (html or trace):
+    if (html or trace) and not isinstance(backend, CpuBackend):
         raise InputError("--html and --trace show the threads and the limits of a CPU, so not those of a GPU")
     profile = profile_model(compiled, feeds, iterations)
     if as_json:
@@ -54,7 +56,7 @@ def perf(
     if trace:
         write_text(trace, render_trace(profile, model))
         if not profile.trace.is_complete:
-            note(f"The trace holds only the first {MOST_SPANS:,} events of the run")
+            note(f"The trace holds only the first {MAX_SPANS:,} events of the run")
     if html:
         with progress("Measuring the machine"):
             ceilings = measure_ceilings(profile, options.thread_count)
@@ -64,7 +66,7 @@ def perf(
 def _facts(feeds: Mapping[str, Any], options: Options) -> list[str]:
     shapes = [name + (show(x.shape) if isinstance(x, np.ndarray) else "") for name, x in feeds.items()]
     threads = f"{options.thread_count} thread" + "s" * (options.thread_count > 1)
-    machine = f"{llvm.get_host_cpu_name()}, {chosen_isa().name}, {threads}, {options.precision}"
+    machine = f"{llvm.get_host_cpu_name()}, {host_target().isa.name}, {threads}, {options.precision}"
     return [machine, *shapes[:4], *([f"and {len(shapes) - 4} more inputs"] if shapes[4:] else [])]
 
 

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import onnx
 
 from graphkiln.errors import needs_memory
-from graphkiln.importer import Imported, Source, check_supported, import_model, read_signature
-from graphkiln.ir.facts import FeedsNeeded
+from graphkiln.frontends.onnx import Imported, Source, check_supported, import_model, read_signature
 from graphkiln.ir.printer import print_module
+from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Expr, Size
 from graphkiln.ir.types import BoxType, TensorType
@@ -54,6 +54,10 @@ class Program:
             return None
 
 
+def files_of(program: Program) -> ModelFiles:
+    return program._files
+
+
 def parse_onnx(source: OnnxSource) -> Program:
     """Read a model from a path, from bytes or from a `ModelProto`."""
     with new_lock(), needs_memory("reading the model"):
@@ -83,5 +87,5 @@ def _spec_for(name: str, type_: TensorType) -> TensorSpec:
 
     if not isinstance(type_, BoxType):
         return TensorSpec(name, type_.dtype, tuple(map(describe, type_.shape)))
-    shape = tuple(map(describe, type_.outlines[0])) if len(type_.outlines) == 1 else None
+    shape = tuple(map(describe, type_.partial_shapes[0])) if len(type_.partial_shapes) == 1 else None
     return TensorSpec(name, type_.element, shape, type_.containers)

@@ -10,7 +10,6 @@ import math
 import os
 import re
 import secrets
-import stat
 import time
 import warnings
 import zlib
@@ -24,9 +23,10 @@ import platformdirs
 
 from graphkiln.errors import InputError
 from graphkiln.system.mapping import FileMapping
+from graphkiln.system.permissions import is_ours, others_may_write
 
 DEFAULT_MEGABYTES = 8000
-MOST_ENTRIES = 20_000
+MAX_ENTRIES = 20_000
 ABANDONED_SECONDS = 3600
 """An entry that has been unfinished for this long was left by a process that died."""
 HUGE_PAGE = 2 << 20
@@ -82,7 +82,7 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 
 @dataclass(frozen=True)
-class Block:
+class CachedWeights:
     """Says which block is meant. Blocks of one owner that have the same contents are one entry."""
 
     owner: str
@@ -94,25 +94,27 @@ class Block:
         return name_for("weights", self)
 
 
-def write_block(owner: str, size: int, pieces: Iterable[memoryview]) -> tuple[Block, memoryview] | None:
+def write_weights(
+    owner: str, size: int, pieces: Iterable[memoryview]
+) -> tuple[CachedWeights, memoryview] | None:
     """Store bytes that are made a piece at a time, and map them."""
-    block = Block(owner, size, 0)
-    with suppress(OSError), _draft(block.name, size) as file:
+    weights = CachedWeights(owner, size, 0)
+    with suppress(OSError), _draft(weights.name, size) as file:
         for page in in_chunks(pieces, HUGE_PAGE):
             file.write(page)
-            block = replace(block, checksum=zlib.crc32(page, block.checksum))
-        _publish(file, block.name)
-        return block, FileMapping(file).contents
+            weights = replace(weights, checksum=zlib.crc32(page, weights.checksum))
+        _publish(file, weights.name)
+        return weights, FileMapping(file).contents
     return None
 
 
-def read_block(block: Block) -> memoryview | None:
-    with suppress(OSError), _opened(block.name) as file:
+def read_weights(weights: CachedWeights) -> memoryview | None:
+    with suppress(OSError), _opened(weights.name) as file:
         mapping, checksum = FileMapping(file), 0
         for start in range(0, len(mapping.contents), HUGE_PAGE):
             checksum = zlib.crc32(mapping.contents[start : start + HUGE_PAGE], checksum)
             mapping.release(start, start + HUGE_PAGE)  # Only what a run reads need be resident.
-        if (len(mapping.contents), checksum) == (block.size, block.checksum):
+        if (len(mapping.contents), checksum) == (weights.size, weights.checksum):
             return mapping.contents
     return None
 
@@ -137,9 +139,9 @@ def _opened(name: str) -> Iterator[BinaryIO]:
     """Entries hold native code, so one that another user could have written is refused."""
     with _reporting_owner(folder() / name), (folder() / name).open("rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid():
+        if not is_ours(status):
             raise PermissionError(name)
-        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if others_may_write(status):
             _warn_once("other users may write to its entries", "run `chmod -R go-w` on it")
             raise PermissionError(name)
         with suppress(OSError):
@@ -181,9 +183,10 @@ def _reporting_owner(path: Path) -> Iterator[None]:
         yield
     except PermissionError:
         nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
-        if (owner := nearest.stat().st_uid) != os.geteuid():
+        if not is_ours(status := nearest.stat()):
             _warn_once(
-                f"'{nearest}' belongs to another user (uid {owner})", "change its owner with `chown -R`"
+                f"'{nearest}' belongs to another user (uid {status.st_uid})",
+                "change its owner with `chown -R`",
             )
         raise
 
@@ -223,6 +226,6 @@ def _trim(room: int) -> None:
     for number, entry in enumerate(entries()):
         room -= entry.size
         is_abandoned = entry.kind == "unfinished" and time.time() - entry.last_used > ABANDONED_SECONDS
-        if room < 0 or number >= MOST_ENTRIES or is_abandoned:
+        if room < 0 or number >= MAX_ENTRIES or is_abandoned:
             with suppress(OSError):
                 entry.path.unlink()

@@ -1,4 +1,4 @@
-"""Shortens the epilogue of an integer product, which for a shallow one takes as long as the product does.
+"""Shortens the epilogue of an integer GEMM, which for a shallow one takes as long as the GEMM does.
 
 This is done on the body and not by a pass, since only here is it known which codes never reach memory.
 """
@@ -77,7 +77,9 @@ def _as_codes(node: ScalarExpr) -> _Codes | None:
 def _limits(node: ScalarExpr) -> tuple[float, float] | None:
     match node:
         case Apply(
-            function="min", args=[Apply(function="max", args=[_, Literal(value=low)]), Literal(value=high)]
+            function="min", args=[Apply(function="select", args=[is_above, x, low]), Literal(value=high)]
         ):
-            return low, high
+            match is_above:
+                case Apply(function="lt", args=[Literal(value=lowest) as limit, y]) if (limit, y) == (low, x):
+                    return lowest, high
     return None

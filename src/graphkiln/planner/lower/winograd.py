@@ -1,7 +1,7 @@
 """Plans a convolution by Winograd's method, which trades most of its multiplications for additions.
 
 The image is cut into tiles. A tile of inputs and the window both become the values of polynomials at a few
-points. There, convolving is multiplying, so each point is one matrix product over the channels.
+points. There, convolving is multiplying, so each point is one GEMM over the channels.
 Interpolation then turns the products into a tile of outputs. With tiles of 4 × 4 and a window of 3 × 3,
 36 multiplications do the work of 144.
 """
@@ -19,6 +19,7 @@ from graphkiln.ops.views import flatten
 from graphkiln.planner.fusion.epilogues import Epilogue
 from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, Store, literal, rebuild
 from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
+from graphkiln.planner.ir.packing import Unpacked
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.lower.bodies import BodyWriter, within
 from graphkiln.planner.lower.builder import PlanBuilder, temporary
@@ -69,7 +70,7 @@ def plan_winograd(builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> N
 class _Stages:
     def __init__(self, builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> None:
         self.builder, self.epilogue, self.conv = builder, epilogue, conv
-        self.x, self.weights = epilogue.product.args
+        self.x, self.weights = epilogue.gemm.args
         self.of_inputs, self.of_window, self.of_products = matrices(conv.tile)
         self.side = len(self.of_inputs)
         down, across = (index_symbol(name, ceil_div(n, conv.tile)) for name, n in zip("yx", conv.positions))
@@ -79,7 +80,7 @@ class _Stages:
         self.corner = down * conv.tile, across * conv.tile
 
     def _writer(self) -> BodyWriter:
-        return self.builder.writer(self.epilogue.product.instruction)
+        return self.builder.writer(self.epilogue.gemm.instruction)
 
     def _reserve(self, column: Symbol) -> _Matrices:
         pitch = volume(*self.tiles, column) + SKEW
@@ -106,16 +107,16 @@ class _Stages:
         assert window is not None
         maps, channels = window.shape[:2]
         both_axes = np.kron(self.of_window, self.of_window).astype(FLOAT32)
-        weights = (both_axes @ window.transpose(2, 3, 1, 0).reshape(9, -1)).reshape(-1, channels, maps)
-        panel = self.builder.machine.panel_width(maps, FLOAT32)
-        pitch = ceil_div(maps, panel) * panel * channels
-        packed = Buffer("packed", FLOAT32, len(weights) * pitch, weights, panel, 1)
+        weights = (both_axes @ window.transpose(2, 3, 1, 0).reshape(9, -1)).reshape(-1, channels, 1, maps)
+        packing = self.builder.machine.packing(FLOAT32, FLOAT32, maps)
+        pitch = packing.matrix_elements(channels, maps)
+        packed = Buffer("packed", FLOAT32, len(weights) * pitch, unpacked=Unpacked(weights, packing, 1))
 
         point, row = index_symbol("p", len(weights)), index_symbol("m", volume(*self.tiles))
         products = self._reserve(index_symbol("n", maps))
         store = products.store(writer, point, row, Accumulator(FLOAT32))
         operands = inputs.load(writer, point, row), Load(FLOAT32, writer.slot(packed), point * pitch, (), ())
-        kernel = Gemm(store, "winograd", (point,), row, products.column, (inputs.column,), *operands, panel)
+        kernel = Gemm(store, "winograd", (point,), row, products.column, (inputs.column,), *operands, packing)
         self.builder.steps.append(writer.launch(kernel))
         return products
 

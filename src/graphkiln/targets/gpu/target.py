@@ -1,22 +1,23 @@
-"""One description of each kind of card. All that differs between their kernels follows from it."""
+"""One description of each kind of GPU. All that differs between their kernels follows from it."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import DType
+from graphkiln.ir.types import UINT32, DType
+from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
 class Tile(NamedTuple):
     rows: int
     columns: int
     """In attention, these are keys."""
-    depth: int
+    k: int
     """For operands of 16 bits. Others take as many bytes."""
     warps: int
     stages: int
-    """How many steps of the depth are on their way from memory at once."""
+    """How many steps of K are on their way from memory at once."""
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,21 @@ class Arch:
     shared_bytes: int
     """The most that one program may use."""
     sms: int
-    """How many programs it takes to keep a typical card of this kind busy."""
+    """How many programs it takes to keep a typical GPU of this kind busy."""
     gemm_tiles: tuple[Tile, ...]
     """The largest first, here and for attention."""
     attention_tiles: tuple[Tile, ...]
     has_tf32: bool = True
 
-    needs_panels: ClassVar[bool] = False
-    converts_halves: ClassVar[bool] = True
+    always_packs: ClassVar[bool] = False
 
-    def panel_width(self, columns: Size, dtype: DType, is_coded: bool = False) -> int:
-        """Matrix units want the depth along memory. Codes share words along it, so theirs are the columns."""
-        return 64 if is_coded else 1
+    def packing(self, lhs: DType, rhs: DType, columns: Size) -> Packing:
+        """Matrix units want K to run along memory."""
+        return Packing(rhs, nr=1)
+
+    def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
+        """Codes share their words along K, so here the columns run along memory."""
+        return Packing(UINT32, nr=64, blocks=replace(blocks, per_step=1))
 
 
 _NVIDIA = Arch(

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, LARGEST_ANGLE, sine
+from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, MAX_ANGLE, sine
+from graphkiln.targets.cpu.llvm.division import quotient
 from graphkiln.targets.cpu.llvm.values import F32, Reg, Type
 
 
@@ -40,27 +41,13 @@ def _extreme(limited: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
     return y.ne(y).select(math.nan, limited(x, y))
 
 
-def _quotient(x: Reg, y: Reg) -> Reg:
-    """The processor traps on a division by 0, and on that of the lowest integer by -1."""
-    if x.type.kind == "uint":
-        return y.eq(0).select(0, x / y.max(1))
-    traps = y.eq(0) | y.eq(-1)
-    return traps.select(x * y, x / traps.select(1, y))
-
-
-def floor_quotient(x: Reg, y: Reg) -> Reg:
-    quotient = apply("div", x, y)
-    was_rounded_up = (quotient * y).ne(x) & ((x ^ y) < 0) & y.ne(0)
-    return quotient - was_rounded_up.to(quotient.type)
-
-
 def _shift_left(x: Reg, y: Reg) -> Reg:
-    return (_unsigned(y) < x.type.bits).select(x << (y & x.type.bits - 1), 0)
+    return (_unsigned(y) < x.type.bits).select(x << (y & (x.type.bits - 1)), 0)
 
 
 def _shift_right(x: Reg, y: Reg) -> Reg:
-    beyond = x >> x.type.bits - 1 if x.type.kind == "int" else 0
-    return (_unsigned(y) < x.type.bits).select(x >> (y & x.type.bits - 1), beyond)
+    beyond = x >> (x.type.bits - 1) if x.type.kind == "int" else 0
+    return (_unsigned(y) < x.type.bits).select(x >> (y & (x.type.bits - 1)), beyond)
 
 
 def _unsigned(x: Reg) -> Reg:
@@ -85,14 +72,16 @@ def _from_c_library(name: str, *args: Reg) -> Reg:
     for array, arg in zip(arrays, args):
         array.store(arg)
     for lane in fn.range(0, lanes):
-        arrays[0][lane] = fn.call(name + "f" * (scalar == F32), scalar, *(array[lane] for array in arrays))
+        arrays[0][lane] = fn.call(
+            f"{name}f" if scalar == F32 else name, scalar, *(array[lane] for array in arrays)
+        )
     return arrays[0].load(lanes)
 
 
 def _circular(name: str, x: Reg) -> Reg:
     if x.type.times(1) != F32:
         return _from_c_library(name, x)
-    result, is_far = x.fn.variable(sine(x, int(name == "cos"))), abs(x) > LARGEST_ANGLE
+    result, is_far = x.fn.variable(sine(x, int(name == "cos"))), abs(x) > MAX_ANGLE
     with x.fn.when(is_far.any()):
         result.value = is_far.select(_from_c_library(name, x), result.value)
     return result.value
@@ -124,8 +113,8 @@ _ANY_TYPE: Table = {
     "le": operator.le,
 }
 _INTEGER: Table = {
-    "div": _quotient,
-    "rem": lambda x, y: y.eq(0).select(0, x - y * _quotient(x, y)),
+    "div": quotient,
+    "rem": lambda x, y: y.eq(0).select(0, x - y * quotient(x, y)),
     "pow": _integer_power,
     "not": operator.invert,
     "and": operator.and_,

@@ -2,7 +2,7 @@
 
     void kernel(int64 *registers, int64 *operands, int64 begin, int64 end, byte *scratch)
 
-`operands` lists the tape's registers that hold the kernel's sizes, and then its buffers. The work is cut
+`operands` lists the VM's registers that hold the kernel's sizes, and then its buffers. The work is cut
 into units, and a call does those from `begin` up to `end`. A unit's result never depends on which other
 units are in the call, so any number of threads gives the same bits.
 """
@@ -17,7 +17,7 @@ from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, U32, Int, Pointer, Reg, Type
 from graphkiln.targets.cpu.runtime.bytecode import SCRATCH_BYTES
-from graphkiln.targets.cpu.target import IS_X86, Isa
+from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 FLUSHING_MODE = 0x9FE0
@@ -33,8 +33,8 @@ class EmittedKernel:
 
 
 class Frame:
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
-        self.isa = isa
+    def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
+        self.target = target
         self.fn = Function(kernel.kind, [PTR, PTR, I64, I64, PTR])
         registers, operands, self.begin, self.end, scratch = self.fn.parameters
         self._registers = registers.pointing_at(I64)
@@ -52,7 +52,7 @@ class Frame:
                 self.buffers[node.slot] = Pointer(address, U8, constant=is_input)
 
     def scratch(self, element: Type, count: int) -> Pointer:
-        start = self._scratch_used + -self._scratch_used % CACHE_LINE
+        start = self._scratch_used + (-self._scratch_used % CACHE_LINE)
         self._scratch_used = start + count * element.bits // 8
         assert self._scratch_used <= SCRATCH_BYTES
         return (self._scratch + start).cast(element)
@@ -64,7 +64,7 @@ class Frame:
     @contextmanager
     def flushing_subnormals(self) -> Iterator[None]:
         """Some processors multiply subnormal numbers a hundred times slower. In here they count as zero."""
-        if not IS_X86:
+        if not self.target.is_x86:
             yield
             return
         callers, ours = self.fn.array(U32, 1), self.fn.variable(self.fn.constant(FLUSHING_MODE, U32))

@@ -30,12 +30,12 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.reduce import SUM_BLOCK, combined, emit_reduction, float_mode
 from graphkiln.targets.cpu.llvm.values import Reg
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
-SHORTEST_RUN = 4
-WIDEST_ROW = 7
+MIN_RUN = 4
+MAX_UNROLLED_TAPS = 7
 """A longer row of a window stays a loop."""
-LARGEST_STEP = 6
+MAX_STEP_NODES = 6
 """In nodes. With more work for each element than this, loads are not what takes the time."""
 
 
@@ -43,7 +43,7 @@ def is_depthwise(kernel: LoopNest) -> bool:
     if not kernel.across_rows or kernel.inner or len(kernel.rows) < 2 or len(kernel.reductions) != 1:
         return False
     (reduction,), pixel, steps = kernel.reductions, kernel.rows[-2], volume(*kernel.reductions[0].loops)
-    if not isinstance(steps, int) or steps > SUM_BLOCK or len(walk(reduction.value)) > LARGEST_STEP:
+    if not isinstance(steps, int) or steps > SUM_BLOCK or len(walk(reduction.value)) > MAX_STEP_NODES:
         return False
     load = leading_load(reduction)
     return (
@@ -52,24 +52,24 @@ def is_depthwise(kernel: LoopNest) -> bool:
         and stride_of(load.offset, kernel.rows[-1]) == 1
         and {pixel, reduction.loops[-1]} <= symbols_of(load.offset)
         and step_of(load.offset, pixel) < steps * step_of(load.offset, reduction.loops[-1])
-        and bounds(pixel.extent)[1] >= SHORTEST_RUN
+        and bounds(pixel.extent)[1] >= MIN_RUN
     )
 
 
-def emit_depthwise(kernel: LoopNest, isa: Isa) -> EmittedKernel:
+def emit_depthwise(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
     """A unit of work is one vector of a run's channels."""
-    root = VectorScope(Frame(kernel, isa))
+    root = VectorScope(Frame(kernel, target))
     fn, (*outer, pixel, channel), (reduction,) = root.fn, kernel.rows, kernel.reductions
-    lengths = range(max(isa.registers // 4, 6), SHORTEST_RUN - 1, -1)
+    lengths = range(max(target.isa.registers // 4, 6), MIN_RUN - 1, -1)
     length = min(lengths, key=lambda n: pixel.extent % n if isinstance(pixel.extent, int) else 0)
-    runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, isa.lanes)
+    runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, target.lanes)
     counts = (*(loop.extent for loop in outer), runs, vectors)
-    results = fn.array(register_type(reduction.dtype).times(isa.lanes), length)
+    results = fn.array(register_type(reduction.dtype).times(target.lanes), length)
     with float_mode(root.frame, kernel):
         for (*positions, run), first, stop in root.frame.runs(*map(root.size, counts)):
             start = run * length
             count = (root.size(pixel.extent) - start).min(length)
-            for scope in root.at(dict(zip(outer, positions))).vectors(channel, isa.lanes, first, stop):
+            for scope in root.at(dict(zip(outer, positions))).vectors(channel, target.lanes, first, stop):
                 with fn.when(count.eq(length)):
                     for number, result in enumerate(_reduce_run(scope, reduction, pixel, start, length)):
                         results[number] = result
@@ -78,7 +78,7 @@ def emit_depthwise(kernel: LoopNest, isa: Isa) -> EmittedKernel:
                         results[at] = emit_reduction(scope.at({pixel: start + at}), reduction)
                 for at in fn.range(0, count):
                     scope.at({pixel: start + at, reduction: results[at]}).write(kernel.store)
-    return EmittedKernel(fn, product(counts), kernel.cost // isa.lanes)
+    return EmittedKernel(fn, product(counts), kernel.cost // target.lanes)
 
 
 def _reduce_run(
@@ -87,7 +87,9 @@ def _reduce_run(
     fn, tap, load = scope.fn, reduction.loops[-1], leading_load(reduction)
     assert load is not None and isinstance(tap.extent, int)
     rows, taps = (
-        (reduction.loops[:-1], range(tap.extent)) if tap.extent <= WIDEST_ROW else (reduction.loops, [tap])
+        (reduction.loops[:-1], range(tap.extent))
+        if tap.extent <= MAX_UNROLLED_TAPS
+        else (reduction.loops, [tap])
     )
     # Taken from left to right, each pixel that is loaded serves all its windows, and then frees its register.
     across, along = step_of(load.offset, pixel), step_of(load.offset, tap)

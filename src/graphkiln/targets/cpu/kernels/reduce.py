@@ -14,10 +14,10 @@ from graphkiln.targets.cpu.codegen.conversions import register_type
 from graphkiln.targets.cpu.codegen.frame import Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.llvm.values import F64, Int, Reg
-from graphkiln.targets.cpu.target import Isa
+from graphkiln.targets.cpu.target import CpuTarget
 
 CHAINS = 4
-"""A fold keeps up to this many vectors, so that one step need not wait for the last."""
+"""A reduction keeps up to this many vectors, so that one step need not wait for the last."""
 
 SUM_BLOCK = 64
 """A float32 lane sums this many terms at most before they move to a double, so long sums do not drift."""
@@ -27,7 +27,7 @@ LONG_ROW = 4096
 
 
 def float_mode(frame: Frame, kernel: LoopNest) -> AbstractContextManager[None]:
-    """A sum of products treats subnormal numbers as any other product does."""
+    """A sum of products treats subnormal numbers as a GEMM does."""
     has_weights = any(
         len(set(reduction.factors)) == 2 and reduction.dtype == FLOAT32 for reduction in kernel.reductions
     )
@@ -38,21 +38,23 @@ def wide_vectors(
     scope: VectorScope, loop: Symbol, lanes: int, first: Int, stop: Int
 ) -> Iterator[VectorScope]:
     """Only a short body gets several chains. Masks would be much of its work, and a second copy is cheap."""
-    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.isa.lanes)
+    return scope.vectors(loop, lanes, first, stop, peel=lanes > scope.target.lanes)
 
 
-def reduction_lanes(loop: Symbol, *reductions: Reduction, isa: Isa) -> int:
+def reduction_lanes(loop: Symbol, *reductions: Reduction, target: CpuTarget) -> int:
     """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
     chains = CHAINS if len(walk(*reductions)) < UNROLLED_NODES // 2 else 1
     while (
-        chains > 1 and isinstance(loop.extent, int) and -loop.extent % (chains * isa.lanes) > loop.extent // 7
+        chains > 1
+        and isinstance(loop.extent, int)
+        and -loop.extent % (chains * target.lanes) > loop.extent // 7
     ):
         chains //= 2
-    return chains * isa.lanes
+    return chains * target.lanes
 
 
 def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
-    """Vectors run along the fold's last loop, unless they already run across rows."""
+    """Vectors run along the reduction's last loop, unless they already run across rows."""
     fn, type_, rows = scope.fn, register_type(reduction.dtype), scope.lanes
     steps = bounds(volume(*reduction.loops))[1]
     identity = identity_of(reduction.combine, reduction.dtype)
@@ -67,7 +69,7 @@ def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
         return result
 
     *outer, last = reduction.loops
-    lanes = 1 if rows > 1 else reduction_lanes(last, reduction, isa=scope.isa)
+    lanes = 1 if rows > 1 else reduction_lanes(last, reduction, target=scope.target)
     may_drift = reduction.combine == "add" and reduction.dtype == FLOAT32 and steps > SUM_BLOCK
     total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
     for line in scope.nest(outer):
@@ -88,7 +90,7 @@ def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
 
 
 def combined(scope: VectorScope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
-    """`element` stands in for the fold's own."""
+    """`element` stands in for the reduction's own."""
     element = element or reduction.value
     if reduction.factors:
         return apply("fma", *map(scope.value, element.children), so_far)

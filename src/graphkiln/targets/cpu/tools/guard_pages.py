@@ -4,9 +4,7 @@ The code is the same as ever, but each buffer is by itself, with one end against
 What a kernel may only read is read-only, and what it has yet to write has every bit set, which makes a NaN.
 """
 
-import ctypes
 import math
-import mmap
 import os
 from collections.abc import Collection, Mapping, Sequence
 
@@ -16,31 +14,30 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep
-from graphkiln.system.memory import no_room, require_room
+from graphkiln.system.mapping import PAGE_BYTES, fresh_pages, protect
+from graphkiln.system.memory import out_of_memory, require_memory
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import INSTRUCTION_WORDS, SCRATCH_BYTES, Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.workers import VirtualMachine
 from graphkiln.targets.memory import address_of, allocate
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
 
 def between_guard_pages(array: Array, at_end: bool, writable: bool = False) -> Array:
     """A copy whose last or first byte touches a protected page."""
     if array.dtype.hasobject:
         return array
-    page = mmap.PAGESIZE
-    room = array.nbytes + -array.nbytes % page
+    padded = array.nbytes + (-array.nbytes % PAGE_BYTES)
     try:
-        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page, mmap.MAP_PRIVATE), UINT8)
+        memory = np.frombuffer(fresh_pages(padded + 2 * PAGE_BYTES), UINT8)
     except OSError:
-        raise no_room(room) from None
-    copy: Array = np.ndarray(array.shape, array.dtype, memory, page + at_end * (room - array.nbytes))
+        raise out_of_memory(padded) from None
+    start = PAGE_BYTES + (padded - array.nbytes if at_end else 0)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, start)
     copy[...] = array
-    access = mmap.PROT_READ | writable * mmap.PROT_WRITE
-    if _mprotect(address_of(memory), memory.size, 0) or _mprotect(address_of(memory) + page, room, access):
+    address = address_of(memory)
+    is_guarded = protect(address, memory.size, "none")
+    if not (is_guarded and protect(address + PAGE_BYTES, padded, "write" if writable else "read")):
         raise InputError("GRAPHKILN_GUARD needs more mappings than the system allows (vm.max_map_count)")
     return copy
 
@@ -66,11 +63,11 @@ class GuardedContext(CpuContext):
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
     ) -> list[Array]:
         self._bind(sizes)
-        require_room(self._output_bytes)
+        require_memory(self._output_bytes)
         self._provide(Reserved.SCRATCH, SCRATCH_BYTES)
         self._owners.clear()
         for register in Reserved.ARENA_END, *(block.capacity for block in self._bytecode.blocks.values()):
-            self.registers[register] = -1  # The player stops to ask for memory wherever it might need any.
+            self.registers[register] = -1  # The VM stops to ask for memory wherever it might need any.
         relayouts = [
             between_guard_pages(array, self._at_end, writable=buffer in self._handed_over)
             for buffer, array in zip(self._plan.inputs, inputs)
@@ -86,7 +83,7 @@ class GuardedContext(CpuContext):
         return results
 
     def _poison(self, count: int) -> Array:
-        require_room(count)
+        require_memory(count)
         return between_guard_pages(np.broadcast_to(np.uint8(0xFF), count), self._at_end, writable=True)
 
     def _provide(self, register: int, count: int) -> Array:

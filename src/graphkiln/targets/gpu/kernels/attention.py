@@ -2,9 +2,9 @@
 
 for each block of keys
   scores = queries @ keys + bias
-  raise each query's peak, and shrink its mass and its sums to match
-  sums += exp(scores - peak) @ values
-store sums / mass
+  raise each query's row maximum, and rescale its row sum and its accumulators to match
+  accumulators += exp(scores - row_max) @ values
+store accumulators / row_sum
 """
 
 from graphkiln.ir.size import ceil_div
@@ -14,19 +14,19 @@ from graphkiln.planner.ir.expressions import literal, position
 from graphkiln.planner.ir.kernels import TiledAttention, volume
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.scope import BlockScope
-from graphkiln.targets.gpu.kernels.gemm import SHORTEST_SIDE, dot, fitted, operand
+from graphkiln.targets.gpu.kernels.gemm import MIN_TILE_SIDE, dot, fitted, operand
 from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Arch, Tile
 
 NOTHING = "-float('inf')"
-MOST_WORK, MOST_EXACT_WORK = 4096, 512
-"""A thread's multiplications in one product. A tile with more would spill, after a long compilation."""
+MAX_WORK, MAX_EXACT_WORK = 4096, 512
+"""A thread's multiplications in one GEMM. A tile with more would spill, after a long compilation."""
 
 
 def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[TritonSource]:
     tiles = [fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles]
     head = 1 + max(kernel.depth.high, kernel.feature.high)
-    most = (MOST_EXACT_WORK if precision == "fp32" else MOST_WORK) * arch.warp_size
+    most = (MAX_EXACT_WORK if precision == "fp32" else MAX_WORK) * arch.warp_size
     modest = [tile for tile in tiles if tile.rows * tile.columns * head <= most * tile.warps] or tiles[-1:]
     return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(modest)]
 
@@ -34,7 +34,7 @@ def emit_attention(kernel: TiledAttention, arch: Arch, precision: str) -> list[T
 def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> TritonSource:
     root, op, dtype = BlockScope(kernel), kernel.op, HALVES.get(precision, FLOAT32)
     depth, features = (
-        max(1 << loop.high.bit_length(), SHORTEST_SIDE) for loop in (kernel.depth, kernel.feature)
+        max(1 << loop.high.bit_length(), MIN_TILE_SIDE) for loop in (kernel.depth, kernel.feature)
     )
     tiles = root.tiles(volume(*kernel.batch), ceil_div(kernel.row.extent, tile.rows))
     rows = root.distribute(kernel.batch, 1, 0, tiles[0]).distribute([kernel.row], tile.rows, 0, tiles[1])
@@ -43,9 +43,9 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Tri
     scale, cap = (rows.value(literal(x, FLOAT32)) for x in (op.scale / (op.softcap or 1), op.softcap))
     low, high = _keys_in_sight(kernel, rows, tile)
 
-    rows.line(f"peak = tl.broadcast_to({rows.value(kernel.sink)}, [{tile.rows}, 1])")
-    rows.line("mass = tl.exp(peak - device.level(peak))")
-    rows.line(f"sums = tl.full([{tile.rows}, {features}], 0, tl.float32)")
+    rows.line(f"row_max = tl.broadcast_to({rows.value(kernel.sink)}, [{tile.rows}, 1])")
+    rows.line("row_sum = tl.exp(row_max - device.shift(row_max))")
+    rows.line(f"accumulators = tl.full([{tile.rows}, {features}], 0, tl.float32)")
     count = ceil_div(kernel.key.extent, tile.columns)
     span = f"{low} // {tile.columns}", f"({high} + {tile.columns - 1}) // {tile.columns}"
     for inner, step in rows.steps(count, *span) if kernel.is_windowed else rows.steps(count):
@@ -64,17 +64,16 @@ def _emit(kernel: TiledAttention, tile: Tile, arch: Arch, precision: str) -> Tri
             key, first, stop = across.size(kernel.key), rows.value(kernel.first), rows.value(kernel.stop)
             across = across.only_where(f"({key} >= {first}) & ({key} < {stop})")
         seen = across.within([kernel.key], "scores", NOTHING)
-        inner.line(f"weights, shrink, peak, mass = device.softmax_step({seen}, peak, mass)")
+        inner.line(f"weights, rescale, row_max, row_sum = device.softmax_step({seen}, row_max, row_sum)")
         along_features = down.distribute([kernel.feature], features, 1, 0)
         values = operand(along_features, kernel.values, dtype, tile.columns, features)
-        inner.line(
-            f"sums = {dot(f'weights.to({type_name(dtype)})', values, 'sums * shrink', arch, precision)}"
-        )
+        weights = f"weights.to({type_name(dtype)})"
+        inner.line(f"accumulators = {dot(weights, values, 'accumulators * rescale', arch, precision)}")
 
     has_keys = f"{rows.value(position(kernel.key.extent))} > 0"
-    is_kept = {"never": has_keys, "masked": "mass != 0", "undefined": "mass > 0"}[op.zero_rows]
+    is_kept = {"never": has_keys, "masked": "row_sum != 0", "undefined": "row_sum > 0"}[op.zero_rows]
     rows.distribute([kernel.feature], features, 1, 0).write(
-        kernel.store, f"tl.where({is_kept}, sums / mass, 0)"
+        kernel.store, f"tl.where({is_kept}, accumulators / row_sum, 0)"
     )
     return root.code(tile.warps, tile.stages)
 
