@@ -71,6 +71,7 @@ def exported(root, family, body):
         ("y = Sub(x, x)", "hardly depend"),
         ("y = RandomNormalLike(x)", "random"),
         ("z = Sub(x, x) y = Div(z, z)", "NaN"),
+        ("k = Constant<value_float=1e4>() z = Mul(x, k) y = Sin(z)", "magnifies"),
     ],
 )
 def test_outputs_that_would_prove_nothing_are_not_kept(tmp_path, body, cause):

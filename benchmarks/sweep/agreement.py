@@ -37,7 +37,7 @@ def verdict_on(actual: list[Arrays], expected: list[Arrays], exact: list[Arrays]
     """`exact` has the float model's outputs, if this one quantises its activations.
 
     There, one rounding that falls the other way changes many later ones, so two right engines can differ from
-    each other as much as from the float model. The outputs must then be about as near to it as the expected ones.
+    each other as much as from the float model. The outputs must be about as near to it as the expected ones.
     """
     if exact is None:
         error, limit = max(map(difference, actual, expected)), TOLERANCE

@@ -4,7 +4,9 @@ import os
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from unittest import mock
 
 import onnx
 
@@ -16,8 +18,7 @@ from benchmarks.sweep.cases import Case, Record
 
 def check(case: Case) -> Record:
     calls = case.arrays("feeds")
-    with tempfile.TemporaryDirectory(dir=case.folder) as cache:
-        os.environ["GRAPHKILN_CACHE"] = cache
+    with _empty_cache():
         try:
             start = time.perf_counter()
             model = gk.compile(case.model, threads=1)
@@ -38,7 +39,16 @@ def check(case: Case) -> Record:
 def warm_up() -> None:
     """Loads the compiler, so that no case's time includes that."""
     header = '<ir_version: 10, opset_import: ["": 20]>'
-    gk.parse_onnx(onnx.parser.parse_model(header + "g (float[n] x) => (float[n] y) { y = Relu(x) }"))
+    with _empty_cache():
+        gk.compile(
+            onnx.parser.parse_model(header + "g (float[n] x) => (float[n] y) { y = Relu(x) }"), threads=1
+        )
+
+
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAPHKILN_CACHE=cache):
+        yield
 
 
 def _latency(call: Callable[[], object]) -> float:

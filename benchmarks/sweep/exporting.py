@@ -46,16 +46,24 @@ def export(case: Case, attempts: Iterable[Callable[[], Subject]]) -> Record:
     torch.set_grad_enabled(False)
     causes = []
     for attempt in attempts:
-        torch.manual_seed(0)
         try:
-            subject = attempt()
-            randomise(subject.network.eval(), subject.feeds(*EXPORTED))
+            subject = _made(attempt, centring=1)
         except Exception as error:
             traceback.print_exc()
             causes.append(cause_of(error))
-        else:
-            return {"member": subject.name} | _export(case, subject)
+            continue
+        record = _export(case, subject)
+        if record["verdict"] == "unfit":
+            record = _export(case, _made(attempt, centring=0.5))
+        return {"member": subject.name} | record
     return {"verdict": "not built", "cause": causes[0]}
+
+
+def _made(attempt: Callable[[], Subject], centring: float) -> Subject:
+    torch.manual_seed(0)
+    subject = attempt()
+    randomise(subject.network.eval(), subject.feeds(*EXPORTED), centring)
+    return subject
 
 
 def warm_up() -> None:
@@ -74,7 +82,7 @@ def _export(case: Case, subject: Subject) -> Record:
         opened = choices[0][0]
         record = _try(case, subject, choices)
         choices = [choice for choice in choices if choice[0] != opened]
-        # TorchScript often fails, or writes a faulty graph, for want of a size. Dynamo fixes such sizes itself.
+        # TorchScript often fails, or writes a faulty graph, for want of a size. Dynamo fixes those itself.
         curable = record["verdict"] != "unfit" and "UnsupportedOperator" not in record.get("cause", "")
         if record["verdict"] == "exported" or not (choices and curable and case.form == "torchscript"):
             return record
@@ -91,7 +99,7 @@ def _try(case: Case, subject: Subject, choices: list[tuple[str, list[Shape]]]) -
         try:
             return {"verdict": "exported", "open": opened} | _keep(case, subject, pair)
         except Unfit as error:
-            failure = {"verdict": "unfit", "cause": str(error)}
+            return {"verdict": "unfit", "cause": str(error)}
         except Exception as error:
             traceback.print_exc()
             failure = {"verdict": "no reference", "cause": cause_of(error)}

@@ -2,8 +2,8 @@
 
 import torch
 
-# Both import torchvision, whose compiled operators load only beside the build of torch that they were made for.
-# The networks use none of them, but torchvision's import needs these two to be declared.
+# Both import torchvision, whose compiled operators on PyPI do not load beside a CPU build of torch. The
+# networks use none of them, but torchvision's import needs these two to be declared.
 if torch.version.cuda is None:
     for operator in "nms", "qnms":
         torch.library.define(

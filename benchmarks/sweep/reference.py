@@ -13,6 +13,8 @@ from benchmarks.sweep.cases import Arrays, Case
 
 SENSITIVITY = 30 * TOLERANCE
 """How far other feeds of the same shape must move the outputs."""
+STEADINESS = TOLERANCE / 5
+"""How far a few ULP of noise in the feeds may move them."""
 
 
 class Unfit(Exception):
@@ -38,8 +40,18 @@ def keep_expected(case: Case, run: Callable[[Arrays], Arrays], calls: list[Array
         raise Unfit("the outputs are random")
     if difference(run(other), expected[0]) < SENSITIVITY:
         raise Unfit("the outputs hardly depend on the feeds")
+    if max(difference(run(_nudged(feeds)), x) for feeds, x in zip(calls, expected)) > STEADINESS:
+        raise Unfit("the network magnifies rounding errors")
     case.write_arrays("feeds", calls)
     case.write_arrays("expected", expected)
+
+
+def _nudged(feeds: Arrays) -> Arrays:
+    noise = np.random.default_rng(0).standard_normal
+    return {
+        name: x * (1 + 1e-6 * noise(x.shape)).astype(x.dtype) if x.dtype.kind == "f" else x
+        for name, x in feeds.items()
+    }
 
 
 def fingerprint(graph: onnx.GraphProto) -> str:

@@ -13,7 +13,7 @@ LEFT_OUT = {
     "not built": "The general rules build no small network that runs in PyTorch",
     "not exported": "No exporter writes a file",
     "no reference": "ONNX Runtime cannot run the file",
-    "unfit": "The outputs are random, are NaN, or hardly depend on the feeds",
+    "unfit": "The outputs are random, NaN, chaotic, or hardly depend on the feeds",
 }
 """Why a family has no case to check, by how far it got."""
 
@@ -54,9 +54,9 @@ def _headline(checked: list[Record]) -> str:
         if result["form"] in EXPORTERS and _family(result) not in failed:
             graphs[_family(result)] = result["export"]["fingerprint"]
     return (
-        f"**{len(graphs)} families agree with ONNX Runtime**, and {len(failed)} do not. Families that export the same "
-        f"operators\nin the same order are one architecture, which leaves **{len(set(graphs.values()))} distinct "
-        "architectures**."
+        f"**{len(graphs)} families agree with ONNX Runtime**, and {len(failed)} do not. Those that export "
+        "the same operators in the same\norder are one architecture, which leaves "
+        f"**{len(set(graphs.values()))} distinct architectures**."
     )
 
 

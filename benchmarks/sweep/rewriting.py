@@ -18,7 +18,7 @@ from benchmarks.sweep.reference import reference_of
 from benchmarks.sweep.stages import cause_of
 
 SAMPLE = {
-    "timm": ["convnext", "densenet", "efficientnet", "mobilenetv3", "mobilevit", "regnet", "resnet"],
+    "timm": ["convnext", "mobilenetv3", "regnet", "resnet"],
     "transformers": [
         "bart",
         "bert",

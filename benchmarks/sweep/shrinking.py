@@ -10,6 +10,8 @@ SPECIAL_WORDS = 32
 """Special tokens are given numbers below this, and feeds use the others."""
 
 _DEPTH = r"(.*_)?(n_?layers?|layers|depth|depths|num_blocks|num_res_blocks|blocks_per_stage|numb_of_layers)"
+_LAYER_NUMBERS = r".*(indices|indexes|idxs|layer_ids|feature_layer)"
+_WIDTH = r"size|dim|dimension|d_model|channels?|width|embd|rank|units|filters"
 _NOT_WIDTH = r"image|img|patch_size|window|vocab|position|chunk|kernel|block|crop|grid|context|hop|frame"
 _UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts|n_shared_experts|vocab_size"
 """Some families have no default for these, and leave them to each checkpoint."""
@@ -26,10 +28,8 @@ _SHALLOW = [
     (r"max_position_embeddings|n_positions", 512),
     (r"max_source_positions", 64),
     (r"num_queries|num_detection_tokens", 10),
-    (
-        r".*(intermediate|ffn|ff_|feedforward|feed_forward|mlp)_?(hidden_)?(size|dim).*|d_ff|d_inner|dim_feedforward",
-        96,
-    ),
+    (r".*(intermediate|ffn|ff_|feedforward|feed_forward|mlp)_?(hidden_)?(size|dim).*", 96),
+    (r"d_ff|d_inner|dim_feedforward", 96),
 ]
 """The largest value of each setting, by the first pattern that its name matches."""
 
@@ -41,15 +41,12 @@ def shrunk(settings: Settings, width: int | None, head: int | None) -> Settings:
         heads = max(1, width // head)
         limits += [
             (r".*(key_value|kv|query)_(heads?|groups)", max(1, heads // 2) if _grouped(settings) else heads),
-            (r".*_heads?", heads),
             (r"mamba_d_head", 2 * head),
             (r"mamba_d_ssm", 2 * width),
             (r"qk_(rope|nope)_head_dim|rotary_dim", head // 2),
             (r".*(head_dim|head_size|d_head|dim_head)|d_kv|kv_channels", head),
-            (
-                rf"(?!.*({_NOT_WIDTH})).*(size|dim|dimension|d_model|channels?|width|embd|rank|units|filters)",
-                width,
-            ),
+            (r".*_heads?", heads),
+            (rf"(?!.*({_NOT_WIDTH})).*({_WIDTH})", width),
         ]
     small = {name: _shrunk(name, value, limits, width, head) for name, value in settings.items()}
     _keep_kinds_of_layer(settings, small)
@@ -103,10 +100,8 @@ def _renumber_layers(small: Settings, depth: int, kept: list[int]) -> None:
         overrides = {int(layer): x for layer, x in overrides.items()}
         small["per_layer_config"] = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}
     for name, value in small.items():
-        if re.search("(indices|indexes|idxs|layer_ids|feature_layer)$", name) and isinstance(
-            value, list | tuple
-        ):
-            small[name] = list(range(len(kept)))[-len(value) :] if value else value
+        if re.fullmatch(_LAYER_NUMBERS, name) and isinstance(value, list | tuple) and value:
+            small[name] = list(range(len(kept)))[-len(value) :]
 
 
 def _renumber_special_tokens(small: Settings) -> None:

@@ -20,7 +20,7 @@ MEMORY = 10 << 30
 
 
 def chosen(stage: str, cases: list[Case], patterns: list[str], again: str | None) -> list[Case]:
-    """The cases that match, in the order of the patterns. Those that are to be done again lose their records."""
+    """The cases that match, in the order of the patterns. Those to be done again lose their records."""
     cases = list(dict.fromkeys(case for pattern in patterns for case in cases if fnmatch(case.name, pattern)))
     for case in cases:
         if again == "all" or (again == "failures" and "cause" in (case.record(stage) or {})):

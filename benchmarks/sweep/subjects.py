@@ -58,11 +58,12 @@ def tensors_in(result: Any) -> list[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else []
 
 
-def randomise(network: nn.Module, feeds: Tensors) -> None:
+def randomise(network: nn.Module, feeds: Tensors, centring: float) -> None:
     """Gives weights under which every branch counts.
 
     Noise does away with zero biases and tiny layer scales. One run then scales each layer to give outputs of
-    size 1, and gives each batch normalisation the statistics of what reaches it.
+    size 1, and gives each batch normalisation the statistics of what reaches it. It takes away the share
+    `centring` of the mean: with all of it, a deep network can be chaotic.
     """
     for parameter in network.parameters():
         if parameter.is_floating_point():
@@ -81,8 +82,9 @@ def randomise(network: nn.Module, feeds: Tensors) -> None:
         hooks.pop(norm).remove()
         channels = inputs[0].transpose(0, 1).flatten(1)
         if len(channels) == len(norm.running_mean):
-            norm.running_mean.copy_(channels.mean(1))
-            norm.running_var.copy_(channels.var(1, correction=0) + 0.1 * channels.square().mean())
+            norm.running_mean.copy_(centring * channels.mean(1))
+            variance = (channels - norm.running_mean[:, None]).square().mean(1)
+            norm.running_var.copy_(variance + 0.1 * channels.square().mean())
 
     for module in network.modules():
         if isinstance(module, LAYERS) and isinstance(module.weight, nn.Parameter):

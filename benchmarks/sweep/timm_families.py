@@ -14,7 +14,6 @@ from benchmarks.sweep.cases import Case
 from benchmarks.sweep.libraries import timm
 from benchmarks.sweep.subjects import Subject, TooLarge, at_most, image_sizes
 
-
 CLASSES = 37
 
 
@@ -38,20 +37,16 @@ def attempts(case: Case) -> Iterator[Callable[[], Subject]]:
     member = note.read_text()
     settings = timm.get_pretrained_cfg(member)
     side = settings.input_size[-1] if settings else 224
-    if settings and settings.fixed_input_size:
-        ways = [(128, {"img_size": 128})]
-    else:
-        ways = [(64, {}), (128, {})]
+    fixed = settings and settings.fixed_input_size
+    ways = [(128, {"img_size": 128})] if fixed else [(64, {}), (128, {})]
     for shorten in True, False:
         for size, options in [*ways, (side, {})]:
             yield partial(_build, member, size, options, shorten)
 
 
 def _smallest(family: str) -> str:
-    members = timm.list_models(module=family)
-    real = [member for member in members if not member.startswith("test_")]
     fewest, smallest = math.inf, None
-    for member in real:
+    for member in timm.list_models(module=family, exclude_filters="test_*"):
         with suppress(TooLarge), at_most(fewest - 1), Uninitialised():
             network = timm.create_model(member, num_classes=CLASSES)
             fewest, smallest = sum(parameter.numel() for parameter in network.parameters()), member
