@@ -47,22 +47,24 @@ def export(case: Case, attempts: Iterable[Callable[[], Subject]]) -> Record:
     causes = []
     for attempt in attempts:
         try:
-            subject = _made(attempt, centring=1)
+            subject = _made(attempt, EXPORTED, centring=1)
         except Exception as error:
             traceback.print_exc()
             causes.append(cause_of(error))
             continue
         record = _export(case, subject)
         if record["verdict"] == "unfit":
-            record = _export(case, _made(attempt, centring=0.5))
+            # Statistics from the few positions of a small image can let a larger one's activations explode.
+            largest = next(pair[1] for _, pair in SHAPES if _runs(subject, pair[1]))
+            record = _export(case, _made(attempt, largest, centring=0.5))
         return {"member": subject.name} | record
     return {"verdict": "not built", "cause": causes[0]}
 
 
-def _made(attempt: Callable[[], Subject], centring: float) -> Subject:
+def _made(attempt: Callable[[], Subject], shape: Shape, centring: float) -> Subject:
     torch.manual_seed(0)
     subject = attempt()
-    randomise(subject.network.eval(), subject.feeds(*EXPORTED), centring)
+    randomise(subject.network.eval(), subject.feeds(*shape), centring)
     return subject
 
 

@@ -1,6 +1,7 @@
 """Puts a sample of the exported models through ONNX Runtime's optimisers and quantisers."""
 
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -131,5 +132,5 @@ def _source(case: Case) -> Case:
     return replace(case, form="torchscript")
 
 
-def _operators(case: Case) -> list[str]:
-    return [node.op_type for node in onnx.load(case.model).graph.node]
+def _operators(case: Case) -> Counter[str]:
+    return Counter(node.op_type for node in onnx.load(case.model).graph.node)
