@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from graphkiln.frontends.onnx.catalogue import Entry, catalogue
+from graphkiln.frontends.onnx.catalogue import CatalogueEntry, catalogue
 from graphkiln.planner.native import NATIVE_TYPES
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -20,7 +20,7 @@ NATIVE_TENSORS = {
 }
 
 
-def how_it_runs(entry: Entry) -> str:
+def how_it_runs(entry: CatalogueEntry) -> str:
     if entry.importer and entry.importer.host:
         return "host" if entry.importer.host == "always" else f"host, {entry.importer.host}"
     if onnx.defs.has(entry.name, entry.domain):
@@ -30,7 +30,7 @@ def how_it_runs(entry: Entry) -> str:
     return "native"
 
 
-def _definition(entry: Entry) -> str:
+def _definition(entry: CatalogueEntry) -> str:
     if entry.importer is None:
         return "ONNX's function body"
     path = entry.importer.function.__module__.replace(".", "/") + ".py"
