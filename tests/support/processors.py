@@ -5,6 +5,7 @@ compiled for the host, with a portable definition of each intrinsic.
 """
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -13,13 +14,18 @@ from graphkiln.system import topology
 from graphkiln.targets.cpu.host import host_targets
 from graphkiln.targets.cpu.llvm import object_code
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.values import F32, I16, I32
-from graphkiln.targets.cpu.microkernels import generic
-from graphkiln.targets.cpu.microkernels.table import MICROKERNELS, extensions_of, find_microkernel
+from graphkiln.targets.cpu.llvm.values import F32, I16, I32, U8, Type
+from graphkiln.targets.cpu.microkernels import generic, table
+from graphkiln.targets.cpu.microkernels.table import (
+    MICROKERNELS,
+    Microkernel,
+    extensions_of,
+    find_microkernel,
+)
 from graphkiln.targets.cpu.target import ISAS, CpuTarget
 
 HOST_TRIPLE, HOST_FEATURES = topology.host_triple(), topology.host_features()
-EMULATOR = host_targets().get("avx2")
+EMULATOR = replace(host_targets()["avx2"], extensions=()) if "avx2" in host_targets() else None
 """What emulated code is compiled for. It has the fused multiply-add and the half conversions."""
 
 
@@ -37,24 +43,29 @@ WIDEST = CpuTarget(_name_and_triple(ISAS[0])[1], ISAS[0], extensions_of(ISAS[0])
 
 
 def microkernel_targets():
-    """Each row of the table, with each target on which it is the one chosen."""
+    """Each row of the table, with its own ISA, or with each one that has no row of its own for the types."""
     for row in MICROKERNELS:
         for name, bare in BARE.items():
             needs = tuple(need for need in row.needs if need in extensions_of(bare.isa))
             target = CpuTarget(bare.triple, bare.isa, needs)
-            if row.suits(target) and find_microkernel(target, row.lhs, row.rhs) is row:
+            if row.suits(target) and (row.isa or find_microkernel(target, row.lhs, row.rhs) is row):
                 yield row, name, target
 
 
 class Processor(NamedTuple):
     target: CpuTarget
     is_emulated: bool = False
+    row: Microkernel | None = None
+    """It is put first in the table."""
 
     def choose(self, monkeypatch):
         """Have all that the test compiles be for this target."""
         features = frozenset([*self.target.isa.features, *self.target.extensions])
         monkeypatch.setattr(topology, "host_features", lambda: features)
         monkeypatch.setenv("GRAPHKILN_ISA", self.target.isa.name)
+        monkeypatch.delenv("GRAPHKILN_WITHOUT", raising=False)
+        if self.row:
+            monkeypatch.setattr(table, "MICROKERNELS", (self.row, *MICROKERNELS))
         if self.is_emulated:
             compile_object = object_code._object_file
 
@@ -67,7 +78,7 @@ class Processor(NamedTuple):
         return self.target
 
 
-def ways_to_run(target, name):
+def ways_to_run(target, name, row=None):
     """Parameters for a test."""
     missing = [each for each in (*target.isa.features, *target.extensions) if each not in HOST_FEATURES]
     if target.triple != HOST_TRIPLE:
@@ -75,22 +86,22 @@ def ways_to_run(target, name):
     elif missing:
         reason = f"this processor lacks {missing[0]}"
     else:
-        return [pytest.param(Processor(target), id=name)]
+        return [pytest.param(Processor(target, row=row), id=name)]
     ways = [pytest.param(None, id=name, marks=pytest.mark.skip(reason=reason))]
     if target.triple == HOST_TRIPLE and EMULATOR:
-        ways.append(pytest.param(Processor(target, is_emulated=True), id=f"{name}-emulated"))
+        ways.append(pytest.param(Processor(target, is_emulated=True, row=row), id=f"{name}-emulated"))
     return ways
 
 
 EACH_ISA = [way for name, target in BARE.items() for way in ways_to_run(target, name)]
 
 
-def each_microkernel(lhs, rhs):
+def each_microkernel(suits):
     return [
         way
         for row, name, target in microkernel_targets()
-        if (row.lhs, row.rhs) == (lhs, rhs)
-        for way in ways_to_run(target, f"{row.name}-on-{name}")
+        if suits(row)
+        for way in ways_to_run(target, f"{row.name}-on-{name}", row)
     ]
 
 
@@ -110,6 +121,10 @@ def _vpmaddwd(lhs, rhs):
     return products.shuffle(range(0, lhs.lanes, 2)) + products.shuffle(range(1, lhs.lanes, 2))
 
 
+def _vpmaddubsw(unsigned, signed):
+    return _vpmaddwd(unsigned.to(U8).to(I16), signed.to(I16)).max(-(2**15)).min(2**15 - 1).to(I16)
+
+
 def _vcvttps2dq(x, *unmasked):
     return ((x >= -(2.0**31)) & (x < 2.0**31)).select(x, -(2.0**31)).to(I32)
 
@@ -122,6 +137,7 @@ PORTABLE = {
     "avx512.vpdpbusd": _vpdpbusd,
     "avx512bf16.dpbf16ps": _vdpbf16ps,
     "avx512.pmaddw.d": _vpmaddwd,
+    "avx512.pmaddubs.w": _vpmaddubsw,
     "avx512.mask.cvttps2dq": _vcvttps2dq,
     "avx512.mask.cvtps2dq": _vcvtps2dq,
 }
@@ -130,7 +146,7 @@ FOREIGN = re.compile(r"declare (.*) @(llvm\.x86\.(?!sse|avx\.|avx2\.)(\S*?)(?:\.
 
 def _type(text):
     lanes, element = re.fullmatch(r"<?(?:(\d+) x )?(\w+)>?", text).groups()
-    return {"i16": I16, "i32": I32, "float": F32}[element].times(int(lanes or 1))
+    return {"i8": Type("int", 8), "i16": I16, "i32": I32, "float": F32}[element].times(int(lanes or 1))
 
 
 class Portable:

@@ -12,7 +12,9 @@ from support.quantized import nbits_model
 from support.rewrites import imported
 
 import graphkiln as gk
+from graphkiln.system import topology
 from graphkiln.targets.cpu.compile import compile_module, lower
+from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.microkernels.loop import microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
@@ -26,6 +28,16 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("GRAPHKILN_ISA", "abacus")
     with pytest.raises(gk.UnsupportedError, match=r"'abacus'.*generic"):
         gk.compile(parse("(float[n] x) => (y) { y = Relu(x) }"))
+
+
+def test_an_extension_can_be_switched_off(monkeypatch):
+    monkeypatch.setattr(topology, "host_triple", lambda: WIDEST.triple)
+    Processor(WIDEST).choose(monkeypatch)
+    monkeypatch.setenv("GRAPHKILN_WITHOUT", "avx512vnni, avxvnni")
+    assert host_target().extensions == ("avx512bf16",)
+    monkeypatch.setenv("GRAPHKILN_WITHOUT", "vnni")
+    with pytest.raises(gk.UnsupportedError, match=r"'vnni'.*avx512vnni"):
+        host_target()
 
 
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)

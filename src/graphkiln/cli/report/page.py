@@ -8,7 +8,7 @@ from graphkiln.cli.report import charts
 from graphkiln.cli.report.markup import tag
 from graphkiln.cli.report.profile import Group, Profile
 from graphkiln.ir.module import Origin
-from graphkiln.ir.types import FLOAT32, UINT8, DType, dtype_name
+from graphkiln.ir.types import FLOAT32, INT8, UINT8, DType, dtype_name
 from graphkiln.planner.ir.kernels import Gemm
 from graphkiln.planner.ir.plan import HostStep, Launch
 from graphkiln.targets.cpu.tools.roofline import cache_bandwidth, memory_bandwidth, peak_flops
@@ -30,7 +30,9 @@ def measure_ceilings(profile: Profile, threads: int) -> charts.Ceilings:
 def _operands(step: Launch | HostStep) -> DType:
     if not isinstance(step, Launch) or not isinstance(kernel := step.kernel, Gemm):
         return FLOAT32
-    return UINT8 if kernel.blocks and kernel.blocks.in_bytes else kernel.lhs.dtype
+    return (
+        UINT8 if kernel.rhs.dtype == INT8 or (kernel.blocks and kernel.blocks.in_bytes) else kernel.lhs.dtype
+    )
 
 
 def render_page(profile: Profile, ceilings: charts.Ceilings, title: str, facts: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from graphkiln.ir.size import Size, Symbol, product, symbols_of, total
-from graphkiln.ir.types import FLOAT32, DType
+from graphkiln.ir.types import FLOAT32, INT8, INT32, DType
 from graphkiln.ops import Attention
 from graphkiln.ops.matmul import sum_type
 from graphkiln.ops.reductions import Combiner
@@ -120,7 +120,9 @@ class Gemm(Kernel):
 
     @property
     def accumulator(self) -> DType:
-        return FLOAT32 if self.blocks else sum_type(self.lhs.dtype, self.rhs.dtype)
+        if self.blocks:
+            return FLOAT32
+        return INT32 if self.rhs.dtype == INT8 else sum_type(self.lhs.dtype, self.rhs.dtype)
 
     @property
     def kind(self) -> str:

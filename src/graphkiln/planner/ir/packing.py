@@ -56,6 +56,8 @@ class Packing:
     blocks: BlockQuantization | None = None
     microkernel: str | None = None
     """The name of the row that reads this layout, on a target that has a table of them."""
+    lhs_dtype: DType | None = None
+    """If the lhs is to be read in a wider type than its own, a kernel first converts it to this."""
 
     @property
     def k_per_step(self) -> int:
@@ -95,7 +97,9 @@ class Machine(Protocol):
         """Whether an rhs that is not constant must be packed too, by a kernel in each run."""
         ...
 
-    def packing(self, lhs: DType, rhs: DType, columns: Size) -> Packing: ...
+    def packing(self, lhs: DType, rhs: DType, columns: Size, weights: Array | None = None) -> Packing:
+        """`weights` is the rhs, if it is a constant, with the steps along K as its last axis."""
+        ...
 
     def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
         """The target may take fewer blocks in a step than `blocks` offers."""

@@ -44,7 +44,7 @@ class PlanBuilder:
         """For the parts of a concatenation, the whole and the index at which the part starts."""
         self.wholes: dict[Value, BufferView] = {}
         """The concatenations that some part has already been made in."""
-        self.relayouts: dict[tuple[Value, Shape], Value] = {}
+        self.relayouts: dict[tuple[Value, Shape, DType | None], Value] = {}
         self.rounded: dict[tuple[Value, int], Buffer] = {}
         """By the size of a block, values as int8. This and `relayouts` cover only the module in hand."""
         self.packed: dict[object, Buffer] = {}
@@ -112,12 +112,18 @@ class PlanBuilder:
     def copy(self, value: Value, strides: Shape) -> BufferView:
         return self.write(value, self.scratch(value.type, strides))
 
-    def relayout(self, value: Value, strides: Shape) -> Value:
-        """A copy of `value` in another layout, for a kernel that cannot read it where it is."""
-        if (value, strides) not in self.relayouts:
-            copy = self.relayouts[value, strides] = parameter("copy", value.type)
+    def relayout(self, value: Value, strides: Shape, dtype: DType | None = None) -> Value:
+        """A copy of `value` in another layout or type, for a kernel that cannot read it as it is."""
+        key = value, strides, dtype
+        if key not in self.relayouts:
+            if dtype is not None:
+                converted = TensorType(dtype, value.shape)
+                (value,) = Instruction(
+                    ops.Cast(dtype), [value], [converted], value.instruction.origins
+                ).results
+            copy = self.relayouts[key] = parameter("copy", value.type)
             self.locations[copy] = self.copy(value, strides)
-        return self.relayouts[value, strides]
+        return self.relayouts[key]
 
     def copy_into(self, value: Value, buffer: Buffer) -> None:
         if buffer.kind == "host":  # Only a host step can provide it.

@@ -55,10 +55,13 @@ def _matmul(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue) -> Gem
     *sizes, rows, columns = epilogue.gemm.shape
     batch = loop_index(tuple(sizes), "b")
     m, n, k = index_symbol("m", rows), index_symbol("n", columns), index_symbol("k", x.shape[-1])
-    lhs = linear_load(builder, writer, x, (*batch, m, k), [k], dense=x.dtype.itemsize < 4)
     packing: Packing | None = None
     if builder.machine.always_packs or writer.locate(weights, (*batch, k, n))[0].kind == "constant":
-        packing = builder.machine.packing(x.dtype, weights.dtype, columns)
+        packing = _packing(builder, x, weights, columns, k_axis=-2)
+        if packing.lhs_dtype is not None:
+            x = builder.relayout(x, strides_for(x.shape), packing.lhs_dtype)
+    lhs = linear_load(builder, writer, x, (*batch, m, k), [k], dense=x.dtype.itemsize < 4)
+    if packing is not None:
         lhs, k, within_step = _in_steps(lhs, k, packing)
         at = (*batch, _along_k(k, within_step), n)
         rhs = _packed_rhs(builder, writer, weights, at, packing, loops_in(*batch), [k], within_step, n)
@@ -66,6 +69,12 @@ def _matmul(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue) -> Gem
         rhs = writer.load(weights, (*batch, k, n))
     store = epilogue_store(builder, writer, epilogue, (*batch, m, n))
     return Gemm(store, "matmul", loops_in(*batch), m, n, (k,), lhs, rhs, packing)
+
+
+def _packing(builder: PlanBuilder, x: Value, weights: Value, columns: Size, k_axis: int) -> Packing:
+    array = ops.constant_of(weights)
+    along_k = None if array is None else np.moveaxis(array, k_axis, -1)
+    return builder.machine.packing(x.dtype, weights.dtype, columns, along_k)
 
 
 def _in_steps(lhs: Load, k: Symbol, packing: Packing) -> tuple[Load, Symbol, Symbol]:
@@ -127,13 +136,14 @@ def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, c
     axes = loop_index(conv.positions, "o")
     by_row: dict[Atom, Size] = {loop: at for loop, at in zip(axes, pixel) if isinstance(loop, Symbol)}
     mask = tuple(substitute(size, by_row) for size in within(source(axes, conv.before), x.shape[2:]))
-    before = conv.before
-    if bounds(channels)[1] < FEW_CHANNELS and mask:
-        padded = _padded(x, conv, tuple(window))
-        x, before, mask = builder.relayout(padded, channels_last(padded.shape)), (0,) * len(pixel), ()
+    before, packing = conv.before, _packing(builder, x, weights, maps, k_axis=1)
+    is_padded_first = bounds(channels)[1] < FEW_CHANNELS and bool(mask)
+    if is_padded_first:
+        x, before, mask = _padded(x, conv, tuple(window)), (0,) * len(pixel), ()
+    if is_padded_first or packing.lhs_dtype is not None:
+        x = builder.relayout(x, channels_last(x.shape), packing.lhs_dtype)
     x, at = with_channels_last(builder, x), (image, group * channels + channel, *source(pixel, before))
     element = linear_load(builder, writer, x, at, [channel], dense=True, mask=mask, layout=channels_last)
-    packing = builder.machine.packing(x.dtype, weights.dtype, maps)
     element, channel, within_step = _in_steps(element, channel, packing)
     k = [*loops_in(*taps), channel]
     if channel.extent == 1 and not mask and k[1:] and stride_of(element.offset, k[-2]) is not None:

@@ -5,12 +5,12 @@ import os
 from graphkiln.errors import UnsupportedError
 from graphkiln.system import topology
 from graphkiln.targets.cpu.microkernels.table import extensions_of
-from graphkiln.targets.cpu.target import CpuTarget, isas_for
+from graphkiln.targets.cpu.target import ISAS, CpuTarget, isas_for
 
 
 def host_targets() -> dict[str, CpuTarget]:
     """One for each ISA that it can run, the fastest first."""
-    triple, features = topology.host_triple(), topology.host_features()
+    triple, features = topology.host_triple(), topology.host_features() - _switched_off()
     return {
         name: CpuTarget(triple, isa, tuple(each for each in extensions_of(isa) if each in features))
         for name, isa in isas_for(triple).items()
@@ -24,3 +24,11 @@ def host_target() -> CpuTarget:
     if name not in targets:
         raise UnsupportedError(f"GRAPHKILN_ISA is {name!r}, but this processor runs only {list(targets)}")
     return targets[name]
+
+
+def _switched_off() -> set[str]:
+    names = {name.strip() for name in os.environ.get("GRAPHKILN_WITHOUT", "").split(",")} - {""}
+    known = [extension for isa in ISAS for extension in extensions_of(isa)]
+    if unknown := sorted(names.difference(known)):
+        raise UnsupportedError(f"GRAPHKILN_WITHOUT names {unknown[0]!r}, but only these can go: {known}")
+    return names

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import UINT32, DType
+from graphkiln.ir.types import UINT32, Array, DType
 from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
@@ -36,7 +36,7 @@ class Arch:
 
     always_packs: ClassVar[bool] = False
 
-    def packing(self, lhs: DType, rhs: DType, columns: Size) -> Packing:
+    def packing(self, lhs: DType, rhs: DType, columns: Size, weights: Array | None = None) -> Packing:
         """Matrix units want K to run along memory."""
         return Packing(rhs, nr=1)
 

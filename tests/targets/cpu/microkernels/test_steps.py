@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 from support import assert_close, normal, parse
 from support.native import Checked, between_guard_pages
 from support.processors import each_microkernel
-from support.quantized import gemms, nbits_model, operand_types, random_codes, relative_error
+from support.quantized import gemms, nbits_model, random_codes, relative_error
 
 import graphkiln as gk
 
@@ -19,7 +19,15 @@ def processor(request, monkeypatch):
 
 
 def on_each_microkernel(lhs, rhs):
-    return pytest.mark.parametrize("processor", each_microkernel(lhs, rhs), indirect=True)
+    rows = each_microkernel(lambda row: (row.lhs, row.rhs) == (lhs, rhs))
+    return pytest.mark.parametrize("processor", rows, indirect=True)
+
+
+on_each_block_microkernel = pytest.mark.parametrize(
+    "processor",
+    each_microkernel(lambda row: row.rhs == "int8" and not (row.lhs_read_as or row.accepts)),
+    indirect=True,
+)
 
 
 def result(model, x):
@@ -32,7 +40,7 @@ def test_sums_of_bytes_never_saturate(processor):
     depth, weights = 4099, random_codes(np.int8, 4099, 21)
     weights[:, :3] = -128, 127, -1
     source = parse(f"(uint8[m, {depth}] x) => (y) {{ y = MatMulInteger(x, w) }}", w=weights)
-    assert operand_types(source) == ["uint8"]
+    assert [kernel.rhs.dtype for kernel in gemms(source)] == [np.int8]
     model = gk.compile(source)
     for rows in ROWS:
         x = random_codes(np.uint8, rows, depth)
@@ -40,14 +48,38 @@ def test_sums_of_bytes_never_saturate(processor):
         assert_close(result(model, x), x.astype(np.int32) @ weights.astype(np.int32))
 
 
-def test_a_convolution_of_bytes_with_extreme_zero_points():
+@on_each_microkernel("uint8", "int8")
+@pytest.mark.parametrize(
+    "pair", [(64, 64), (-64, -64), (127, -128), (127, 1), (127, 2), (-128, -1), (-65, -64)]
+)
+def test_pairs_of_weights_on_either_side_of_saturating(processor, pair):
+    weights = np.zeros((8, 19), np.int8)
+    weights[2:4, 17] = pair
+    model = gk.compile(parse("(uint8[m, 8] x) => (y) { y = MatMulInteger(x, w) }", w=weights))
+    x = np.full((3, 8), 255, np.uint8)
+    assert_close(result(model, x), x.astype(np.int32) @ weights.astype(np.int32))
+
+
+@on_each_block_microkernel
+@pytest.mark.parametrize(("bits", "size"), [(4, 32), (4, 256), (2, 256)])
+def test_the_largest_codes_times_the_largest_activations(processor, bits, size):
+    attributes = f"K = 512, N = 3, bits = {bits}, block_size = {size}, accuracy_level = 4"
+    graph = f"(float[m, 512] x) => (y) {{ y = com.microsoft.MatMulNBits<{attributes}>(x, w, s) }}"
+    codes = np.full((3, 512 // size, size * bits // 8), 255, np.uint8)
+    model = gk.compile(parse(graph, w=codes, s=np.ones(codes.shape[:2], np.float32)))
+    x = np.float32([[127] * 512, [-127] * 512])
+    assert_close(result(model, x), x[:, :3] * 512 * (2 ** (bits - 1) - 1))
+
+
+@on_each_microkernel("uint8", "int8")
+def test_a_convolution_of_bytes_with_extreme_zero_points(processor):
     graph = """(int8[n, 10, h, w] x, int8 zero) => (y) {
         y = ConvInteger<group = 2, pads = [1, 2, 0, 1], strides = [1, 2]>(x, filters, zero, zeros)
     }"""
     filters, zeros = random_codes(np.uint8, 6, 5, 2, 3), np.uint8([255, 0, 128, 1, 254, 7])
     filters[:2] = [[[[0]]], [[[255]]]]
     source = parse(graph, filters=filters, zeros=zeros)
-    assert operand_types(source) == ["uint8"]
+    assert [kernel.rhs.dtype for kernel in gemms(source)] == [np.int8]
     model = Checked(source)
     for zero, x in (-128, np.full((1, 10, 3, 3), 127, np.int8)), (127, random_codes(np.int8, 2, 10, 5, 9)):
         model.run({"x": x, "zero": np.array(zero, np.int8)})
@@ -73,13 +105,13 @@ def check_blocks(K, N, bits, size, level, zero_points, scale_type=np.float32):
     ("K", "bits", "zero_points", "per_step"),
     [(192, 4, None, 2), (64, 8, None, 2), (96, 4, None, 1), (64, 4, "packed", 1)],
 )
-@on_each_microkernel("uint8", "int8")
+@on_each_block_microkernel
 def test_scales_that_fit_bfloat16_share_a_word(processor, K, bits, zero_points, per_step):
     assert check_blocks(K, 37, bits, 32, 4, zero_points, bfloat16).per_step == per_step
 
 
 @pytest.mark.parametrize(("bits", "level", "zeros"), [(4, 4, None), (8, 4, "packed"), (4, 0, "packed")])
-@on_each_microkernel("uint8", "int8")
+@on_each_block_microkernel
 def test_blocks_on_every_processor(processor, bits, level, zeros):
     check_blocks(77, 19, bits, 32, level, zeros)
 

@@ -11,11 +11,12 @@ from support.plans import launches
 from support.processors import BARE, Processor, microkernel_targets, ways_to_run
 from support.quantized import random_codes
 
-from graphkiln.ir.types import TensorType
+from graphkiln.ir.types import UINT32, TensorType
 from graphkiln.ops import Builder, MatMul
+from graphkiln.planner.ir.packing import BlockQuantization, Packing
 from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.llvm.object_code import assembly
-from graphkiln.targets.cpu.microkernels import table, x86
+from graphkiln.targets.cpu.microkernels import table
 from graphkiln.targets.cpu.microkernels.loop import microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.microkernels.table import MICROKERNELS
@@ -25,18 +26,27 @@ VECTORS = {64: "%zmm", 32: "%ymm", 16: r"%xmm|\bv\d+\."}
 TOO_NEW = {"avx512": "%tmm", "avx2": r"%zmm|%k\d", "generic": "%[yz]mm|vfmadd"}
 
 
+def tile_of(row, target, vectors):
+    packing = row.packing_at(vectors * row.lanes(target))
+    if row.add_halves:
+        packing = Packing(
+            UINT32, packing.nr, blocks=BlockQuantization(4, 32, True, False), microkernel=row.name
+        )
+    return RegisterTile(target, packing)
+
+
 def widest_tile(row, target):
-    return RegisterTile.of(target, row.max_vectors(target), row.lhs, row.rhs)
+    return tile_of(row, target, row.max_vectors(target))
 
 
-def test_every_row_is_chosen_somewhere():
+def test_every_row_has_a_target_and_a_name_of_its_own():
     assert {row for row, _ in ROWS.values()} == set(MICROKERNELS)
     assert len({row.name for row in MICROKERNELS}) == len(MICROKERNELS)
 
 
 @pytest.mark.parametrize(("row", "target"), ROWS.values(), ids=ROWS)
 def test_a_row_compiles_to_what_its_target_has(row, target):
-    text = assembly(microkernel(RegisterTile.of(target, 1, row.lhs, row.rhs)), target)
+    text = assembly(microkernel(tile_of(row, target, 1)), target)
     assert re.search(VECTORS[target.isa.vector_bytes], text)
     assert not re.search(TOO_NEW[target.isa.name], text)
     assert bool(re.search(r"\bvp?dp", text)) == bool(target.extensions)
@@ -47,7 +57,8 @@ def test_a_row_compiles_to_what_its_target_has(row, target):
     [
         pytest.param(row, *way.values, id=way.id, marks=way.marks)
         for name, (row, target) in ROWS.items()
-        for way in ways_to_run(target, name)
+        if not row.add_halves  # Only quantised blocks use those.
+        for way in ways_to_run(target, name, row)
     ],
 )
 def test_a_row_multiplies_what_it_packs(row, processor, monkeypatch):
@@ -64,7 +75,7 @@ def multiply(lhs, rhs, row):
     b = Builder()
     module = b.finish([b.emit(MatMul(), b.input("x", TensorType(lhs.dtype, lhs.shape)), b.constant(rhs))])
     executable = native_executable(module)
-    assert [step.kernel.packing.microkernel for step in launches(executable.plan)] == [row.name]
+    assert launches(executable.plan)[-1].kernel.packing.microkernel == row.name
     return executable.run([between_guard_pages(lhs, at_end=True)], {}, [None])[0]
 
 
@@ -78,10 +89,28 @@ def test_a_tile_of_floats_multiplies_whole_vectors_and_keeps_its_accumulators_in
 
 
 def test_one_more_row_is_all_that_another_instruction_needs(monkeypatch):
-    row = replace(MICROKERNELS[0], name="avx-vnni", multiply=x86.vpdpbusd, isa="avx2", needs=("avxvnni",))
-    monkeypatch.setattr(table, "MICROKERNELS", (row, *MICROKERNELS))
-    wanted = replace(BARE["avx2"], extensions=("avxvnni",))
-    Processor(wanted).choose(monkeypatch)
-    assert host_target() == wanted
-    packing = table.CpuMachine(wanted).packing(np.dtype(np.uint8), np.dtype(np.int8), 16)
-    assert re.search(r"vpdpbusd.*%ymm", assembly(microkernel(RegisterTile(wanted, packing)), wanted))
+    (row,) = (row for row in MICROKERNELS if row.name == "avx-vnni")
+    target = replace(BARE["avx2"], extensions=("avxvnni",))
+    Processor(target).choose(monkeypatch)
+
+    def choices():
+        machine = table.CpuMachine(host_target())
+        plain = machine.packing(np.dtype(np.uint8), np.dtype(np.int8), 16)
+        return {
+            plain.microkernel,
+            machine.block_packing(BlockQuantization(4, 32, True, False), 16).microkernel,
+        }
+
+    assert host_target() == target and choices() == {row.name}
+    monkeypatch.setattr(table, "MICROKERNELS", [other for other in MICROKERNELS if other is not row])
+    assert host_target() == BARE["avx2"] and row.name not in choices()
+
+
+@pytest.mark.parametrize("name", ["avx2-small-pairs", "avx2-int16", "avx512-small-pairs", "avx512-int16"])
+def test_bytes_without_dot_products_keep_their_accumulators_in_registers(name):
+    row, target = ROWS[f"{name}-on-{name.partition('-')[0]}"]
+    loops = re.findall(
+        r"(?s)\n(\.LBB\w+):((?:(?!\n\.LBB).)*?)\1\n", assembly(microkernel(widest_tile(row, target)), target)
+    )
+    innermost = [body for _, body in loops if "vpmadd" in body]
+    assert innermost and not any(re.search(r"%[yz]mm\d+, -?\d*\(%r[sb]p\)", body) for body in innermost)

@@ -6,6 +6,7 @@ Narrow operands come KR to a 32-bit lane, so that a tile of them moves through m
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -87,9 +88,13 @@ class RegisterTile:
         return [(start + n * self.lanes).load(self.lanes) for n in range(self.vectors)]
 
     def _plain_rhs(self, rhs: Pointer) -> list[Reg]:
-        if self.packing.kr > 1:
+        dtype, kr, lhs_dtype = self.packing.dtype, self.packing.kr, self.packing.lhs_dtype
+        if lhs_dtype is not None:  # The weights stay narrow in memory, and are widened once for all the rows.
+            start, count = rhs.cast(stored_type(dtype)), self.lanes * kr
+            narrow = [(start + n * count).load(count) for n in range(self.vectors)]
+            return [vector.to(stored_type(lhs_dtype)).regrouped(self.accumulator) for vector in narrow]
+        if kr > 1:
             return self._line(rhs, self.accumulator)
-        dtype = self.packing.dtype
         return [decode(vector, dtype, self.target) for vector in self._line(rhs, stored_type(dtype))]
 
     def _block_in_bytes(
@@ -101,17 +106,26 @@ class RegisterTile:
         totals: Accumulators,
     ) -> None:
         """The codes are the unsigned operand, as they are. Their zero point times the lhs's sum comes off."""
-        fn, fields = rhs.fn, 8 // blocks.bits
-        scale_at, sum_at = blocks.size // 4, blocks.size // 4 + 1
-        field_mask = (2**blocks.bits - 1) * 0x01010101
+        fn, scale_at, sum_at = rhs.fn, blocks.size // 4, blocks.size // 4 + 1
         usual = 0 if blocks.has_zero_points else -(2 ** (blocks.bits - 1))
-        exact = [[fn.variable((row[sum_at] * usual).splat(self.lanes)) for _ in totals[0]] for row in lhs]
-        for word in fn.range(0, blocks.code_words):
-            for field in range(fields):
-                words = self._line(rhs, I32, word + block * blocks.code_words)
-                codes = [(each >> (field * blocks.bits)) & field_mask for each in words]
-                rows = [row + (word * fields + field) for row in lhs]
-                _accumulate(lambda x, code, total: self.row.multiply(code, x, total), rows, codes, exact)
+
+        def variables(first_value: Callable[[Pointer], Reg]) -> Accumulators:
+            return [[fn.variable(first_value(row).splat(self.lanes)) for _ in totals[0]] for row in lhs]
+
+        if (add_halves := self.row.add_halves) is None:
+            exact = variables(lambda row: row[sum_at] * usual)
+            self._multiply_codes(blocks, block, 0, blocks.code_words, lhs, rhs, exact)
+        else:
+            exact = []
+            words = _words_within_16_bits(blocks)
+            for first in range(0, blocks.code_words, words):
+                halves = variables(lambda row: fn.constant(0, I32))
+                self._multiply_codes(
+                    blocks, block, first, min(first + words, blocks.code_words), lhs, rhs, halves
+                )
+                exact = exact or variables(lambda row: row[sum_at] * usual)
+                for total, part in zip(chain(*exact), chain(*halves)):
+                    total.value = add_halves(part.value, total.value)
         scales = self._line(rhs, F32, blocks.per_step * blocks.code_words)
         if blocks.per_step == 2:
             shift = (16 - 16 * block).to(U32)
@@ -123,6 +137,25 @@ class RegisterTile:
                 if blocks.has_zero_points:
                     part = row[sum_at].to(F32).fma(self._line(rhs, F32, blocks.code_words + 1)[n], part)
                 total.value = part.fma(row_scale, total.value)
+
+    def _multiply_codes(
+        self,
+        blocks: BlockQuantization,
+        block: Reg,
+        first: int,
+        stop: int,
+        lhs: Sequence[Pointer],
+        rhs: Pointer,
+        sums: Accumulators,
+    ) -> None:
+        """Those in a range of the block's words."""
+        fields, field_mask = 8 // blocks.bits, (2**blocks.bits - 1) * 0x01010101
+        for word in rhs.fn.range(first, stop):
+            for field in range(fields):
+                words = self._line(rhs, I32, word + block * blocks.code_words)
+                codes = [(each >> (field * blocks.bits)) & field_mask for each in words]
+                rows = [row + (word * fields + field) for row in lhs]
+                _accumulate(lambda x, code, total: self.row.multiply(code, x, total), rows, codes, sums)
 
     def _block_in_floats(
         self, blocks: BlockQuantization, lhs: Sequence[Pointer], rhs: Pointer, totals: Accumulators
@@ -140,6 +173,12 @@ class RegisterTile:
                     middle = 2 ** (blocks.bits - 1)
                     weights = [(code - middle).to(F32) * scale for code, scale in zip(codes, scales)]
                 _accumulate(self.row.multiply, [row + (4 * group + byte) for row in lhs], weights, totals)
+
+
+def _words_within_16_bits(blocks: BlockQuantization) -> int:
+    """How many words of codes can be summed in int16. Each field adds two products to a half of a lane."""
+    largest_pair = 2 * (2**blocks.bits - 1) * 128
+    return int((2**15 - 1) // largest_pair // (8 // blocks.bits))
 
 
 def _accumulate(

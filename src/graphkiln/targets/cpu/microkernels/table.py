@@ -8,12 +8,12 @@ A warm start reads this table, so it names types as text and imports no generato
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import UINT32, DType
+from graphkiln.ir.types import UINT32, Array, DType
 from graphkiln.planner.ir.packing import BlockQuantization, Packing
 from graphkiln.targets.cpu.llvm.values import Reg
 from graphkiln.targets.cpu.microkernels import generic, x86
@@ -37,8 +37,14 @@ class Microkernel:
     isa: str | None = None
     """The ISA whose vectors it is written for. None suits any."""
     needs: tuple[str, ...] = ()
+    accepts: Callable[[Array], bool] | None = None
+    """If it is exact only for some weights, this says which. K is their last axis."""
     packed: str | None = None
     """The type in which the rhs is packed, if that is not its own."""
+    lhs_read_as: str | None = None
+    """A wider type to which the lhs is converted beforehand, so that the inner loop need not."""
+    add_halves: Callable[[Reg, Reg], Reg] | None = None
+    """Where `multiply` sums in the 16-bit halves of each lane, this adds them to an accumulator."""
     spare_registers: int = 1
     """Those that it needs besides the accumulators and one step of the rhs."""
 
@@ -66,18 +72,32 @@ class Microkernel:
         return lanes * min(range(max_vectors, 0, -1), key=cost)
 
     def packing_at(self, nr: int) -> Packing:
-        return Packing(np.dtype(self.packed or self.rhs), nr, self.kr, microkernel=self.name)
+        lhs_dtype = None if self.lhs_read_as is None else np.dtype(self.lhs_read_as)
+        return Packing(
+            np.dtype(self.packed or self.rhs), nr, self.kr, microkernel=self.name, lhs_dtype=lhs_dtype
+        )
 
 
 _BYTES = "uint8", "int8", "int32"
+_NIBBLES = "uint4", "int8", "int32"
 _BFLOAT16 = "bfloat16", "bfloat16", "float32"
 _HALF_WEIGHTS = "float32", "float16", "float32"
 _WIDE_TYPES = "float32", "float64", "int32", "int64", "uint32", "uint64"
 
+_SMALL_PAIRS: dict[str, Any] = {"kr": 4, "accepts": x86.pairs_cannot_saturate, "spare_registers": 3}
+_AS_INT16: dict[str, Any] = {"kr": 2, "lhs_read_as": "int16", "spare_registers": 2}
+
 MICROKERNELS = (
     Microkernel("avx512-vnni", *_BYTES, x86.vpdpbusd, kr=4, isa="avx512", needs=("avx512vnni",)),
-    Microkernel("avx512-int8", *_BYTES, x86.vpmaddwd, kr=4, isa="avx512"),
-    Microkernel("avx2-int8", *_BYTES, x86.vpmaddwd, kr=4, isa="avx2"),
+    Microkernel("avx-vnni", *_BYTES, x86.vpdpbusd, kr=4, isa="avx2", needs=("avxvnni",)),
+    Microkernel("avx512-int4", *_NIBBLES, x86.nibbles, kr=4, isa="avx512", add_halves=x86.add_halves),
+    Microkernel("avx2-int4", *_NIBBLES, x86.nibbles, kr=4, isa="avx2", add_halves=x86.add_halves),
+    Microkernel("avx512-small-pairs", *_BYTES, x86.small_pairs, isa="avx512", **_SMALL_PAIRS),
+    Microkernel("avx2-small-pairs", *_BYTES, x86.small_pairs, isa="avx2", **_SMALL_PAIRS),
+    Microkernel("avx512-int16", *_BYTES, x86.vpmaddwd, isa="avx512", **_AS_INT16),
+    Microkernel("avx2-int16", *_BYTES, x86.vpmaddwd, isa="avx2", **_AS_INT16),
+    Microkernel("avx512-int8", *_BYTES, x86.widened_bytes, kr=4, isa="avx512"),
+    Microkernel("avx2-int8", *_BYTES, x86.widened_bytes, kr=4, isa="avx2"),
     Microkernel("int8", *_BYTES, generic.dot_bytes, kr=4),
     Microkernel("avx512-bf16", *_BFLOAT16, x86.vdpbf16ps, kr=2, isa="avx512", needs=("avx512bf16",)),
     Microkernel("bfloat16", *_BFLOAT16, generic.dot_bfloat16, kr=2),
@@ -88,8 +108,18 @@ MICROKERNELS = (
 """The first row that suits the types and the target is taken. The last for any types suits every target."""
 
 
-def find_microkernel(target: CpuTarget, lhs: str = "float32", rhs: str = "float32") -> Microkernel:
-    return next(row for row in MICROKERNELS if (row.lhs, row.rhs) == (lhs, rhs) and row.suits(target))
+def find_microkernel(
+    target: CpuTarget, lhs: str = "float32", rhs: str = "float32", weights: Array | None = None
+) -> Microkernel:
+    rows = (row for row in MICROKERNELS if (row.lhs, row.rhs) == (lhs, rhs) and row.suits(target))
+    return next(row for row in rows if row.accepts is None or (weights is not None and row.accepts(weights)))
+
+
+def find_block_microkernel(target: CpuTarget, bits: int) -> Microkernel:
+    """For codes of this many bits times rounded activations. The codes are unpacked in registers."""
+    codes = ("uint8", "uint4") if bits <= 4 else ("uint8",)
+    rows = (row for row in MICROKERNELS if row.lhs in codes and not (row.lhs_read_as or row.accepts))
+    return next(row for row in rows if row.suits(target))
 
 
 def microkernel_of(packing: Packing) -> Microkernel:
@@ -108,14 +138,14 @@ class CpuMachine:
     target: CpuTarget
     always_packs: ClassVar[bool] = True
 
-    def packing(self, lhs: DType, rhs: DType, columns: Size) -> Packing:
-        row = find_microkernel(self.target, lhs.name, rhs.name)
+    def packing(self, lhs: DType, rhs: DType, columns: Size, weights: Array | None = None) -> Packing:
+        row = find_microkernel(self.target, lhs.name, rhs.name, weights)
         return row.packing_at(row.nr(self.target, columns, row.max_vectors(self.target)))
 
     def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
         """Codes are unpacked once for all the rows of a tile, so their tile is narrow and tall."""
         row = (
-            find_microkernel(self.target, "uint8", "int8")
+            find_block_microkernel(self.target, blocks.bits)
             if blocks.in_bytes
             else find_microkernel(self.target)
         )

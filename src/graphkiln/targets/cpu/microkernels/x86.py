@@ -1,6 +1,9 @@
 """Multiply-accumulates for x86. Each lane of an operand holds KR elements."""
 
-from graphkiln.targets.cpu.llvm.values import I16, U16, U32, Reg
+import numpy as np
+
+from graphkiln.ir.types import Array
+from graphkiln.targets.cpu.llvm.values import I16, I32, U8, U16, U32, Reg
 
 
 def vpdpbusd(unsigned: Reg, signed: Reg, accumulator: Reg) -> Reg:
@@ -8,14 +11,46 @@ def vpdpbusd(unsigned: Reg, signed: Reg, accumulator: Reg) -> Reg:
     return accumulator.fn.call(name, accumulator.type, accumulator, unsigned, signed)
 
 
-def vpmaddwd(unsigned: Reg, signed: Reg, accumulator: Reg) -> Reg:
-    """The instruction that multiplies pairs of bytes saturates, so they are widened to 16 bits first."""
-    name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[accumulator.lanes]
+def vpmaddwd(lhs: Reg, rhs: Reg, accumulator: Reg) -> Reg:
+    """Of pairs of int16."""
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[accumulator.lanes]
+    pairs = lhs.regrouped(I16), rhs.regrouped(I16)
+    return accumulator + accumulator.fn.call(f"llvm.x86.{name}", accumulator.type, *pairs)
+
+
+def widened_bytes(unsigned: Reg, signed: Reg, accumulator: Reg) -> Reg:
+    """`vpmaddubsw` might saturate, so the even and the odd bytes are each widened to 16 bits."""
     lhs, rhs = unsigned.regrouped(U16), signed.regrouped(I16)
-    even, odd = (lhs & 255, (rhs << 8) >> 8), (lhs >> 8, rhs >> 8)
-    for pair in even, odd:
-        accumulator += accumulator.fn.call(name, accumulator.type, *pair)
-    return accumulator
+    accumulator = vpmaddwd(lhs & 255, (rhs << 8) >> 8, accumulator)
+    return vpmaddwd(lhs >> 8, rhs >> 8, accumulator)
+
+
+def _pair_sums(unsigned: Reg, signed: Reg) -> Reg:
+    """`vpmaddubsw`: each half of a lane has the sum of its two products, saturated to int16."""
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[signed.lanes]
+    return signed.fn.call(
+        f"llvm.x86.{name}", I16.times(2 * signed.lanes), unsigned.regrouped(U8), signed.regrouped(U8)
+    )
+
+
+def small_pairs(unsigned: Reg, signed: Reg, accumulator: Reg) -> Reg:
+    """It is exact for weights that pass `pairs_cannot_saturate`."""
+    return add_halves(_pair_sums(unsigned, signed).regrouped(I32), accumulator)
+
+
+def pairs_cannot_saturate(weights: Array) -> bool:
+    """255 × 128 fits in int16. Weights of opposite signs pass, since each product fits by itself."""
+    sums = np.add(weights[..., ::2], weights[..., 1::2], dtype=np.int16)
+    return bool(np.abs(sums).max(initial=0) <= 128)
+
+
+def nibbles(codes: Reg, signed: Reg, halves: Reg) -> Reg:
+    """Codes of 4 bits are so small that several steps can be summed in the halves of a lane."""
+    return (halves.regrouped(I16) + _pair_sums(codes, signed)).regrouped(I32)
+
+
+def add_halves(halves: Reg, accumulator: Reg) -> Reg:
+    return vpmaddwd(halves, halves.like(0x00010001), accumulator)
 
 
 def vdpbf16ps(lhs: Reg, rhs: Reg, accumulator: Reg) -> Reg:
