@@ -198,9 +198,9 @@ def test_an_interruption_at_any_line_of_a_run_does_no_harm():
     }"""
     source = parse(graph, axis=0)
     model, large = gk.compile(source), {"x": normal(5000), "at": np.arange(5000)}
-    executable = dispatcher_of(model).latest.executable
+    executable = dispatcher_of(model).variants.latest.executable
     for stop, feeds in ((n, f) for f in (large, large | {"at": np.array([5000])}) for n in range(150)):
-        executable._idle.clear()
+        executable._spares.idle.clear()
         model.run({"x": [1], "at": [0]})
         lines = itertools.count()
 
@@ -243,7 +243,7 @@ def test_nothing_keeps_a_dropped_model_or_its_feeds():
     feed = weakref.ref(x)
     del x
     assert feed() is None
-    parts = [weakref.ref(part) for part in (model, dispatcher_of(model).latest.executable._library)]
+    parts = [weakref.ref(part) for part in (model, dispatcher_of(model).variants.latest.executable._library)]
     del model
     gc.collect()
     assert [part() for part in parts] == [None, None]

@@ -24,7 +24,7 @@ def test_a_file_for_a_gpu_that_is_not_here_holds_its_code_objects(graphkiln, no_
     status, out, _ = graphkiln(f"compile model.onnx --gpu --fp16 --arch {arch} --plan -o m.kiln")
     assert status == 0 and "matmul for" in out and "1 host steps" in out
     model = gk.compile("model.onnx", target="gpu", precision="fp16", arch=arch)
-    programs = dispatcher_of(model).latest.artifact.code.binary.candidates
+    programs = dispatcher_of(model).variants.latest.artifact.code.binary.candidates
     assert len(programs) >= 2
     for (program,) in programs.values():
         image = build(program.code, arch_named(arch)).contents

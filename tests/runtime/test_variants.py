@@ -1,9 +1,15 @@
+import itertools
+import threading
+from unittest import mock
+
 import numpy as np
 import pytest
 from support import assert_close, normal, parse
 
 import graphkiln as gk
-from graphkiln.runtime.variants import MAX_VARIANTS
+from graphkiln.runtime import pipeline
+from graphkiln.runtime.variants import MAX_BROADCAST_PATTERNS, MAX_VARIANTS
+from graphkiln.targets.cpu.llvm import object_code
 
 ADD = "(float[{}] a, float[{}] b) => (y) {{ y = Add(a, b) }}"
 
@@ -103,3 +109,65 @@ def test_an_initializer_is_a_default_that_a_feed_replaces_for_one_run(target):
         model.run({"w": [0, 1]})
     with pytest.raises(gk.InputError, match="the input 'w' has size 3"):
         model.run({"x": [1, 1], "w": [0, 1, 2]})
+
+
+@pytest.mark.parametrize("names", ["ABCDE", "NNNNN"])
+def test_inputs_that_may_each_broadcast_need_few_variants(target, names):
+    inputs = ", ".join(f"float[{name}, 3] x{n}" for n, name in enumerate(names))
+    graph = f"({inputs}) => (y) {{ a = Add(x0, x1) b = Mul(a, x2) c = Sub(x3, b) y = Max(c, x4) }}"
+    model = gk.compile(parse(graph), target=target)
+    for length in 4, 0, 7:
+        for lengths in itertools.product([length, 1], repeat=5):
+            x = [normal(n, 3, seed=seed) for seed, n in enumerate(lengths)]
+            y = model.run({f"x{n}": each for n, each in enumerate(x)})["y"]
+            assert_close(y, np.maximum(x[3] - (x[0] + x[1]) * x[2], x[4]))
+    assert model.stats.compilations <= MAX_BROADCAST_PATTERNS + 2
+    with pytest.raises(gk.InputError, match="cannot be broadcast"):
+        model.run({f"x{n}": normal(length, 3) for n, length in enumerate([1, 2, 1, 3, 1])})
+
+
+def test_variants_for_other_reasons_stay_specialised():
+    model = gk.compile(parse("(float[] a, float[] b) => (y) { y = Add(a, b) }"), target="ref")
+    for rank in range(1, MAX_BROADCAST_PATTERNS + 3):
+        model.run({"a": normal(*[2] * rank), "b": normal(*[2] * rank)})
+    assert model.stats.host_steps == 1
+
+
+def test_shapes_that_were_refused_are_not_imported_again():
+    model = gk.compile(parse(ADD.format("N", "M")))
+    with mock.patch.object(pipeline, "import_model", wraps=pipeline.import_model) as spy:
+        for _ in range(3):
+            with pytest.raises(gk.InputError, match=r"Add 'y'.*cannot be broadcast"):
+                model.run({"a": normal(2), "b": normal(3)})
+    assert spy.call_count == 1
+
+
+def test_a_refusal_that_contents_led_to_does_not_hold_for_other_contents():
+    graph = "(float[N] x, int64[1] axes) => (y) { u = Unsqueeze(x, axes)  y = Add(u, w) }"
+    model = gk.compile(parse(graph, w=normal(3, 5)), target="ref")
+    with pytest.raises(gk.InputError, match="cannot be broadcast"):
+        model.run({"x": normal(3), "axes": [0]})
+    assert model.run({"x": normal(3), "axes": [1]})["y"].shape == (3, 5)
+
+
+@pytest.mark.parametrize(("module", "stage"), [(pipeline, "import_model"), (object_code, "_object_file")])
+def test_a_compilation_holds_up_neither_calls_nor_other_models(monkeypatch, tmp_path, module, stage):
+    model = gk.compile(parse(ADD.format("N", "M")))
+    model.save(tmp_path / "model.kiln")
+    reached, may_go_on, original = threading.Event(), threading.Event(), getattr(module, stage)
+
+    def paused(*arguments):
+        reached.set()
+        assert may_go_on.wait(120), "the other thread was held up"
+        return original(*arguments)
+
+    monkeypatch.setattr(module, stage, paused)
+    results = []
+    compiling = threading.Thread(target=lambda: results.append(model.run({"a": [1, 2], "b": [10]})["y"]))
+    compiling.start()
+    assert reached.wait(120)
+    for each in model, gk.load(tmp_path / "model.kiln"):
+        assert each.run({"a": [1, 2, 3], "b": [1, 1, 1]})["y"].tolist() == [2, 3, 4]
+    may_go_on.set()
+    compiling.join()
+    assert results[0].tolist() == [11, 12]

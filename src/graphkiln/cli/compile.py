@@ -42,7 +42,7 @@ def compile(
         compiled = compile_model(source, options, gather_feeds(source, specs, inputs))
     seconds, stats = time.perf_counter() - start, compiled.stats
     if plan:
-        variant = dispatcher_of(compiled).latest
+        variant = dispatcher_of(compiled).variants.latest
         executable = variant.executable if variant else None
         if not isinstance(executable, PlanExecutable):
             raise InputError("the reference target has no plan. `graphkiln read` prints what it runs")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from graphkiln.errors import ModelError
+from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.condition import Condition, less_equal
 from graphkiln.ir.module import Module, map_sizes
 from graphkiln.ir.size import (
@@ -35,6 +35,10 @@ class FeedsNeeded(Exception):
 
 class SizeConflict(ModelError):
     """Sizes do not fit together. With other inputs, or under other assumptions, they might."""
+
+
+class ShapeRefusal(InputError):
+    """The model accepts no feeds of these shapes, whatever they hold."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,12 @@ class Example:
 
 
 class ShapeEnv:
-    def __init__(self, example: Example | None = None) -> None:
+    def __init__(self, example: Example | None = None, broadcasts_at_run_time: bool = False) -> None:
         self.example = example
+        self.broadcasts_at_run_time = broadcasts_at_run_time
+        """Whether to leave open which axes broadcast. That is slower, but one variant serves every way."""
+        self.broadcast_sizes: set[Size] = set()
+        """Those that were assumed to be 1, so that they broadcast."""
         self.guards: list[Guard] = []
         self.value_guards: list[ValueGuard] = []
         self.replacements: dict[Atom, Size] = {}

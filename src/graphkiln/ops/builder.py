@@ -18,6 +18,7 @@ from graphkiln.ir.module import Value
 from graphkiln.ir.shape_env import SizeConflict
 from graphkiln.ir.size import MAX_WEIGHT, Expr, Shape, Size, maximum, minimum, product, weight_of
 from graphkiln.ir.types import FLOAT32, INT32, INT64, STRING, DType, is_float, is_integer, show
+from graphkiln.ops.control import Check
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
 from graphkiln.ops.indexing import Gather
 from graphkiln.ops.leaves import Constant, Iota, Sizes
@@ -102,16 +103,34 @@ class Builder(NestingRecorder):
                 return other
         complaint = f"the shapes {' and '.join(map(show, shapes))} cannot be broadcast together"
         options = equal(first, second), equal(first, 1), equal(second, 1)
-        if self.can_decide(*options):
-            chosen = self.choose(*options)
+        if self._settles_broadcast(*options):
+            chosen = self._choose_broadcast(*options)
             if chosen is None:
                 example = self.shape_env.example
                 raise SizeConflict(options[0].explain(complaint, example.value_of) if example else complaint)
             return second if chosen == 1 or (chosen == 0 and isinstance(second, int)) else first
-        self.require(any_of(*options), complaint)
+        self._require_broadcast(options, complaint)
         if isinstance(first, int) or isinstance(second, int):
             return first if isinstance(first, int) else second
         return self.named(maximum(first, second) * minimum(minimum(first, second), 1))
+
+    def _settles_broadcast(self, *options: Condition) -> bool:
+        """Whether this variant is to be specialised to one way of broadcasting."""
+        if self.shape_env.broadcasts_at_run_time:
+            return self.can_decide(*options) and any(self.shape_env.resolve(each).known for each in options)
+        return self.can_decide(*options)
+
+    def _choose_broadcast(self, *options: Condition) -> int | None:
+        """The first option is that nothing broadcasts. Each of the others is that one size is 1."""
+        if chosen := self.choose(*options):
+            self.shape_env.broadcast_sizes.add(options[chosen].left)
+        return chosen
+
+    def _require_broadcast(self, options: Sequence[Condition], complaint: str) -> None:
+        if self.shape_env.broadcasts_at_run_time:  # As a guard, it would settle which option holds.
+            self.emit_all(Check(any_of(*options), complaint))
+        else:
+            self.require(any_of(*options), complaint)
 
     def named(self, size: Size) -> Size:
         """A size that must not be negative, as one symbol if it is a long expression over data symbols."""
@@ -177,10 +196,10 @@ class Builder(NestingRecorder):
             options = equal(old, new), equal(old, 1)
             if old in (new, 1):
                 steps.append(1)
-            elif not self.can_decide(*options):
-                self.require(any_of(*options), complaint)
+            elif not self._settles_broadcast(*options):
+                self._require_broadcast(options, complaint)
                 steps.append(minimum(maximum(old - 1, 0), 1))
-            elif (chosen := self.choose(*options)) is not None:
+            elif (chosen := self._choose_broadcast(*options)) is not None:
                 steps.append(1 - chosen)
             else:
                 raise SizeConflict(complaint)

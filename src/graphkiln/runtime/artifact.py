@@ -28,6 +28,8 @@ class Artifact:
     code: Compiled
     outputs: tuple[TensorSpec, ...]
     is_random: bool
+    broadcast_pattern: frozenset[str]
+    """The sizes that it was specialised to broadcast, as text."""
 
     @property
     def weights(self) -> list[Any]:
@@ -68,6 +70,8 @@ class Variant:
 
         self.guards, self.outputs, self.is_random = artifact.guards, artifact.outputs, artifact.is_random
         self.artifact, self.bind = artifact, artifact.bind
+        self.last_needed = 0
+        """On the clock of its `Variants`."""
         self.executable = load(artifact.code)
         self._value_guards = [(load(code), expected) for code, expected in artifact.value_guards]
         self._boxed_outputs = [position for position, spec in enumerate(self.outputs) if spec.containers]

@@ -41,22 +41,17 @@ class Dispatcher:
     def __init__(self, files: ModelFiles, options: Options, saved: SavedVariants | None = None) -> None:
         self.files, self.options = files, options
         self._runs = itertools.count()
-        self._lock = new_lock()
         self._routes: dict[object, _Route] = {}
-        with self._lock, needs_memory("compiling the model"):
+        lock = new_lock()
+        with lock, needs_memory("compiling the model"):
             self.backend = open_backend(options)
-            self.variants = Variants(files, options, self.backend)
+            self.variants = Variants(files, options, self.backend, lock)
             if saved is None:
                 self.signature = self.variants.start()
             else:
                 self.signature = saved.signature
-                for artifact in reversed(saved.artifacts):
+                for artifact in saved.artifacts:
                     self.variants.add(Variant(artifact, self.backend))
-
-    @property
-    def latest(self) -> Variant | None:
-        """The variant that was needed last. A model that needs feeds has none before its first call."""
-        return next(iter(self.variants.loaded), None)
 
     def bind(self, feeds: Mapping[str, Any]) -> BoundCall:
         """Check and convert the feeds. This compiles a variant if none serves them."""
@@ -98,11 +93,10 @@ class Dispatcher:
             check_shape(spec, array.shape)
         names = [spec.name for spec in specs]
         is_ready = all(x is feeds.get(name) and x.dtype != STRING for name, x in zip(names, arrays))
-        with self._lock:
-            before = self.variants.count
-            route = _Route(*self.variants.select(specs, arrays), names if is_ready else None)
-            if self.variants.count != before or len(self._routes) >= REMEMBERED_LAYOUTS:
-                self._routes.clear()  # A route would keep alive a variant that has been dropped.
-            if layout is not None:
-                self._routes[layout] = route
+        before = self.variants.count
+        route = _Route(*self.variants.select(specs, arrays), names if is_ready else None)
+        if self.variants.count != before or len(self._routes) >= REMEMBERED_LAYOUTS:
+            self._routes.clear()  # A route would keep alive a variant that has been dropped.
+        if layout is not None:
+            self._routes[layout] = route
         return route

@@ -49,11 +49,11 @@ class Model:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return (self._dispatcher.latest or self._dispatcher.signature).outputs
+        return (self._dispatcher.variants.latest or self._dispatcher.signature).outputs
 
     @property
     def stats(self) -> Stats:
-        if (variant := self._dispatcher.latest) is None:
+        if (variant := self._dispatcher.variants.latest) is None:
             return Stats(0, 0, 0, 0)
         latest, count = variant.executable, self._dispatcher.variants.count
         return Stats(count, latest.native_steps, latest.host_steps, latest.arena_bytes)

@@ -28,10 +28,14 @@ class Pipeline:
         self._source.open_data()
         self.signature = read_signature(self._source.proto.graph, options.dims)
 
-    def compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Artifact:
+    def compile(
+        self, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None, broadcasts_at_run_time: bool
+    ) -> Artifact:
         """For these inputs in general, or for calls like the one with these feeds. It can be called once."""
         with self._files.releasing():
-            imported = import_model(self._source, specs, feeds and [*map(np.asarray, feeds)])
+            imported = import_model(
+                self._source, specs, feeds and [*map(np.asarray, feeds)], broadcasts_at_run_time
+            )
         del self._source
         outputs = inferred_outputs(self.signature.outputs, imported)
         donations = {
@@ -50,7 +54,13 @@ class Pipeline:
         ]
         code = self._compile(imported.module, donations)
         return Artifact(
-            dict(imported.shapes), imported.shape_env.guards, value_guards, code, outputs, imported.is_random
+            shapes=dict(imported.shapes),
+            guards=imported.shape_env.guards,
+            value_guards=value_guards,
+            code=code,
+            outputs=outputs,
+            is_random=imported.is_random,
+            broadcast_pattern=frozenset(map(str, imported.shape_env.broadcast_sizes)),
         )
 
     def _compile(self, module: Module, donations: Mapping[int, int]) -> Compiled:

@@ -6,12 +6,16 @@ The pipeline is imported only when it is needed, since that alone takes longer t
 from __future__ import annotations
 
 import gc
+import itertools
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from graphkiln.ir.shape_env import FeedsNeeded
+from graphkiln.errors import InputError
+from graphkiln.ir.shape_env import FeedsNeeded, ShapeRefusal
 from graphkiln.ir.signature import Signature, TensorSpec
 from graphkiln.ir.types import Array
 from graphkiln.runtime.artifact import Artifact, Variant
@@ -25,20 +29,30 @@ if TYPE_CHECKING:
 
 MAX_VARIANTS = 16
 """A model keeps this many variants, and drops the one that it has not needed for longest."""
+MAX_BROADCAST_PATTERNS = 6
+"""Inputs that may each broadcast would need a variant for every combination. After this many, the next
+variant leaves broadcasting to the run."""
+MAX_REFUSALS = 256
+
+Selection = tuple[Variant, dict[str, int]]
+"""The variant for some feeds, and the value of each of its input symbols."""
 
 
 class Variants:
-    """It serves one request at a time."""
+    """Any number of threads may select at once. Only those that need a new variant wait for each other."""
 
-    def __init__(self, files: ModelFiles, options: Options, backend: Backend) -> None:
+    def __init__(self, files: ModelFiles, options: Options, backend: Backend, lock: threading.RLock) -> None:
         files.check_unchanged()
         self._files, self._options, self._backend = files, options, backend
         self._store = ArtifactStore(files, options, backend)
         self._pipeline: Pipeline | None = None
         self.loaded: list[Variant] = []
-        """The one that was needed last comes first."""
+        """The oldest, which is the most specialised, comes first. It is replaced, and never changed."""
         self.count = 0
         """How many there have been."""
+        self._clock = itertools.count(1)
+        self._lock = lock
+        self._refusals: dict[object, str] = {}
 
     def start(self) -> Signature:
         """Load the variant for the inputs as the model declares them, if there is such a one."""
@@ -54,22 +68,44 @@ class Variants:
                 self._store.put("general", "needs feeds")
             return signature
 
-    def add(self, variant: Variant) -> None:
-        self.count += 1
-        self.loaded = [variant, *self.loaded[: MAX_VARIANTS - 1]]
+    @property
+    def latest(self) -> Variant | None:
+        """The one that was needed last. A model that needs feeds has none before its first call."""
+        return max(self.loaded, key=attrgetter("last_needed"), default=None)
 
-    def select(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> tuple[Variant, dict[str, int]]:
-        """The variant for these feeds, and the value of each of its input symbols."""
-        for variant in self.loaded:
-            sizes = variant.bind(specs, feeds)
-            if sizes is not None and variant.accepts_contents(feeds, sizes):
-                self.loaded = [variant, *(other for other in self.loaded if other is not variant)]
-                return variant, sizes
+    def add(self, variant: Variant) -> None:
+        variant.last_needed = next(self._clock)
+        kept = sorted(self.loaded, key=attrgetter("last_needed"))[-(MAX_VARIANTS - 1) :]
+        self.loaded = [*(other for other in self.loaded if other in kept), variant]
+        self.count += 1
+
+    def select(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Selection:
+        if found := self._find_loaded(specs, feeds):
+            return found
+        shapes = tuple((spec.name, feed.shape) for spec, feed in zip(specs, feeds))
+        if complaint := self._refusals.get(shapes):
+            raise InputError(complaint)
         with self._request():
-            self.add(variant := self._fetch_or_compile(specs, feeds))
+            if found := self._find_loaded(specs, feeds):  # Another caller may have added it meanwhile.
+                return found
+            try:
+                self.add(variant := self._fetch_or_compile(specs, feeds))
+            except ShapeRefusal as refusal:
+                if len(self._refusals) >= MAX_REFUSALS:
+                    self._refusals.clear()
+                self._refusals[shapes] = str(refusal)
+                raise InputError(str(refusal)) from None
         sizes = variant.bind(specs, feeds)
         assert sizes is not None, "a variant refuses the feeds that it was compiled for"
         return variant, sizes
+
+    def _find_loaded(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Selection | None:
+        for variant in self.loaded:
+            sizes = variant.bind(specs, feeds)
+            if sizes is not None and variant.accepts_contents(feeds, sizes):
+                variant.last_needed = next(self._clock)
+                return variant, sizes
+        return None
 
     def _fetch_or_compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Variant:
         """A new one takes the first slot that is empty or damaged, or else any."""
@@ -90,16 +126,17 @@ class Variants:
 
     @contextmanager
     def _request(self) -> Iterator[None]:
-        """Afterwards, only the model's files and its loaded variants are held."""
-        try:
-            yield
-        finally:
-            has_compiled = self._pipeline is not None
-            self._pipeline = None
-            self._store.forget_mappings()
-            self._files.release()
-            if has_compiled and self._files.size >= 4 * LARGE:
-                gc.collect()  # A module is full of cycles, and holds copies of the weights.
+        """One at a time. Afterwards, only the model's files and its loaded variants are held."""
+        with self._lock:
+            try:
+                yield
+            finally:
+                has_compiled = self._pipeline is not None
+                self._pipeline = None
+                self._store.forget_mappings()
+                self._files.release()
+                if has_compiled and self._files.size >= 4 * LARGE:
+                    gc.collect()  # A module is full of cycles, and holds copies of the weights.
 
     def _load(self, artifact: Artifact) -> Variant | None:
         mapped = self._store.with_mapped_weights(artifact)
@@ -117,7 +154,8 @@ class Variants:
         return Manifest(signature, list(self._files.data.opened))
 
     def _compile(self, slot: Slot, specs: Sequence[TensorSpec], feeds: Sequence[Array] | None) -> Variant:
-        artifact = self._open_pipeline().compile(specs, feeds)
+        patterns = {variant.artifact.broadcast_pattern for variant in self.loaded}
+        artifact = self._open_pipeline().compile(specs, feeds, len(patterns) >= MAX_BROADCAST_PATTERNS)
         self._store.put(slot, artifact)
         variant = self._load(artifact)
         assert variant is not None, "the weights were mapped as they were written"

@@ -9,12 +9,15 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _registry = threading.RLock()
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 _innermost: list[threading.RLock] = []
-_held: list[threading.RLock] = []
+_delays = threading.Condition()
+_delayers: set[object] = set()
+_held: list[threading.RLock | threading.Condition] = []
 
 
 def new_lock() -> threading.RLock:
@@ -24,8 +27,22 @@ def new_lock() -> threading.RLock:
     return lock
 
 
+@contextmanager
+def delaying_forks() -> Iterator[None]:
+    """Any number of threads may be inside at once, with or without a lock from `new_lock`."""
+    token = object()
+    try:
+        with _delays:
+            _delayers.add(token)
+        yield
+    finally:
+        with _delays:
+            _delayers.discard(token)
+            _delays.notify_all()
+
+
 def hold_during_forks(*locks: threading.RLock) -> None:
-    """For locks that last as long as the process, and are taken in this order, after any from `new_lock`."""
+    """For locks that last as long as the process, and are taken in this order, after all others."""
     _innermost.extend(locks)
 
 
@@ -35,9 +52,17 @@ def after_fork_in_child(function: Callable[[], None]) -> None:
 
 def _before() -> None:
     _registry.acquire()
-    for lock in *_locks, *_innermost:
-        lock.acquire()
-        _held.append(lock)
+    for lock in list(_locks):
+        _hold(lock)
+    _hold(_delays)
+    _delays.wait_for(lambda: not _delayers)
+    for lock in _innermost:
+        _hold(lock)
+
+
+def _hold(lock: threading.RLock | threading.Condition) -> None:
+    lock.acquire()
+    _held.append(lock)
 
 
 def _after() -> None:

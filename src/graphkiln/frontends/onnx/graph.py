@@ -19,7 +19,7 @@ from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.frontends.onnx.support import check_nesting, count_nodes, node_name, opsets_of
 from graphkiln.ir.module import Origin, Value
-from graphkiln.ir.shape_env import SizeConflict
+from graphkiln.ir.shape_env import ShapeRefusal, SizeConflict
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import UINT64, Array
 from graphkiln.ops import Builder
@@ -139,10 +139,11 @@ class GraphImporter:
         except MemoryError:
             raise ModelError(f"{origin}: it takes more memory than there is") from None
         except Error as error:
-            feeds_at_fault = b.context.consulted_feeds or (
-                isinstance(error, SizeConflict) and b.shape_env.example
-            )
-            kind = InputError if feeds_at_fault and isinstance(error, ModelError) else type(error)
+            kind = type(error)
+            if isinstance(error, SizeConflict) and b.shape_env.example:
+                kind = InputError if b.shape_env.value_guards else ShapeRefusal
+            elif isinstance(error, ModelError) and b.context.consulted_feeds:
+                kind = InputError
             raise kind(str(error) if scope.origin else f"{origin}: {error}") from None
         finally:
             b.context.origins = enclosing

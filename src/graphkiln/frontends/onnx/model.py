@@ -34,17 +34,22 @@ class Imported:
 
 
 def import_model(
-    source: Source, inputs: Sequence[TensorSpec], feeds: Sequence[Array] | None = None
+    source: Source,
+    inputs: Sequence[TensorSpec],
+    feeds: Sequence[Array] | None = None,
+    broadcasts_at_run_time: bool = False,
 ) -> Imported:
     """Import for the inputs in general, or for calls like the one with these feeds.
 
     Without feeds this raises `FeedsNeeded` if there is no sensible general case.
     """
     shapes, namesakes = _name_sizes(inputs, feeds)
-    shape_env = ShapeEnv(None if feeds is None else Example(feeds, sizes_of(shapes, feeds)))
+    shape_env = ShapeEnv(
+        None if feeds is None else Example(feeds, sizes_of(shapes, feeds)), broadcasts_at_run_time
+    )
     for symbol, namesake in namesakes:
         # Sizes of one name are meant to be equal, but files get that wrong, so it is only assumed.
-        if shape_env.possible(equal(symbol, namesake)):
+        if not broadcasts_at_run_time and shape_env.possible(equal(symbol, namesake)):
             shape_env.assume(equal(symbol, namesake))
     b = Builder(Context(shape_env))
     values = {spec.name: _add_input(b, spec, shapes[spec.name]) for spec in inputs}

@@ -46,7 +46,7 @@ def tampered(kind, change):
     graph = "(float[1, 5] x) => (y) { p = MatMul(x, w) s = CumSum(p, axis) y = Add(s, bias) }"
     model = gk.compile(parse(graph, w=normal(5, 64), bias=normal(64), axis=1), threads=1)
     model.run({"x": normal(1, 5)})
-    (run,) = dispatcher_of(model).latest.executable._idle
+    (run,) = dispatcher_of(model).variants.latest.executable._spares.idle
     buffer = next(buffer for buffer in run._bytecode.addresses if buffer.kind == kind)
     change(run, buffer)
     return model.run({"x": normal(1, 5)})["y"]

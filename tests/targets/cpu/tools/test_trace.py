@@ -49,7 +49,7 @@ def test_buffers_that_are_alive_together_lie_apart():
     graph = """(float[N, 16] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w) d = Add(c, a)
         e = NonZero(d) y = ReduceSum(e) }"""
     model, trace_call = traced(graph, {"x": normal(10, 16)}, w=normal(16, 16))
-    places, spans = trace_call().arena_ranges, lifetimes(dispatcher_of(model).latest.executable.plan)
+    places, spans = trace_call().arena_ranges, lifetimes(dispatcher_of(model).variants.latest.executable.plan)
     assert {buffer.kind for buffer in places} == {"arena", "growable"} and len(
         next(iter(places.values()))
     ) == 640

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from graphkiln.storage import cache
-from graphkiln.system.forks import hold_during_forks
+from graphkiln.system.forks import delaying_forks, hold_during_forks
 from graphkiln.system.parallel import in_parallel
 from graphkiln.system.topology import host_triple
 from graphkiln.targets.cpu.llvm.function import Function
@@ -22,8 +21,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 MAX_COMPILERS = 8
 
-LLVM_LOCK = threading.RLock()
-hold_during_forks(LLVM_LOCK, ffi.lib._lock._lock)  # With both, no other thread is inside LLVM.
+hold_during_forks(ffi.lib._lock._lock)  # llvmlite takes it around each short call.
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def compile_functions(
             progress(next(done), len(needed))
         return code
 
-    with LLVM_LOCK:
+    with delaying_forks():
         initialize(target.triple)
         jobs = [functools.partial(job, function) for function in needed.values()]
         objects = in_parallel(jobs, min(threads, MAX_COMPILERS))
@@ -61,7 +59,7 @@ def compile_functions(
 
 
 def assembly(function: Function, target: CpuTarget) -> str:
-    with LLVM_LOCK:
+    with delaying_forks():
         initialize(target.triple)
         return _compile(function, target, binary=False).decode()
 

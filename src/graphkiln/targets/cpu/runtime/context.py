@@ -41,6 +41,10 @@ class CpuContext:
             if buffer in self._offsets:
                 self.registers[register] = address_of(weights) + self._offsets[buffer]
         self.arena_bytes = 0
+        self.held_bytes = 0
+        self.last_needed = 0.0
+        """When a call last used a good part of what it holds."""
+        self._grown_bytes = 0
         self._memory: dict[int, Array] = {}
         self._provide(Reserved.SCRATCH, SCRATCH_BYTES)
 
@@ -86,6 +90,11 @@ class CpuContext:
         results = [self._result(tensor) for tensor in self._plan.outputs]
         self._arrays = {}
         return results
+
+    def take_demand(self) -> int:
+        """The bytes that the last call is known to have used: its arena, and the blocks that it enlarged."""
+        grown, self._grown_bytes = self._grown_bytes, 0
+        return int(self.registers[self._bytecode.arena_top] - self.registers[Reserved.ARENA]) + grown
 
     def value_of(self, symbol: Symbol) -> int:
         assert self._sizes is not None
@@ -150,6 +159,7 @@ class CpuContext:
             require_memory(count + self._output_bytes)  # The outputs may be untouched yet, and so look free.
         self._memory[register] = memory = aligned_bytes(count)
         self.registers[register] = address_of(memory)
+        self.held_bytes = sum(each.size for each in self._memory.values())
         return memory
 
     def _grow_arena(self, position: int) -> int:
@@ -163,6 +173,7 @@ class CpuContext:
         block = self._bytecode.blocks[self._plan.blocks[buffer]]
         old = self._memory.get(block.address, aligned_bytes(0))
         self.registers[block.capacity] = capacity = grown_capacity(old.size, count)
+        self._grown_bytes += capacity
         self._provide(block.address, capacity)[: old.size] = old
 
     def _answer(self, step: object) -> None:

@@ -10,6 +10,7 @@ from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
 from graphkiln.targets.cpu.runtime.context import CpuContext
 from graphkiln.targets.cpu.runtime.loader import Library
+from graphkiln.targets.cpu.runtime.spare_contexts import SpareContexts
 from graphkiln.targets.cpu.runtime.workers import MAX_THREADS, shared_vm
 from graphkiln.targets.execution import PlanExecutable
 from graphkiln.targets.memory import address_of
@@ -32,7 +33,7 @@ class CpuExecutable(PlanExecutable):
         self._binary, self._weights, self._donated = binary, weights, donated
         self._library, self._words = Library(binary.kernels), np.array(binary.bytecode.words, INT64)
         self._vm, self._threads = shared_vm(binary.vm), min(threads, MAX_THREADS)
-        self._idle: list[CpuContext] = []
+        self._spares = SpareContexts()
         self.arena_bytes = 0
 
     def run(
@@ -40,7 +41,7 @@ class CpuExecutable(PlanExecutable):
     ) -> list[Array]:
         context = self._take()
         results = context.call(inputs, sizes, into)
-        self._idle.append(context)  # One that was stopped midway is dropped, whatever state it is in.
+        self._spares.give(context)  # One that was stopped midway is dropped, whatever state it is in.
         if context.arena_bytes > self.arena_bytes:
             self.arena_bytes = context.arena_bytes
         return results
@@ -54,7 +55,7 @@ class CpuExecutable(PlanExecutable):
             step_time(step, context.registers[timer] / 1e9, context.value_of)
             for step, timer in timers.items()
         ]
-        self._idle.append(context)
+        self._spares.give(context)
         self.arena_bytes = max(self.arena_bytes, context.arena_bytes)
         return times
 
@@ -63,7 +64,7 @@ class CpuExecutable(PlanExecutable):
         if self._vm.pool.threads < self._threads:  # After a fork, this is so again.
             self._vm.add_threads(self._threads)
         try:
-            return self._idle.pop()
+            return self._spares.idle.pop()
         except IndexError:
             return self.new_context(self._context_type)
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from graphkiln.system.forks import delaying_forks
 from graphkiln.system.topology import host_triple
 from graphkiln.targets.cpu.llvm.function import ZERO_BYTES
-from graphkiln.targets.cpu.llvm.object_code import LLVM_LOCK, MachineCode, initialize
+from graphkiln.targets.cpu.llvm.object_code import MachineCode, initialize
 from graphkiln.targets.memory import address_of, aligned_bytes
 
 _zeros = aligned_bytes(ZERO_BYTES)
@@ -23,7 +24,7 @@ class Library:
             builder.add_object_img(object_file)
         for name in code.entries:
             builder.export_symbol(name)
-        with LLVM_LOCK:
+        with delaying_forks():
             initialize(host_triple())
             linker = llvm.create_lljit_compiler(use_jit_link=True)  # A shared one never forgets a library.
             linked = builder.link(linker, "graphkiln") if code.entries else None
