@@ -37,6 +37,11 @@ def _gelu(x: Array) -> Any:
     return 0.5 * wide * complement
 
 
+def _fma(x: Array, y: Array, addend: Array) -> Any:
+    """The product of two float32 numbers is exact in float64."""
+    return x.astype(FLOAT64) * y + addend
+
+
 def _divide(x: Array, y: Array) -> Any:
     if is_float(x.dtype):
         return x / y
@@ -95,6 +100,7 @@ FUNCTIONS: dict[str, tuple[Callable[[DType], bool], Callable[..., Any]]] = {
     "add": (_number, np.add),
     "sub": (_number, np.subtract),
     "mul": (_number, np.multiply),
+    "fma": (lambda dtype: dtype == FLOAT32, _fma),  # Rounded once, on a processor that has the instruction.
     "div": (_number, _divide),  # Integers round towards zero, and a division by zero gives 0.
     "rem": (_number, np.fmod),  # The result has the sign of the dividend.
     "pow": (_number, _power),

@@ -29,6 +29,7 @@ ROUNDED_EXACTLY = {
     "add",
     "sub",
     "mul",
+    "fma",
     "div",
     "rem",
     "select",
@@ -68,6 +69,8 @@ def every_pattern(dtype):
 def operands(function, condition, x, y):
     if function == "select":
         return condition, x, y
+    if function == "fma":
+        return x, y, x
     is_binary = function in ("div", "pow") or getattr(FUNCTIONS[function][1], "nin", 1) == 2
     return (x, y) if is_binary else (x,)
 
@@ -99,6 +102,9 @@ def test_every_function(isa, dtype):
     for function in functions:
         actual = compute(function, condition, x, y)
         expected = apply(Map(function), operands(function, condition, x, y))[0].astype(dtype)
+        if function == "fma" and isa.is_x86 and not isa.has("fma"):
+            with np.errstate(over="ignore"):
+                expected = x * y + x
         if function in ROUNDED_EXACTLY or not is_float(dtype):
             assert_same(actual, expected, function)
             continue

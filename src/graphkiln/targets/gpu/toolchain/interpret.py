@@ -2,7 +2,7 @@
 
 Triton's own launcher wants PyTorch's tensors, so this one takes its place. It also mends what the interpreter
 lacks or gets wrong: bfloat16, the vendors' libraries, the complement of an unsigned integer, the types of
-comparisons and of loop counters, and the speed of reductions.
+comparisons and of loop counters, the single rounding of a fused multiply-add, and the speed of reductions.
 """
 
 import math
@@ -63,6 +63,7 @@ def _patched(function: Any) -> Iterator[None]:
         patches.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
         patches.set_attr(_builder, "cast_impl", _cast)
         patches.set_attr(_builder, "create_dot", partial(_dot, _builder.create_dot))
+        patches.set_attr(_builder, "create_fma", _fma)
         patches.set_attr(_builder, "binary_op", partial(_binary, _builder.binary_op))
         patches.set_attr(_builder, "get_all_ones_value", _all_ones)
         patches.set_attr(tl, "reduce", _reduce)
@@ -108,6 +109,11 @@ def _all_ones(type_: Any) -> Any:
 
 def _dot(original: Any, left: Any, right: Any, sums: Any, *options: Any) -> Any:
     return original(_cast(left, sums.dtype), _cast(right, sums.dtype), sums, *options)
+
+
+def _fma(x: Any, y: Any, addend: Any) -> Any:
+    _, meaning = FUNCTIONS["fma"]
+    return replace(addend, data=meaning(x.data, y.data, addend.data).astype(addend.data.dtype))
 
 
 def _call(meaning: Callable[..., Any], *args: Any) -> Any:
