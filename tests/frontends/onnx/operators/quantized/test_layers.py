@@ -49,3 +49,34 @@ def test_an_odd_zero_point_is_added_before_a_tie_is_rounded(target, dtype, op_ty
     actual = run_node(target, op_type, *left, *right, *parameters(2, 101, dtype), domain="com.microsoft")
     exact = function((CODES[:, None] - 120) * 0.25, (CODES - 99) * 0.5)
     assert_close(actual, stored(np.rint(exact / 2 + 101), dtype))
+
+
+def fma(x, y, addend):
+    return np.float32(np.float64(x) * np.float64(y) + np.float64(addend))
+
+
+ROW, COLUMN = CODES[None], CODES[:, None]
+ROWS, COLUMNS = np.broadcast_arrays(ROW, COLUMN)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_swapped"),
+    [(ROWS, COLUMNS, False), (CODES, COLUMNS, False), (ROWS, COLUMN, False), (COLUMN, ROWS, True)],
+    ids=["two tensors", "a row first", "a column second", "a column first"],
+)
+def test_a_sum_is_three_fused_multiply_adds(target, left, right, is_swapped):
+    """With these scales a tenth of the sums are all but ties, so that every rounding shows."""
+    operands = [(left, np.float32(0.07), 111), (right, np.float32(0.03), 37)]
+    y_scale = np.float32(0.1)
+    inputs = [
+        value
+        for codes, scale, zero_point in operands
+        for value in (stored(codes, np.uint8), *parameters(scale, zero_point, np.uint8))
+    ]
+    actual = run_node(
+        target, "QLinearAdd", *inputs, *parameters(y_scale, 90, np.uint8), domain="com.microsoft"
+    )
+    (x, x_scale, x_zero), (z, z_scale, z_zero) = operands[::-1] if is_swapped else operands
+    x_ratio, z_ratio = x_scale / y_scale, z_scale / y_scale
+    offset = 90 - fma(x_zero, x_ratio, z_zero * z_ratio)
+    assert_close(actual, stored(np.rint(fma(x, x_ratio, fma(z, z_ratio, offset))), np.uint8))

@@ -1,5 +1,7 @@
 """ONNX Runtime's `QLinear` layers. Most dequantise, apply the ordinary operator, and quantise."""
 
+from itertools import zip_longest
+
 from graphkiln.frontends.onnx.operators.activations import leaky_relu
 from graphkiln.frontends.onnx.operators.pooling import average_pool, global_average_pool
 from graphkiln.frontends.onnx.operators.quantized.linear import MICROSOFT, dequantize, quantize, to_codes
@@ -7,7 +9,7 @@ from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.operators.sliding import AutoPad
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
 from graphkiln.ir.module import Value
-from graphkiln.ir.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from graphkiln.ir.types import FLOAT32, INT8, INT32, UINT8, DType
 from graphkiln.ops import Builder, Softmax
 from graphkiln.ops.rules import expect
 
@@ -38,6 +40,12 @@ def _shift_and_round(b: Builder, steps: Value, zero_point: Value | None, dtype: 
     return to_codes(b, b.add(steps, _offset(b, zero_point)), None, dtype)
 
 
+def _repeats_innermost(x: Value, other: Value) -> bool:
+    """Whether `x` has the size 1 along the last axis that is longer than that in either operand."""
+    pairs = zip_longest(reversed(x.shape), reversed(other.shape), fillvalue=1)
+    return next((size == 1 for size, other_size in pairs if (size, other_size) != (1, 1)), True)
+
+
 @operator("QLinearAdd", domain=MICROSOFT)
 def qlinear_add(
     b: Builder,
@@ -50,19 +58,18 @@ def qlinear_add(
     y_scale: Value,
     y_zero_point: Value | None = None,
 ) -> Value:
-    """The arithmetic is in ONNX Runtime's order, since in GELU's `erf(x) + 1` every sum lies on a tie."""
+    """This rounds where ONNX Runtime's AVX2 kernel does: in GELU's `erf(x) + 1` every sum lies on a tie."""
+    if _repeats_innermost(left, right):  # That kernel takes a repeated number as its second operand.
+        left, right = right, left
+        left_scale, right_scale = right_scale, left_scale
+        left_zero_point, right_zero_point = right_zero_point, left_zero_point
     left_ratio, right_ratio = _ratio(b, left_scale, y_scale), _ratio(b, right_scale, y_scale)
-    zeros = b.add(
-        b.mul(_offset(b, left_zero_point), left_ratio), b.mul(_offset(b, right_zero_point), right_ratio)
-    )
+    zeros = b.mul(_offset(b, right_zero_point), right_ratio)
+    zeros = b.map("fma", _offset(b, left_zero_point), left_ratio, zeros)
     total = b.sub(_offset(b, y_zero_point), zeros)
-    if left.type.count == 1:
-        left, left_ratio, right, right_ratio = right, right_ratio, left, left_ratio
-    total = b.add(total, b.mul(_as_floats(b, right), right_ratio))
-    # It fuses the last multiply-add. Float64 rounds alike, and is worth its cost where one number is added.
-    dtype = FLOAT64 if right.type.count == 1 else FLOAT32
-    codes, ratio, total = (b.cast(x, dtype) for x in (_as_floats(b, left), left_ratio, total))
-    return to_codes(b, b.cast(b.add(b.mul(codes, ratio), total), FLOAT32), None, left.dtype)
+    total = b.map("fma", _as_floats(b, right), right_ratio, total)
+    total = b.map("fma", _as_floats(b, left), left_ratio, total)
+    return to_codes(b, total, None, left.dtype)
 
 
 @operator("QLinearMul", domain=MICROSOFT)
