@@ -91,3 +91,27 @@ def test_col2im_with_shapes_that_change(target):
     ]
     attributes = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
     agrees_with_onnxruntime(target, node_model("Col2Im", *calls[0], symbolic=True, **attributes)[0], *calls)
+
+
+def test_col2im_dilates_along_any_number_of_axes(target):
+    """ONNX Runtime is no oracle here: unless the image has two axes, it dilates the block twice."""
+    columns, image, block = np.float32([[[1, 2], [10, 20], [100, 200]]]), Const([7]), Const([3])
+    result = run_node(target, "Col2Im", columns, image, block, strides=[3], dilations=[2], pads=[1, 0])
+    assert result.tolist() == [[[0, 10, 2, 100, 20, 0, 200]]]
+
+
+@pytest.mark.parametrize("op_type", ["DeformConv", "Col2Im"])
+def test_a_window_may_be_larger_than_the_image_but_not_than_its_padding(target, op_type):
+    """The strides are long enough that a pool would be allowed to overhang."""
+
+    def operands(height):
+        if op_type == "Col2Im":
+            return normal(2, 18, 1), np.array([height, 2]), np.array([3, 3])
+        return normal(2, 2, height, 2), Const(normal(4, 2, 3, 3)), normal(2, 18, 1, 1) / 2
+
+    attributes = {"strides": [3, 3], "pads": [1, 0, 0, 1], "symbolic": True}
+    proto, feeds = node_model(op_type, *operands(2), **attributes)
+    model = gk.compile(proto, target=target)
+    assert_close(model.run(feeds)["y0"], *onnxruntime_outputs(proto, feeds))
+    with pytest.raises(gk.InputError, match=f"{op_type} 'node': the window .* is larger than the padded"):
+        model.run(node_model(op_type, *operands(1), **attributes)[1])
