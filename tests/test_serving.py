@@ -25,6 +25,8 @@ import graphkiln as gk
 from graphkiln.runtime import pipeline
 from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.options import Options
+from graphkiln.targets.cpu import compile as cpu_compile
+from graphkiln.targets.cpu import runtime
 from graphkiln.targets.cpu.llvm import object_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -45,6 +47,14 @@ ONE_LONG_KERNEL = """(float[n] x, int64 trips) => (y) {
 @pytest.fixture(scope="module")
 def model():
     return gk.compile(EVERY_KERNEL, threads=2)
+
+
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def succeeds_in_child(job):
@@ -207,7 +217,7 @@ def test_an_interruption_at_any_line_of_a_run_does_no_harm():
         def trace(frame, event, _, lines=lines, stop=stop):
             if event == "line" and next(lines) == stop:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("run.py", "executable.py")) else None
+            return trace if Path(frame.f_code.co_filename).parent == Path(runtime.__file__).parent else None
 
         sys.settrace(trace)
         try:
@@ -219,7 +229,7 @@ def test_an_interruption_at_any_line_of_a_run_does_no_harm():
         assert_close(model.run(large)["y"], -np.arange(5000))
 
 
-@pytest.mark.parametrize(("module", "stage"), [(pipeline, "lower"), (object_code, "_object_file")])
+@pytest.mark.parametrize(("module", "stage"), [(cpu_compile, "lower"), (object_code, "_object_file")])
 def test_a_model_whose_compilation_was_interrupted_compiles_again(monkeypatch, module, stage):
     model, resume = gk.compile(parse(TWO_VARIANTS)), threading.Event()
 

@@ -10,7 +10,7 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
-from graphkiln.targets.gpu.source import BinaryOp
+from graphkiln.targets.gpu.source import CodeObject
 from graphkiln.targets.gpu.toolchain import build
 from graphkiln.targets.gpu.toolchain.interpret import interpreted
 from graphkiln.targets.memory import address_of, aligned_bytes
@@ -31,7 +31,7 @@ class MockGpu:
     def build(self, code, arch):
         self.codes.append(code)
         name, warps = f"{code.name}_", code.warps * arch.warp_size
-        return BinaryOp(name, b"%d" % self.codes.index(code), warps, SHARED_BYTES, 0)
+        return CodeObject(name, b"%d" % self.codes.index(code), warps, SHARED_BYTES, 0)
 
     def __getattr__(self, name):
         if not name.startswith(self.prefix):

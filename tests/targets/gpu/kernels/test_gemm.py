@@ -57,7 +57,7 @@ def test_convolutions(name, precision):
         y = Conv<group = {groups}, {attributes}>(x, weights, bias)
     }}"""
     model = OnGpu(parse(graph, weights=normal(*shape), bias=normal(shape[0])), precision, atol=1e-4)
-    model.sweep(n=[2], h=[0, 5], w=[7])
+    model.sweep(n=[2], h=[0 if name in CONVOLUTIONS else 1, 5], w=[7])  # Only padding lets an image be empty.
 
 
 def test_a_convolution_whose_weights_are_fed():
