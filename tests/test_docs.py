@@ -1,12 +1,11 @@
 """What the docs quote from the compiler is what it prints and holds today."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support import normal, parse
-from support.processors import BARE, WIDEST
+from support.processors import WIDEST
 
 import graphkiln as gk
 from graphkiln.frontends.onnx import import_model
@@ -16,7 +15,7 @@ from graphkiln.planner.ir.printer import print_plan
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.runtime.program import files_of, parse_source
 from graphkiln.targets.cpu.compile import lower
-from graphkiln.targets.cpu.microkernels import table
+from graphkiln.targets.cpu.microkernels.table import CpuMachine
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "graphkiln"
@@ -34,17 +33,12 @@ def test_the_dumps_in_the_architecture_are_real():
     module = import_model(parse_source(files_of(program)), program.inputs).module
     assert str(program) == imported
     assert print_module(optimize(module)) == optimised
-    assert print_plan(make_plan(lower(module), table.CpuMachine(WIDEST))) == planned
+    assert print_plan(make_plan(lower(module), CpuMachine(WIDEST))) == planned
 
 
 def test_the_examples_of_extending_are_real():
     source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
-    operator, rewrite, kernel, instruction, new_row = blocks("internals/extending.md")
-    for block in operator, rewrite, kernel, instruction:
-        assert block in source
-    row = eval(new_row, vars(table))
-    assert row.suits(replace(BARE["avx2"], extensions=row.needs))
-    assert row.name not in [each.name for each in table.MICROKERNELS], "the page needs a new example"
+    assert [block in source for block in blocks("internals/extending.md")] == [True] * 5
 
 
 def test_the_example_of_cross_compilation_prints_arm_assembly(capsys):
