@@ -48,7 +48,7 @@ guarded: .venv/has-dev
 gpu-models: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal -m long tests/targets/gpu
 
-# It takes the packages that are installed, since a machine with a card may have no network.
+# It takes the packages that are installed, since a machine with a GPU may have no network.
 gpu-check:
 	PYTHONPATH=src:.:tests $(PYTHON) -m benchmarks.gpu.check
 

@@ -153,7 +153,7 @@ def interrupting(options: argparse.Namespace) -> None:
         "an endless Loop": call(
             f'(float x) => (y) {{ y = Loop("", "", x) <body = {body}> }}', x=np.float32(1)
         ),
-        "one product of 12,000³": call("(float[n, n] x) => (y) { y = MatMul(x, x) }", x=square),
+        "one GEMM of 12,000³": call("(float[n, n] x) => (y) { y = MatMul(x, x) }", x=square),
         "compiling BERT": compile_afresh,
     }
     delays = np.geomspace(0.23, 2.87, options.rounds)

@@ -67,8 +67,8 @@ class SizeFlags:
 
 @dataclass(frozen=True)
 class Precision:
-    bf16: Annotated[bool, _switch("--bf16", "Round both sides of products to bfloat16.")] = False
-    fp16: Annotated[bool, _switch("--fp16", "Store the weights of products as float16.")] = False
+    bf16: Annotated[bool, _switch("--bf16", "Round both operands of GEMMs to bfloat16.")] = False
+    fp16: Annotated[bool, _switch("--fp16", "Store the weights of GEMMs as float16.")] = False
 
     @property
     def precision(self) -> str:
@@ -95,7 +95,7 @@ class Build(Precision):
         str | None,
         _repeated("NAME", "With --gpu, another GPU, such as sm_90 or gfx942.", "Compilation"),
     ] = None
-    tf32: Annotated[bool, _switch("--tf32", "With --gpu, let products round to TensorFloat-32.")] = False
+    tf32: Annotated[bool, _switch("--tf32", "With --gpu, let GEMMs round to TensorFloat-32.")] = False
     tune: Annotated[bool, _switch("--exhaustive-tune", "With --gpu, time each kernel's tiles.")] = False
     threads: Threads = None
     defaults: Annotated[bool, needless("--enable-offload-copy", "--disable-fast-math")] = False

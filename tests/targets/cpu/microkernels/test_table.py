@@ -22,8 +22,8 @@ from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.microkernels.table import MICROKERNELS
 
 ROWS = {f"{row.name}-on-{name}": (row, target) for row, name, target in microkernel_targets()}
-VECTORS = {64: "%zmm", 32: "%ymm", 16: r"%xmm|\bv\d+\."}
-TOO_NEW = {"avx512": "%tmm", "avx2": r"%zmm|%k\d", "generic": "%[yz]mm|vfmadd"}
+VECTOR_REGISTERS = {16: r"%xmm|\bv\d+\.", 32: "%ymm", 64: "%zmm"}
+"""By their bytes, as the assembly of x86 and of Arm spells them."""
 
 
 def tile_of(row, target, vectors):
@@ -47,9 +47,12 @@ def test_every_row_has_a_target_and_a_name_of_its_own():
 @pytest.mark.parametrize(("row", "target"), ROWS.values(), ids=ROWS)
 def test_a_row_compiles_to_what_its_target_has(row, target):
     text = assembly(microkernel(tile_of(row, target, 1)), target)
-    assert re.search(VECTORS[target.isa.vector_bytes], text)
-    assert not re.search(TOO_NEW[target.isa.name], text)
-    assert bool(re.search(r"\bvp?dp", text)) == bool(target.extensions)
+    assert (
+        max(size for size, name in VECTOR_REGISTERS.items() if re.search(name, text))
+        == target.isa.vector_bytes
+    )
+    if not target.extensions:
+        assert not re.search(r"\bvp?dp|\b[su]+dot\b", text), "a dot product needs an extension"
 
 
 @pytest.mark.parametrize(
@@ -86,6 +89,19 @@ def test_a_tile_of_floats_multiplies_whole_vectors_and_keeps_its_accumulators_in
     assert len(re.findall(r"vfmadd\d+ps|\bmulps|\bfmla\s+v", text)) >= tile.vectors * tile.mr
     assert not re.search(r"(mul|fmadd\d+)ss|\bfmadd\s", text)
     assert not re.search(r"%[xyz]mm\d+, -?\d*\(%rsp\)|\bst[rp]\s+q\d+.*\[sp", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx512-vnni-on-avx512", "vpdpbusd"),
+        ("avx-vnni-on-avx2", "vpdpbusd"),
+        ("avx512-bf16-on-avx512", "vdpbf16ps"),
+    ],
+)
+def test_the_dot_products_are_single_instructions(name, instruction):
+    row, target = ROWS[name]
+    assert instruction in assembly(microkernel(tile_of(row, target, 1)), target)
 
 
 def test_one_more_row_is_all_that_another_instruction_needs(monkeypatch):

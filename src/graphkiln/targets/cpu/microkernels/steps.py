@@ -52,7 +52,8 @@ class RegisterTile:
 
     @property
     def mr(self) -> int:
-        return self.row.mr(self.target, self.vectors)
+        """Unpacking codes takes a register for their word, and one for a mask."""
+        return self.row.mr(self.target, self.vectors, more_spares=2 if self.packing.blocks else 0)
 
     @property
     def rhs_step_bytes(self) -> int:

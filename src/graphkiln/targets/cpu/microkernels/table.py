@@ -58,8 +58,9 @@ class Microkernel:
         """The largest NR, in vectors."""
         return target.isa.registers // 8
 
-    def mr(self, target: CpuTarget, vectors: int) -> int:
-        return min((target.isa.registers - vectors - self.spare_registers) // vectors, MAX_MR)
+    def mr(self, target: CpuTarget, vectors: int, more_spares: int = 0) -> int:
+        free = target.isa.registers - vectors - self.spare_registers - more_spares
+        return min(free // vectors, MAX_MR)
 
     def nr(self, target: CpuTarget, columns: Size, max_vectors: int) -> int:
         """The widest tile does the fewest loads for each multiplication, but a narrower one may pad less."""
@@ -144,10 +145,10 @@ class CpuMachine:
 
     def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
         """Codes are unpacked once for all the rows of a tile, so their tile is narrow and tall."""
-        row = (
-            find_block_microkernel(self.target, blocks.bits)
-            if blocks.in_bytes
-            else find_microkernel(self.target)
-        )
-        nr = row.nr(self.target, columns, row.max_vectors(self.target) // 2)
+        if blocks.in_bytes:
+            row = find_block_microkernel(self.target, blocks.bits)
+            nr = row.nr(self.target, columns, max_vectors=2)
+        else:
+            row = find_microkernel(self.target)
+            nr = row.nr(self.target, columns, row.max_vectors(self.target) // 2)
         return Packing(UINT32, nr, blocks=blocks, microkernel=row.name)

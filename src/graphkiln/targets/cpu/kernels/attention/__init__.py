@@ -1,4 +1,4 @@
-"""The attention kernel. It goes through the keys once with a running softmax, so scores never reach memory.
+"""The attention kernel. It goes through the keys once with an online softmax, so scores never reach memory.
 
 The number of queries, known at run time, picks one of two ways: `prefill` for many, and `decode` for the
 few that a language model has for one new token.
