@@ -29,7 +29,15 @@ def graph_of_views(seed):
     g = Graph(seed, views=0.85)
     while not _attempt(g, _start_round, ANCHORS[seed % len(ANCHORS)]):
         pass
+    if g.rng.random() < 0.4:
+        _attempt(g, _epilogue)
     return g
+
+
+def _epilogue(g, rng):
+    """Views of an anchor's result, and of what is added to it."""
+    x = g.operand(g.results[-1])
+    g.add("Add", x, g.operand(g.fresh(x.shape, x.dtype)))
 
 
 def _start(g, rng):

@@ -194,8 +194,8 @@ def _reporting_owner(path: Path) -> Iterator[None]:
 def _warn_once(cause: str, remedy: str) -> None:
     if _warned.setdefault(folder(), ours := object()) is ours:  # Of several threads, only one finds its own.
         warnings.warn(
-            f"entries of the cache '{folder()}' are ignored, because {cause}. Models will take longer to start. "
-            f"Set GRAPHKILN_CACHE to a folder of your own, or {remedy}",
+            f"entries of the cache '{folder()}' are ignored, because {cause}. Models will take longer to "
+            f"start. Set GRAPHKILN_CACHE to a folder of your own, or {remedy}",
             stacklevel=1,
         )
 
