@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -23,6 +24,12 @@ def _private_kernel_cache(tmp_path_factory):
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("GRAPHKILN_CACHE", str(base / "cache"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(base / "triton"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _interruptible():
+    """Some tests press Ctrl-C, which a shell's background job would ignore."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["ref", "cpu"])

@@ -14,7 +14,7 @@ PARSING = "onnx.ModelProto.FromString"
     ("step", "call"),
     [
         ("graphkiln.storage.files.ModelFiles.open", lambda path, model: gk.compile(LAYER)),
-        ("graphkiln.runtime.pipeline.lower", lambda path, model: gk.compile(LAYER)),
+        ("graphkiln.targets.cpu.compile.lower", lambda path, model: gk.compile(LAYER)),
         ("graphkiln.storage.files.ModelFiles.open", lambda path, model: gk.parse_onnx(LAYER)),
         ("graphkiln.runtime.program.print_module", lambda path, model: str(gk.parse_onnx(LAYER))),
         ("graphkiln.quantizer.driver.upgraded", lambda path, model: gk.quantize(LAYER, "int4")),

@@ -49,14 +49,6 @@ def model():
     return gk.compile(EVERY_KERNEL, threads=2)
 
 
-@pytest.fixture(autouse=True)
-def _interruptible():
-    """A shell starts a background job with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def succeeds_in_child(job):
     (process := multiprocessing.get_context("fork").Process(target=job, daemon=True)).start()
     process.join(PATIENCE)

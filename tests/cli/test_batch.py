@@ -86,7 +86,9 @@ def test_the_tensors_that_ray_writes_are_read_without_it(graphkiln, save):
 
 @pytest.mark.parametrize("most_rows", [1, 7, 30, 45, 100])
 def test_the_pieces_hold_each_row_once(most_rows):
-    tables = [pair for piece in parquet.Source("in.parquet").pieces(most_rows) for pair in piece.tables(8)]
+    tables = [
+        pair for piece in parquet.ParquetSource("in.parquet").pieces(most_rows) for pair in piece.tables(8)
+    ]
     assert [number for _, table in tables for number in table["id"].to_pylist()] == list(range(100))
     assert all(table["id"][0].as_py() == first for first, table in tables)
 

@@ -56,7 +56,7 @@ def test_verify_judges_a_lower_precision_by_all_the_elements_together(graphkiln)
 def test_a_saved_model_runs_without_the_compiler(graphkiln, monkeypatch):
     assert graphkiln("compile model.onnx -o m.kiln").out.splitlines()[1].startswith("Wrote m.kiln")
     monkeypatch.setenv("GRAPHKILN_CACHE_MB", "0")
-    monkeypatch.delattr("graphkiln.runtime.pipeline.Compiler")
+    monkeypatch.delattr("graphkiln.runtime.pipeline.Pipeline")
     assert_close(result(graphkiln, "m.kiln"), np.maximum(X @ W, 0))
     assert graphkiln("time m.kiln -n 2").out.startswith("2 runs")
     assert (

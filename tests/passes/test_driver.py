@@ -7,8 +7,9 @@ from support.rewrites import Rewritten, imported
 
 import graphkiln as gk
 from graphkiln.ops import Composite, Map, MatMul
-from graphkiln.passes import OPTIMISATIONS, lowerings
+from graphkiln.passes import OPTIMISATIONS
 from graphkiln.passes.driver import Pass, run_passes
+from graphkiln.targets.cpu.compile import lowerings
 
 MODEL = parse(
     """(float[b, 4, 4] x) => (y) {

@@ -58,7 +58,7 @@ def test_other_types_are_not_written(item):
         encode(item)
 
 
-@pytest.mark.parametrize("name", ["cache.Path", "cache.folder", "runtime.model.Model"])
+@pytest.mark.parametrize("name", ["storage.cache.Path", "storage.cache.folder", "runtime.model.Model"])
 def test_other_types_are_not_made(name):
     with pytest.raises(Unwritable):
         decode(json.dumps([[name]]).encode())

@@ -18,10 +18,10 @@ from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.weights import Weights
 
 
-def lower(module: Module, precision_name: str = "fp32") -> Module:
+def lowerings(precision_name: str) -> tuple[Pass, ...]:
     decompositions = lowering.decompose, lowering.thin_matmul, lowering.thin_convolution
     rounding = Pass("bfloat16", survey=precision.bfloat16_gemms, repeat=False)
-    lowerings = (
+    return (
         # Afterwards, the only composites, MatMuls and Convs left are those that have a kernel.
         Pass("decompose", decompositions, optional=False),
         *([rounding] if precision_name == "bf16" else []),
@@ -29,7 +29,10 @@ def lower(module: Module, precision_name: str = "fp32") -> Module:
         Pass("halves", survey=precision.half_weights(may_round=precision_name == "fp16"), repeat=False),
         Pass("split", (lowering.split_reduction,), repeat=False),
     )
-    return run_passes(module, OPTIMISATIONS + lowerings)
+
+
+def lower(module: Module, precision_name: str = "fp32") -> Module:
+    return run_passes(module, OPTIMISATIONS + lowerings(precision_name))
 
 
 def compile_module(lowered: Module, target: CpuTarget, job: CompileJob) -> NativeCode:

@@ -68,11 +68,18 @@ def test_convolutions(isa, name):
         y = Conv<group = {groups}, {attributes}>(x, weights, bias)
     }}"""
     model = Checked(parse(graph, weights=normal(*shape), bias=normal(shape[0])), atol=1e-4)
-    model.sweep(n=[2], h=[0, 1, 9], w=[0, 1, 4, 19])
+    model.sweep(n=[2], h=[1, 9], w=[1, 4, 19])
     model.sweep(n=[0, 1], h=[2], w=[4])
 
 
-@pytest.mark.parametrize(("image", "sizes"), [("h, w", {"h": [0, 1, 6], "w": [1, 8]}), ("9, 10", {})])
+@pytest.mark.parametrize("shape", [(5, 3, 3, 3), (19, 9, 3, 3), (134, 131, 3, 3)])
+def test_an_empty_image_that_is_padded_to_the_size_of_the_window(isa, shape):
+    graph = f"(float[n, {shape[1]}, h, w] x) => (y) {{ y = Conv<pads = [2, 1, 2, 2]>(x, weights, bias) }}"
+    model = Checked(parse(graph, weights=normal(*shape) / 35, bias=normal(shape[0])), atol=1e-4)
+    model.sweep(n=[2], h=[0, 3], w=[0, 4])
+
+
+@pytest.mark.parametrize(("image", "sizes"), [("h, w", {"h": [1, 6], "w": [1, 8]}), ("9, 10", {})])
 def test_a_convolution_wide_enough_for_winograd(isa, image, sizes):
     """A small image gets smaller tiles than one of unknown size. The last ones overhang it."""
     graph = f"""(float[n, 131, {image}] x, float[n, 134, {image}] r) => (y) {{
@@ -107,5 +114,5 @@ def test_a_convolution_whose_weights_are_fed(isa):
         '(float[2, c, w] x, float[m, c, t] weights) => (y) { y = Conv<auto_pad = "SAME_UPPER">(x, weights) }'
     )
     model = Checked(parse(graph), atol=1e-3)
-    model.sweep(c=[0, 1, 9], w=[0, 1, 11], m=[0, 1, 19], t=[1, 4, 70])
+    model.sweep(c=[0, 1, 9], w=[1, 11], m=[0, 1, 19], t=[1, 4, 70])
     model.sweep(c=[400, 1100], w=[11], m=[19], t=[3])

@@ -57,7 +57,12 @@ def test_convolutions(name, precision):
         y = Conv<group = {groups}, {attributes}>(x, weights, bias)
     }}"""
     model = OnGpu(parse(graph, weights=normal(*shape), bias=normal(shape[0])), precision, atol=1e-4)
-    model.sweep(n=[2], h=[0 if name in CONVOLUTIONS else 1, 5], w=[7])  # Only padding lets an image be empty.
+    model.sweep(n=[2], h=[1, 5], w=[7])
+
+
+def test_an_empty_image_that_is_padded_to_the_size_of_the_window():
+    graph = "(float[n, 9, h, w] x) => (y) { y = Conv<pads = [2, 1, 2, 2]>(x, weights, bias) }"
+    OnGpu(parse(graph, weights=normal(5, 9, 3, 3), bias=normal(5)), atol=1e-4).sweep(n=[2], h=[0], w=[7])
 
 
 def test_a_convolution_whose_weights_are_fed():

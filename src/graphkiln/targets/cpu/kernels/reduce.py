@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from graphkiln.ir.size import Symbol, bounds, ceil_div
+from graphkiln.ir.size import Expr, Symbol, binaries_of, bounds, ceil_div
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.reductions import identity_of
 from graphkiln.planner.ir.expressions import Reduction, ScalarExpr, walk
@@ -43,7 +43,9 @@ def wide_vectors(
 
 def reduction_lanes(loop: Symbol, *reductions: Reduction, target: CpuTarget) -> int:
     """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
-    chains = CHAINS if len(walk(*reductions)) < UNROLLED_NODES // 2 else 1
+    nodes = walk(*reductions)
+    is_light = len(nodes) < UNROLLED_NODES // 2 and not any(_divides_each_lane(node, loop) for node in nodes)
+    chains = CHAINS if is_light else 1
     while (
         chains > 1
         and isinstance(loop.extent, int)
@@ -51,6 +53,12 @@ def reduction_lanes(loop: Symbol, *reductions: Reduction, target: CpuTarget) -> 
     ):
         chains //= 2
     return chains * target.lanes
+
+
+def _divides_each_lane(node: ScalarExpr, loop: Symbol) -> bool:
+    """No vector instruction divides integers by a size that is known only at run time."""
+    divisions = (atom for size in node.sizes for atom in binaries_of(size) if atom.operation == "//")
+    return any(isinstance(atom.right, Expr) and loop in atom.symbols for atom in divisions)
 
 
 def emit_reduction(scope: VectorScope, reduction: Reduction) -> Reg:
