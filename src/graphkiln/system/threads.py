@@ -6,7 +6,7 @@ import time
 MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
 
 _libc = ctypes.CDLL(None)
-_libc.aligned_alloc.restype = ctypes.c_void_p
+_libc.calloc.restype = ctypes.c_void_p
 
 
 def now() -> int:
@@ -15,9 +15,9 @@ def now() -> int:
 
 
 def allocate_for_ever(alignment: int, size: int) -> int | None:
-    """Memory that outlasts the interpreter, as a native thread does."""
-    address: int | None = _libc.aligned_alloc(alignment, size)
-    return address
+    """Zeroed memory that outlasts the interpreter, as a native thread does."""
+    address: int | None = _libc.calloc(1, size + alignment)
+    return None if address is None else address + (-address % alignment)
 
 
 def initialize_sleep(mutex: int, condition: int) -> None:

@@ -1,5 +1,6 @@
 """Threads, and callers who share them. tests/test_serving.py has what takes a process of its own."""
 
+import multiprocessing
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,12 @@ from support import normal, parse
 from support.serving import EVERY_KERNEL, bits
 
 import graphkiln as gk
+from graphkiln.runtime.model import dispatcher_of
+from graphkiln.system.topology import usable_cores
 from graphkiln.targets.cpu import compile as compiler
-from graphkiln.targets.cpu.runtime import vm
+from graphkiln.targets.cpu.runtime import vm, workers
+from graphkiln.targets.cpu.runtime.workers import FIRST_WORKER, Header, ThreadSlot
+from graphkiln.targets.cpu.tools.trace import trace_call
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +54,43 @@ def test_models_share_their_threads_even_if_they_are_made_at_once(model):
     before = native_threads()
     with ThreadPoolExecutor(4) as callers:
         list(callers.map(serve, [100_000] * 12))
-    assert len(native_threads() - before) == 0
+    assert len(native_threads() - before) <= max(usable_cores() - 2, 0)
+
+
+def test_callers_at_once_with_many_workers_get_what_each_would_alone(model):
+    """With more threads than cores, workers are often late, and find the tasks of another caller."""
+    models = [gk.compile(EVERY_KERNEL, threads=threads) for threads in (2, 3, 5, 12)]
+    calls = [(each, sizes) for each in models for sizes in [(5, 131), (2, 300), (9, 40)]]
+    alone = [bits(model, *sizes) for _, sizes in calls]
+    with ThreadPoolExecutor(6) as callers:
+        assert list(callers.map(lambda call: bits(call[0], *call[1]), calls * 20)) == alone * 20
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("cores", "helped"), [(4, True), (2, False)])
+def test_the_pool_grows_for_a_caller_whose_workers_are_taken_as_far_as_there_are_cores(
+    cores, helped, monkeypatch
+):
+    model = gk.compile(parse("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=normal(512, 512)), threads=2)
+    feeds = {"x": normal(2048, 512)}
+    variant, arrays, sizes = dispatcher_of(model).bind(feeds)
+    monkeypatch.setattr(workers, "usable_cores", lambda: cores)
+
+    def child():
+        """It starts with no workers. Its first is then marked as another caller's."""
+        pool = variant.executable._vm.pool
+        model.run(feeds)
+        for slot in Header.SIZE, FIRST_WORKER:
+            pool.fields[slot + ThreadSlot.IS_TAKEN] = 1
+        for _ in range(3):
+            model.run(feeds)
+        assert pool.threads == (3 if helped else 2)
+        attempts = (trace_call(variant.executable, arrays, sizes).spans for _ in range(200 if helped else 2))
+        assert any({span.thread for span in spans} == {0, 1} for spans in attempts) == helped
+
+    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    process.join(300)
+    assert process.exitcode == 0
 
 
 def native_threads():

@@ -61,7 +61,8 @@ class CpuExecutable(PlanExecutable):
 
     def _take(self) -> CpuContext:
         """A context that no other caller has."""
-        if self._vm.pool.threads < self._threads:  # After a fork, this is so again.
+        pool = self._vm.pool
+        if pool.threads < self._threads or pool.shortage.value:  # A fork, too, leaves it short.
             self._vm.add_threads(self._threads)
         try:
             return self._spares.idle.pop()

@@ -1,8 +1,9 @@
 """The code with which native threads share out a kernel's units.
 
-A launch cuts the units into tasks, and deals each thread a run of them. A thread takes its own from the
-front, half of those left at a time, and so meets the same part of a tensor in one kernel after another. Then
-it takes others' from the back, so that a slow or sleeping thread holds nobody up. The caller is thread 0.
+A launch takes as many free workers as it can use, cuts its units into tasks, and assigns each thread a run of
+them. A thread takes its own from the front, half of those left at a time, and so meets the same part of a
+tensor in one kernel after another. Then it takes others' from the back, so that a slow or sleeping thread
+holds nobody up. A caller keeps its workers only until the end of the launch, or of its time slice.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, Int, Pointer, Reg
 from graphkiln.targets.cpu.runtime.bytecode import Reserved
 from graphkiln.targets.cpu.runtime.os_calls import now, sleep_until, wake, yield_core
-from graphkiln.targets.cpu.runtime.workers import Job, WorkerSlot
+from graphkiln.targets.cpu.runtime.workers import FIRST_WORKER, MAX_JOBS, MAX_THREADS, Header, ThreadSlot
 from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
@@ -26,10 +27,6 @@ LINES_PER_POLL = 8
 SPIN_NANOSECONDS = 2_000_000
 YIELD_NANOSECONDS = 20_000
 """A worker that has spun for this long offers its core to others, among whom may be one with a task."""
-
-
-def _worker_slot(pool: Pointer, number: Reg) -> Pointer:
-    return pool + (number * WorkerSlot.SIZE + Job.SLOTS)
 
 
 class NextWeights(NamedTuple):
@@ -61,31 +58,49 @@ def _waiting(ahead: NextWeights, me: Int, threads: Reg, target: CpuTarget) -> Ca
 
 @cache
 def _take_tasks() -> Function:
-    """Runs tasks until there are none left to claim.
+    """Goes once round the ring from a thread's own slot, and runs the tasks that it can claim.
 
-    The job is read only after a claim. It cannot change then, since its launch waits for that task.
+    A thread that is late may find itself in the ring of a later job, even another caller's. So the job is
+    read only after a claim, from the slot that had the task. It cannot change then: its launch is waiting.
     """
-    fn = Function("take_tasks", [PTR, I64, PTR])
-    address, me, scratch = fn.parameters
-    pool, done = address.pointing_at(I64), fn.variable(0)
-    threads = (pool + Job.THREADS).atomic_load()
-    for distance in fn.range(0, threads):
-        run, is_mine = _worker_slot(pool, (me + distance) % threads) + WorkerSlot.TASKS, distance.eq(0)
+    fn = Function("take_tasks", [PTR, PTR])
+    own, scratch = fn.parameters
+    position = fn.variable(own.bitcast(I64))
+    last_job, unreported = fn.variable(0), fn.variable(0)
+
+    def report() -> None:
+        with fn.when(unreported.value > 0):
+            (last_job.value.pointing_at(I64) + ThreadSlot.DONE).atomic_add(unreported.value)
+            unreported.value = 0
+
+    for distance in fn.range(0, (own.pointing_at(I64) + ThreadSlot.THREADS).atomic_load()):
+        slot, is_mine = position.value.pointing_at(I64), distance.eq(0)
         with fn.repeat() as leave_if:
-            seen = run.atomic_load()
+            seen = (slot + ThreadSlot.TASKS).atomic_load()
             first, stop = seen & 0xFFFFFFFF, seen >> 32
             leave_if(first >= stop)
             count = is_mine.select((stop - first + 1) // 2, 1)
-            with fn.when(run.compare_exchange(seen, seen + is_mine.select(count, -(1 << 32)))):
+            rest = seen + is_mine.select(count, -(1 << 32))
+            with fn.when((slot + ThreadSlot.TASKS).compare_exchange(seen, rest)):
+                with fn.when(slot[ThreadSlot.JOB].ne(last_job.value)):
+                    report()
+                    last_job.value = slot[ThreadSlot.JOB]
                 task = is_mine.select(first, stop - 1)
-                share, extra = pool[Job.UNITS] // pool[Job.TASKS], pool[Job.UNITS] % pool[Job.TASKS]
-                begin, end = (n * share + n * extra // pool[Job.TASKS] for n in (task, task + count))
-                kernel, *tables = (pool[n].bitcast(PTR) for n in (Job.KERNEL, Job.REGISTERS, Job.OPERANDS))
-                fn.run(kernel, *tables, pool[Job.START] + begin, pool[Job.START] + end, scratch)
-                done.value += count
-    with fn.when(done.value > 0):
-        (pool + Job.DONE).atomic_add(done.value)
+                _run_tasks(last_job.value.pointing_at(I64), task, count, scratch)
+                unreported.value += count
+        position.value = (slot + ThreadSlot.NEXT).atomic_load()
+    report()
     return fn
+
+
+def _run_tasks(job: Pointer, first: Reg, count: Reg, scratch: Reg) -> None:
+    tasks = job[ThreadSlot.TASK_COUNT]
+    share, extra = job[ThreadSlot.UNITS] // tasks, job[ThreadSlot.UNITS] % tasks
+    begin, end = (job[ThreadSlot.START] + n * share + n * extra // tasks for n in (first, first + count))
+    kernel, *tables = (
+        job[n].bitcast(PTR) for n in (ThreadSlot.KERNEL, ThreadSlot.REGISTERS, ThreadSlot.OPERANDS)
+    )
+    job.fn.run(kernel, *tables, begin, end, scratch)
 
 
 @cache
@@ -93,16 +108,17 @@ def worker(target: CpuTarget) -> Function:
     """Waits for each new round: at first by spinning, which answers quickly, and then asleep."""
     fn = Function("worker", [PTR])
     slot = fn.parameters[0].pointing_at(I64)
-    rounds, seen = slot + WorkerSlot.ROUND, fn.variable(0)
+    rounds, seen = slot + ThreadSlot.ROUND, fn.variable(0)
 
     def has_new_round() -> Reg:
         return rounds.atomic_load().ne(seen.value)
 
     with fn.repeat():
-        idle_since, pool = now(fn), slot[WorkerSlot.POOL].pointing_at(I64)
         # The next launch may be changing these, but a wrong prefetch does no harm.
-        *ahead, threads = ((pool + n).atomic_load() for n in (Job.AHEAD, Job.AHEAD_BYTES, Job.THREADS))
-        wait = _waiting(NextWeights(*ahead), slot[WorkerSlot.NUMBER], threads.max(1), target)
+        idle_since, job = now(fn), (slot + ThreadSlot.JOB).atomic_load().pointing_at(I64)
+        ahead = NextWeights(*((job + n).atomic_load() for n in (ThreadSlot.AHEAD, ThreadSlot.AHEAD_BYTES)))
+        rank, threads = ((slot + n).atomic_load() for n in (ThreadSlot.RANK, ThreadSlot.THREADS))
+        wait = _waiting(ahead, rank, threads.max(1), target)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 64):
                 leave_if(has_new_round())
@@ -111,10 +127,12 @@ def worker(target: CpuTarget) -> Function:
             with fn.when(waited > YIELD_NANOSECONDS):
                 yield_core(fn)
             with fn.when(waited > SPIN_NANOSECONDS):
-                fields = (slot + n for n in (WorkerSlot.ASLEEP, WorkerSlot.MUTEX, WorkerSlot.CONDITION))
-                sleep_until(has_new_round, *fields)
+                sleep_until(
+                    has_new_round,
+                    *(slot + n for n in (ThreadSlot.ASLEEP, ThreadSlot.MUTEX, ThreadSlot.CONDITION)),
+                )
         seen.value = rounds.atomic_load()
-        fn.run(_take_tasks(), pool, slot[WorkerSlot.NUMBER], slot[WorkerSlot.SCRATCH].bitcast(PTR))
+        fn.run(_take_tasks(), slot, slot[ThreadSlot.SCRATCH].bitcast(PTR))
     return fn
 
 
@@ -128,42 +146,83 @@ def launch(
     ahead: NextWeights,
     target: CpuTarget,
 ) -> None:
-    """Emit code that runs some units of a kernel. If another caller has the pool, this one works alone."""
+    """Emit code that runs some units of a kernel. If others have every worker, this caller works alone."""
     fn, pool = registers.fn, registers[Reserved.POOL].pointing_at(I64)
-    threads, scratch = registers[Reserved.THREADS], registers[Reserved.SCRATCH].bitcast(PTR)
-    tasks = (work // MIN_TASK_WORK).min(units).min(threads * TASKS_PER_THREAD)
-    threads = threads.min(tasks)
-    is_shared = fn.variable(threads > 1)
-    with fn.when(is_shared.value):
-        is_shared.value = (pool + Job.BUSY).compare_exchange(0, 1)
-    with fn.when(~is_shared.value):
+    allowed, scratch = registers[Reserved.THREADS], registers[Reserved.SCRATCH].bitcast(PTR)
+    tasks = (work // MIN_TASK_WORK).min(units).min(allowed * TASKS_PER_THREAD)
+    ring = fn.array(I64, MAX_THREADS)
+    threads = _take_slots(pool, ring, allowed.min(tasks))
+    with fn.when(threads < 2):
+        _free_slots(ring, threads)
         fn.run(kernel, registers, operands, start, start + units, scratch)
-    with fn.when(is_shared.value):
-        tasks -= tasks % threads
-        pool[Job.KERNEL], pool[Job.UNITS], pool[Job.TASKS] = kernel.bitcast(I64), units, tasks
-        pool[Job.START], pool[Job.AHEAD], pool[Job.AHEAD_BYTES] = start, *ahead
-        pool[Job.REGISTERS], pool[Job.OPERANDS] = (
-            registers.address.bitcast(I64),
-            operands.address.bitcast(I64),
+    with fn.when(threads >= 2):
+        job, share = ring[0].pointing_at(I64), (tasks // threads).min(TASKS_PER_THREAD)
+        job[ThreadSlot.KERNEL] = kernel.bitcast(I64)
+        job[ThreadSlot.REGISTERS] = registers.address.bitcast(I64)
+        job[ThreadSlot.OPERANDS] = operands.address.bitcast(I64)
+        job[ThreadSlot.START], job[ThreadSlot.UNITS], job[ThreadSlot.TASK_COUNT] = (
+            start,
+            units,
+            share * threads,
         )
-        (pool + Job.THREADS).atomic_store(threads)
-        (pool + Job.DONE).atomic_store(0)
-        for number in fn.range(0, threads):
-            first, stop = (n * (tasks // threads) for n in (number, number + 1))
-            _assign_tasks(_worker_slot(pool, number), (stop << 32) | first)
-        fn.run(_take_tasks(), pool, 0, scratch)
+        (job + ThreadSlot.AHEAD).atomic_store(ahead.address)
+        (job + ThreadSlot.AHEAD_BYTES).atomic_store(ahead.size)
+        (job + ThreadSlot.DONE).atomic_store(0)
+        for rank in fn.range(0, threads):
+            _assign_tasks(ring, rank, threads, share)
+        fn.run(_take_tasks(), job, scratch)
         wait = _waiting(ahead, 0, threads, target)
         with fn.repeat() as leave_if:
             for _ in fn.range(0, 4096):
-                leave_if((pool + Job.DONE).atomic_load().eq(tasks))
+                leave_if((job + ThreadSlot.DONE).atomic_load().eq(share * threads))
                 wait()
             yield_core(fn)  # The thread that has the last task may be waiting for this core.
-        (pool + Job.BUSY).atomic_store(0)
+        _free_slots(ring, threads)
 
 
-def _assign_tasks(slot: Pointer, tasks: Reg) -> None:
-    fn = slot.fn
-    (slot + WorkerSlot.TASKS).atomic_store(tasks)
-    (slot + WorkerSlot.ROUND).atomic_add(1)
-    with fn.when((slot + WorkerSlot.ASLEEP).atomic_load().ne(0)):
-        wake(slot + WorkerSlot.MUTEX, slot + WorkerSlot.CONDITION)
+def _take_slots(pool: Pointer, ring: Pointer, wanted: Reg) -> Reg:
+    """List a caller's slot and then free workers in `ring`, and return how many there are.
+
+    The lowest are taken first, so a lone caller has the same threads at the same ranks every time.
+    """
+    fn = pool.fn
+    taken = fn.variable(0)
+
+    def take(first: int, count: Int, enough: Int) -> None:
+        number = fn.variable(0)
+        with fn.repeat() as leave_if:
+            leave_if((taken.value >= enough) | (number.value >= count))
+            slot = pool + (number.value * ThreadSlot.SIZE + first)
+            is_taken = slot + ThreadSlot.IS_TAKEN
+            with fn.when(is_taken.atomic_load().eq(0)), fn.when(is_taken.compare_exchange(0, 1)):
+                ring[taken.value] = slot.address.bitcast(I64)
+                taken.value += 1
+            number.value += 1
+
+    with fn.when(wanted > 1):
+        take(Header.SIZE, MAX_JOBS, 1)
+        with fn.when(taken.value > 0):
+            take(FIRST_WORKER, (pool + Header.WORKERS).atomic_load(), wanted)
+            with fn.when(taken.value < wanted):
+                (pool + Header.SHORTAGE).atomic_store(wanted - taken.value)
+    return taken.value
+
+
+def _free_slots(ring: Pointer, count: Reg) -> None:
+    for rank in ring.fn.range(0, count):
+        (ring[rank].pointing_at(I64) + ThreadSlot.IS_TAKEN).atomic_store(0)
+
+
+def _assign_tasks(ring: Pointer, rank: Reg, threads: Reg, share: Reg) -> None:
+    """The tasks come last, since whoever sees them may start on them."""
+    fn, slot = ring.fn, ring[rank].pointing_at(I64)
+    following = (rank + 1).eq(threads).select(0, rank + 1)
+    (slot + ThreadSlot.JOB).atomic_store(ring[0])
+    (slot + ThreadSlot.NEXT).atomic_store(ring[following])
+    (slot + ThreadSlot.RANK).atomic_store(rank)
+    (slot + ThreadSlot.THREADS).atomic_store(threads)
+    (slot + ThreadSlot.TASKS).atomic_store((((rank + 1) * share) << 32) | (rank * share))
+    with fn.when(rank > 0):
+        (slot + ThreadSlot.ROUND).atomic_add(1)
+        with fn.when((slot + ThreadSlot.ASLEEP).atomic_load().ne(0)):
+            wake(slot + ThreadSlot.MUTEX, slot + ThreadSlot.CONDITION)
