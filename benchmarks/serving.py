@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -125,6 +126,46 @@ def compiles(options: argparse.Namespace) -> None:
     print_table(["different models compiled, run and dropped", "resident, MB"], rows())
 
 
+def stalls(options: argparse.Namespace) -> None:
+    """One row of token types broadcasts over the batch, which takes another variant."""
+
+    def row(name: str) -> list[str]:
+        model = gk.compile(model_path(name), threads=options.threads)
+        model.run(text(name, 1, 8).feeds)
+        odd = text(name, 2, 8).feeds
+        odd["token_type_ids"] = odd["token_type_ids"][:1]
+        compiling, times = threading.Thread(target=model.run, args=[odd]), []
+        compiling.start()
+        while compiling.is_alive():
+            feeds = text(name, 1, 1 + len(times) % 16).feeds
+            start = time.perf_counter()
+            model.run(feeds)
+            times.append(time.perf_counter() - start)
+        assert model.stats.compilations == 2
+        return [name, str(len(times)), milliseconds(float(np.median(times))), milliseconds(max(times))]
+
+    print_table(
+        ["while a variant compiles", "calls", "median, ms", "longest, ms"], map(row, ["minilm", "bert"])
+    )
+
+
+def burst(options: argparse.Namespace) -> None:
+    model, small = gk.compile(model_path("minilm"), threads=options.threads), text("minilm", 1, 16).feeds
+
+    def rows() -> Iterator[list[str]]:
+        model.run(small)
+        yield ["a small call", f"{resident_megabytes():.0f}"]
+        with ThreadPoolExecutor(4) as callers:
+            list(callers.map(lambda _: len(model.run(text("minilm", 48, 512).feeds)), range(4)))
+        yield ["four calls of 48 × 512 at once", f"{resident_megabytes():.0f}"]
+        end = time.monotonic() + 10
+        while time.monotonic() < end:
+            model.run(small)
+        yield ["10 s of small calls", f"{resident_megabytes():.0f}"]
+
+    print_table(["MiniLM, after", "resident, MB"], rows())
+
+
 def interrupting(options: argparse.Namespace) -> None:
     def wait_after_signal(job: Callable[[], object], delay: float) -> float:
         """A process of its own sends the signal, since a thread might not get the GIL."""
@@ -163,7 +204,9 @@ def interrupting(options: argparse.Namespace) -> None:
     )
 
 
-TOPICS = {topic.__name__: topic for topic in (crowding, idling, shapes, compiles, interrupting)}
+TOPICS = {
+    topic.__name__: topic for topic in (crowding, idling, shapes, compiles, stalls, burst, interrupting)
+}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)

@@ -1,16 +1,23 @@
 """Chains of views whose composed index would not fit in 64 bits."""
 
+import re
+
 import numpy as np
 import pytest
 from support import assert_close, normal, parse
+from support.gpu import gpu_plan
 from support.plans import kinds, launches, planned
 
 import graphkiln as gk
 from graphkiln.ir.size import Symbol, evaluate, index_symbol
 from graphkiln.ir.types import FLOAT32
+from graphkiln.planner.fusion import inlining
 from graphkiln.planner.ir.expressions import Load, Store
 from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.ir.overflow import INDEX_LIMIT, MAX_ELEMENTS, launch_bounds
+from graphkiln.planner.lower import builder
+from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.target import ARCHS
 
 READERS = {
     "Identity(v)": lambda v: v,
@@ -52,9 +59,27 @@ def test_a_chain_of_shuffles_of_a_fixed_length():
     assert_close(gk.compile(shuffles(9, length=300_003)).run({"v0": x})["y"], shuffled(x, 9))
 
 
-def test_a_chain_of_shuffles_on_a_gpu(gpu):
-    x = normal(2, 4998)
-    assert_close(gk.compile(shuffles(6), target="gpu").run({"v0": x})["y"], shuffled(x, 6))
+@pytest.mark.parametrize(("length", "declared"), [(4998, "T"), (150_003, 150_003)])
+def test_a_chain_of_shuffles_on_a_gpu(gpu, length, declared):
+    x = normal(2, length)
+    model = gk.compile(shuffles(7, length=declared), target="gpu")
+    assert_close(model.run({"v0": x})["y"], shuffled(x, 7))
+
+
+@pytest.mark.parametrize("length", ["T", 300_003])
+def test_a_launch_that_would_overflow_is_refused_even_if_the_planner_lets_it_through(monkeypatch, length):
+    for module in inlining, builder:
+        monkeypatch.setattr(module, "is_composable", lambda value, index: True)
+    with pytest.raises(gk.InputError, match="too large for 64 bits"):
+        gk.compile(shuffles(6, length=length)).run({"v0": normal(2, 300_003)})
+
+
+@pytest.mark.parametrize("length", [3_000_003, 30_000_003, 3_000_000_003])
+def test_a_gpu_is_given_no_constant_beyond_64_bits(length):
+    sources = [
+        emit(kernel, ARCHS["sm_90"])[0].source for kernel in gpu_plan(shuffles(5, length=length)).kernels
+    ]
+    assert max(int(number) for number in re.findall(r"\d+", "".join(sources))) <= 2**63
 
 
 def test_one_shuffle_is_not_stored():

@@ -13,9 +13,10 @@ from graphkiln.ir.size import (
     Symbol,
     ceil_div,
     maximum,
+    terms_of,
 )
 from graphkiln.planner.ir.kernels import Kernel
-from graphkiln.planner.ir.overflow import launch_bounds
+from graphkiln.planner.ir.overflow import INDEX_LIMIT, launch_bounds
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -120,6 +121,12 @@ class _Assembler:
             self._calculated[size] = self._calculate(size)
         return self._calculated[size]
 
+    def _check_fits(self, size: Size) -> None:
+        """Working it out stops the VM at an overflow. A constant that is too large was clamped, though."""
+        register = self._size(size)
+        if any(abs(coefficient) >= INDEX_LIMIT for coefficient in terms_of(size).values()):
+            self._combine(Opcode.MUL, register, self._size(2))
+
     def _calculate(self, size: Expr) -> int:
         if isinstance(size, BinaryOp):
             opcode = {"//": Opcode.DIV, "min": Opcode.MIN, "max": Opcode.MAX}[size.operation]
@@ -180,7 +187,7 @@ class _Assembler:
             case Launch(kernel=kernel, slots=slots):
                 code = self._codes[kernel]
                 for size in self._checked[kernel]:
-                    self._size(size)
+                    self._check_fits(size)
                 sizes = map(self._size, (code.units, code.work, *kernel.symbols))
                 operands = [self.kernels[kernel], *sizes, *map(self.address, slots)]
                 self.exits[len(self.words)], self._mentions[len(self.words) + 2] = step, operands

@@ -172,7 +172,8 @@ class BlockScope:
 
     def size(self, size: Size) -> str:
         if not isinstance(size, Expr):
-            return arithmetic.constant(size, INT64) if _is_wide(size) else str(size)
+            wrapped = (size + 2**63) % 2**64 - 2**63  # An offset is right modulo 2**64.
+            return arithmetic.constant(wrapped, INT64) if _is_wide(size) else str(size)
         if size not in self._names:
             assert not isinstance(size, Symbol), f"{size} has no value here"
             text = self._binary(size) if isinstance(size, BinaryOp) else self._polynomial(size)
