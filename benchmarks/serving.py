@@ -128,25 +128,20 @@ def compiles(options: argparse.Namespace) -> None:
 
 def stalls(options: argparse.Namespace) -> None:
     """One row of token types broadcasts over the batch, which takes another variant."""
-
-    def row(name: str) -> list[str]:
-        model = gk.compile(model_path(name), threads=options.threads)
-        model.run(text(name, 1, 8).feeds)
-        odd = text(name, 2, 8).feeds
-        odd["token_type_ids"] = odd["token_type_ids"][:1]
-        compiling, times = threading.Thread(target=model.run, args=[odd]), []
-        compiling.start()
-        while compiling.is_alive():
-            feeds = text(name, 1, 1 + len(times) % 16).feeds
-            start = time.perf_counter()
-            model.run(feeds)
-            times.append(time.perf_counter() - start)
-        assert model.stats.compilations == 2
-        return [name, str(len(times)), milliseconds(float(np.median(times))), milliseconds(max(times))]
-
-    print_table(
-        ["while a variant compiles", "calls", "median, ms", "longest, ms"], map(row, ["minilm", "bert"])
-    )
+    model = gk.compile(model_path("minilm"), threads=options.threads)
+    model.run(text("minilm", 1, 8).feeds)
+    odd = text("minilm", 2, 8).feeds
+    odd["token_type_ids"] = odd["token_type_ids"][:1]
+    compiling, times = threading.Thread(target=model.run, args=[odd]), []
+    compiling.start()
+    while compiling.is_alive():
+        feeds = text("minilm", 1, 1 + len(times) % 16).feeds
+        start = time.perf_counter()
+        model.run(feeds)
+        times.append(time.perf_counter() - start)
+    assert model.stats.compilations == 2
+    row = [str(len(times)), *map(milliseconds, np.percentile(times, [50, 99, 100]))]
+    print_table(["calls while a variant of MiniLM compiles", "median, ms", "p99, ms", "longest, ms"], [row])
 
 
 def burst(options: argparse.Namespace) -> None:
