@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -125,6 +126,41 @@ def compiles(options: argparse.Namespace) -> None:
     print_table(["different models compiled, run and dropped", "resident, MB"], rows())
 
 
+def stalls(options: argparse.Namespace) -> None:
+    """One row of token types broadcasts over the batch, which takes another variant."""
+    model = gk.compile(model_path("minilm"), threads=options.threads)
+    model.run(text("minilm", 1, 8).feeds)
+    odd = text("minilm", 2, 8).feeds
+    odd["token_type_ids"] = odd["token_type_ids"][:1]
+    compiling, times = threading.Thread(target=model.run, args=[odd]), []
+    compiling.start()
+    while compiling.is_alive():
+        feeds = text("minilm", 1, 1 + len(times) % 16).feeds
+        start = time.perf_counter()
+        model.run(feeds)
+        times.append(time.perf_counter() - start)
+    assert model.stats.compilations == 2
+    row = [str(len(times)), *map(milliseconds, np.percentile(times, [50, 99, 100]))]
+    print_table(["calls while a variant of MiniLM compiles", "median, ms", "p99, ms", "longest, ms"], [row])
+
+
+def burst(options: argparse.Namespace) -> None:
+    model, small = gk.compile(model_path("minilm"), threads=options.threads), text("minilm", 1, 16).feeds
+
+    def rows() -> Iterator[list[str]]:
+        model.run(small)
+        yield ["a small call", f"{resident_megabytes():.0f}"]
+        with ThreadPoolExecutor(4) as callers:
+            list(callers.map(lambda _: len(model.run(text("minilm", 48, 512).feeds)), range(4)))
+        yield ["four calls of 48 × 512 at once", f"{resident_megabytes():.0f}"]
+        end = time.monotonic() + 10
+        while time.monotonic() < end:
+            model.run(small)
+        yield ["10 s of small calls", f"{resident_megabytes():.0f}"]
+
+    print_table(["MiniLM, after", "resident, MB"], rows())
+
+
 def interrupting(options: argparse.Namespace) -> None:
     def wait_after_signal(job: Callable[[], object], delay: float) -> float:
         """A process of its own sends the signal, since a thread might not get the GIL."""
@@ -153,7 +189,7 @@ def interrupting(options: argparse.Namespace) -> None:
         "an endless Loop": call(
             f'(float x) => (y) {{ y = Loop("", "", x) <body = {body}> }}', x=np.float32(1)
         ),
-        "one product of 12,000³": call("(float[n, n] x) => (y) { y = MatMul(x, x) }", x=square),
+        "one GEMM of 12,000³": call("(float[n, n] x) => (y) { y = MatMul(x, x) }", x=square),
         "compiling BERT": compile_afresh,
     }
     delays = np.geomspace(0.23, 2.87, options.rounds)
@@ -163,7 +199,9 @@ def interrupting(options: argparse.Namespace) -> None:
     )
 
 
-TOPICS = {topic.__name__: topic for topic in (crowding, idling, shapes, compiles, interrupting)}
+TOPICS = {
+    topic.__name__: topic for topic in (crowding, idling, shapes, compiles, stalls, burst, interrupting)
+}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
