@@ -11,7 +11,7 @@ HEADING = "## Results\n"
 FAULTS = "wrong", "crashed", "timed out", "out of memory"
 LEFT_OUT = {
     "not built": "The general rules build no small network that runs in PyTorch",
-    "not exported": "No exporter writes a file",
+    "not exported": "No exporter that was tried writes a file",
     "no reference": "ONNX Runtime cannot run the file",
     "unfit": "The outputs are random, NaN, chaotic, or hardly depend on the feeds",
 }
