@@ -33,7 +33,7 @@ def report(root: Path, page: Path | None) -> None:
     if not checked:
         raise SystemExit(f"{root} has no case that has been checked")
     (root / "results.json").write_text(json.dumps(results, indent=1))
-    summary = [_headline(checked), _counts(results), _failures(checked)]
+    summary = [_headline(checked) + _coverage(results), _counts(results), _failures(checked)]
     print(*summary, sep="\n\n")
     if page:
         exports = [result for result in results if result["form"] in EXPORTERS]
@@ -58,6 +58,13 @@ def _headline(checked: list[Record]) -> str:
         "the same operators in the same\norder are one architecture, which leaves "
         f"**{len(set(graphs.values()))} distinct architectures**."
     )
+
+
+def _coverage(results: list[Record]) -> str:
+    """A sweep that was stopped early says so."""
+    tries = Counter(_family(result) for result in results if result["form"] in EXPORTERS)
+    partial = sum(count < len(EXPORTERS) for count in tries.values())
+    return f"\nOf the {len(tries)} families tried, {partial} have met only one exporter." if partial else ""
 
 
 def _counts(results: list[Record]) -> str:
