@@ -125,8 +125,8 @@ class RegisterTile:
                     blocks, block, first, min(first + words, blocks.code_words), lhs, rhs, halves
                 )
                 exact = exact or variables(lambda row: row[sum_at] * usual)
-                for total, part in zip(chain(*exact), chain(*halves)):
-                    total.value = add_halves(part.value, total.value)
+                for total, pair in zip(chain(*exact), chain(*halves)):
+                    total.value = add_halves(pair.value, total.value)
         scales = self._line(rhs, F32, blocks.per_step * blocks.code_words)
         if blocks.per_step == 2:
             shift = (16 - 16 * block).to(U32)
