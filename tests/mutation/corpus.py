@@ -21,7 +21,7 @@ from benchmarks.conformance import as_arrays, node_tests
 LARGEST_MODEL = 100_000
 LARGEST_FEED = 20_000
 RANDOM_GRAPHS = 60
-TESTS = Path(__file__).parents[1]
+IMPORTER_TESTS = Path(__file__).parents[1] / "frontends" / "onnx"
 
 
 def from_importer_tests():
@@ -42,7 +42,7 @@ def from_importer_tests():
         return model
 
     with mock.patch.object(gk, "compile", compile_and_watch):
-        assert pytest.main([str(TESTS / "importer"), "--quiet", "-k", "not cpu and not test_limits"]) == 0
+        assert pytest.main([str(IMPORTER_TESTS), "--quiet", "-k", "not cpu and not test_limits"]) == 0
     return found
 
 
