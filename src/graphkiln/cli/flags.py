@@ -53,14 +53,14 @@ class SizeFlags:
             min=0,
             metavar="N",
             help="The first axis of each input, where it is open.",
-            rich_help_panel="SizeFlags",
+            rich_help_panel="Sizes",
         ),
     ] = None
-    dim_param: Annotated[
-        list[str] | None, _repeated("@NAME N", "A size that the model names.", "SizeFlags")
-    ] = None
+    dim_param: Annotated[list[str] | None, _repeated("@NAME N", "A size that the model names.", "Sizes")] = (
+        None
+    )
     input_dim: Annotated[
-        list[str] | None, _repeated("@NAME N...", "The whole shape of an input.", "SizeFlags")
+        list[str] | None, _repeated("@NAME N...", "The whole shape of an input.", "Sizes")
     ] = None
     onnx: Annotated[bool, needless("--onnx")] = False
 
