@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from graphkiln import ops
 from graphkiln.ir.module import Module, Value
-from graphkiln.ir.size import Symbol, bounds, symbols_of
+from graphkiln.ir.size import Symbol, bounds
 from graphkiln.ops.views import Index
 from graphkiln.planner.fusion.epilogues import Epilogue
-from graphkiln.planner.ir.indices import loop_index, loops_in, reduction_index
+from graphkiln.planner.ir.indices import loop_index, loops_in, loops_of, reduction_index
 from graphkiln.planner.ir.kernels import volume
 from graphkiln.planner.ir.overflow import is_composable
 from graphkiln.planner.native import INLINABLE, is_native
@@ -160,7 +160,7 @@ class _Fusion:
         kernel, index = reads[0].kernel, reads[0].index
         if not kernel.takes_reductions or any(read.masked or read.index != index for read in reads):
             return False
-        rows = frozenset(symbol for symbol in symbols_of(*index) if symbol.kind == "index")
+        rows = frozenset(loops_of(*index))
         if (
             not rows <= set(kernel.loops)
             or volume(*rows) != value.type.count

@@ -38,5 +38,5 @@ def leading_load(*roots: ScalarExpr) -> Load | None:
     return max(loads, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)
 
 
-def loops_of(size: Size) -> list[Symbol]:
-    return [symbol for symbol in symbols_of(size) if symbol.kind == "index"]
+def loops_of(*sizes: Size) -> list[Symbol]:
+    return [symbol for symbol in symbols_of(*sizes) if symbol.kind == "index"]

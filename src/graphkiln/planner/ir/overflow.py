@@ -28,6 +28,7 @@ from graphkiln.ir.size import (
 )
 from graphkiln.ops.views import Index, Reshape
 from graphkiln.planner.ir.expressions import Load, Store, walk
+from graphkiln.planner.ir.indices import loops_of
 from graphkiln.planner.ir.kernels import Kernel, volume
 
 INDEX_LIMIT = 2**63
@@ -44,7 +45,7 @@ def is_composable(value: Value, index: Index) -> bool:
     source = value.op.source_index(index, value.args[0].shape)
     if max(map(_nested_divisions, source), default=0) > MAX_NESTED_DIVISIONS:
         return False
-    loops = volume(*(symbol for symbol in symbols_of(*index) if symbol.kind == "index"))
+    loops = volume(*loops_of(*index))
     elements = _magnitude(value.type.count + loops)
     operands = (operand for at in source for operand in _exact_operands(at) if not _is_uniform(operand))
     return all(_stays_in_proportion(_magnitude(operand), elements) for operand in operands)
@@ -63,7 +64,7 @@ def launch_bounds(kernel: Kernel) -> list[Size]:
 
 def _is_uniform(size: Size) -> bool:
     """Whether it is the same for every element of a launch."""
-    return all(symbol.kind != "index" for symbol in symbols_of(size))
+    return not loops_of(size)
 
 
 def _uniform_part(size: Size) -> Size:

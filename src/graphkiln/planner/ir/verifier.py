@@ -5,6 +5,7 @@ It runs on every plan, since code that was generated from a false assumption giv
 
 from graphkiln.ir.size import Size, Symbol, stride_of, symbols_of
 from graphkiln.planner.ir.expressions import Load, ScalarExpr, Store, walk
+from graphkiln.planner.ir.indices import loops_of
 from graphkiln.planner.ir.kernels import Gemm, Kernel, Sort, TiledAttention
 from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import Launch, Plan
@@ -60,7 +61,7 @@ def _check_loops(roots: tuple[ScalarExpr, ...] | list[ScalarExpr], name: str, *a
 def _stride(load: Load, name: str, loop: Symbol) -> Size:
     """A kernel works out one address, and then steps from it."""
     stride = stride_of(load.offset, loop)
-    is_even = stride is not None and all(symbol.kind != "index" for symbol in symbols_of(stride))
+    is_even = stride is not None and not loops_of(stride)
     _require(is_even and not load.indirect, f"the offset of {name}, {load.offset}, is not linear in {loop}")
     _require(loop not in symbols_of(*load.mask), f"the mask of {name} depends on {loop}")
     assert stride is not None
