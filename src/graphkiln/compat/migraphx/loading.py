@@ -125,13 +125,9 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
             "Parse the ONNX model, and save that"
         )
     loaded = model.load(filename)
-    notes = Notes.read(dispatcher_of(loaded).files)
-    return program._of(
-        dispatcher_of(loaded).files,
-        notes,
-        dispatcher_of(loaded).options.precision,
-        loaded if notes.is_compiled else None,
-    )
+    inner = dispatcher_of(loaded)
+    notes = Notes.read(inner.files)
+    return program._of(inner.files, notes, inner.options.precision, loaded if notes.is_compiled else None)
 
 
 @needs_memory("saving the model")

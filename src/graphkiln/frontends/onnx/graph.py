@@ -161,8 +161,8 @@ class GraphImporter:
                 name: found.read(attribute, self._source, partial(self._subgraph, home))
                 for name, (attribute, home) in attributes.items()
             }
-            shape_env = Node(opset, tuple(node.output), origin.position, partial(self._entropy_within, b))
-            return found.call(b, inputs, values, shape_env)
+            current = Node(opset, tuple(node.output), origin.position, partial(self._entropy_within, b))
+            return found.call(b, inputs, values, current)
         if (schema := function_schema(node, scope.opsets)) is None:
             raise UnsupportedError(f"the operator {node.op_type!r} is not supported")
         resolved = onnx.NodeProto(

@@ -81,7 +81,7 @@ def _unboxed(b: Builder, dtype: DType, partial_shape: PartialShape) -> tuple[Ten
     return TensorType(dtype, shape), tuple(symbols.values())
 
 
-def _outline(b: Builder, boxed: Value, position: Value) -> PartialShape:
+def _partial_shape_at(b: Builder, boxed: Value, position: Value) -> PartialShape:
     """What is known of one tensor in a box. Where the ranks in it differ, each rank gets a variant."""
     assert isinstance(boxed.type, BoxType)
     if not (partial_shapes := boxed.type.partial_shapes):
@@ -195,7 +195,7 @@ def sequence_at(b: Builder, sequence: Boxable, position: Value) -> Value:
             return items[at]
     elif isinstance(sequence.op, Chunks):
         return _chunk_at(b, sequence.op, sequence.args[0], b.sizes(position)[0])
-    partial_shape = _outline(b, sequence, position)
+    partial_shape = _partial_shape_at(b, sequence, position)
     return b.emit(ItemAt(*_unboxed(b, _sequence_type(sequence).element, partial_shape)), sequence, position)
 
 
@@ -213,7 +213,7 @@ def _chunk_at(b: Builder, chunks: Chunks, x: Value, position: Size) -> Value:
 def concat_from_sequence(b: Builder, sequence: Boxable, *, axis: int, new_axis: bool = False) -> Value:
     if items := _known_items(sequence):
         return b.concat([b.unsqueeze(x, axis) if new_axis else x for x in items], axis)
-    partial_shape = _outline(b, sequence, b.constant(0, INT64))
+    partial_shape = _partial_shape_at(b, sequence, b.constant(0, INT64))
     axis = b.axis(axis, len(partial_shape) + new_axis)
     if isinstance(chunks := sequence.op, Chunks) and chunks.length is None:
         (x,) = sequence.args
@@ -257,4 +257,4 @@ def optional_get_element(b: Builder, x: Boxable) -> Value:
     if isinstance(x.op, Collect):
         return x.args[0]
     first = b.constant(0, INT64)
-    return b.emit(ItemAt(*_unboxed(b, x.type.element, _outline(b, x, first))), x, first)
+    return b.emit(ItemAt(*_unboxed(b, x.type.element, _partial_shape_at(b, x, first))), x, first)
