@@ -23,6 +23,8 @@ class Op:
     """Whether the instruction matters even when nothing uses its results."""
     may_fold: ClassVar[bool] = True
     """Whether to evaluate it at once if its operands are constants."""
+    calculates: ClassVar[bool] = True
+    """Whether NumPy might warn of its arithmetic. To forbid that takes longer than a small lookup does."""
 
     def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
         """The types of the results, from those of the operands. Raises `ModelError` if they do not fit."""

@@ -41,8 +41,7 @@ def execute(instruction: Instruction, args: Sequence[Array], sizes: Bindings) ->
         results = _run_loop(op, args, sizes)
     else:
         try:
-            _require_results_fit(instruction, sizes)
-            results = _execute(op, args, sizes)
+            results = _execute(instruction, args, sizes)
         except Error as error:
             raise type(error)(instruction.blame(error)) from None
     if op.binds:
@@ -72,17 +71,25 @@ def _run_loop(op: Loop, args: Sequence[Array], sizes: Bindings) -> list[Array]:
     return carried + [np.stack(column) for column in zip(*trips)]
 
 
-def _require_results_fit(instruction: Instruction, sizes: Bindings) -> None:
+def specialize(instruction: Instruction, sizes: Bindings) -> Op:
+    """The op with integers for the sizes that it does not bind. Raises if its results would not fit."""
     op = instruction.op
+
+    def value_of(size: Size) -> int:
+        return evaluate(size, lambda symbol: sizes[symbol.name])
+
     for result in instruction.results:
-        shape = [0 if size in op.binds else evaluate(size, lambda s: sizes[s.name]) for size in result.shape]
+        shape = [0 if size in op.binds else value_of(size) for size in result.shape]
         if problem := shape_problem(shape):
             raise InputError(problem)
         if not isinstance(op, Constant | View) or isinstance(op, Reshape):
             require_memory(math.prod(shape) * result.dtype.itemsize)
+    return map_sizes(op, lambda size: size if size in op.binds else value_of(size)) if op.has_symbols else op
 
 
-def _execute(op: Op, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
+def _execute(instruction: Instruction, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
+    op = instruction.op
+
     def value_of(symbol: Symbol) -> int:
         return sizes[symbol.name]
 
@@ -96,16 +103,16 @@ def _execute(op: Op, args: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
         if not op.condition.holds(value_of):
             raise InputError(op.condition.explain(op.complaint, value_of))
         return ()
-    if not op.has_symbols:
-        return apply(op, args)
-    unbound = op.binds
-    return apply(map_sizes(op, lambda size: size if size in unbound else evaluate(size, value_of)), args)
+    return apply(specialize(instruction, sizes), args)
 
 
 def apply(op: Op, args: Sequence[Array]) -> Sequence[Array]:
     """The results of an op whose sizes are all integers."""
     try:
-        with np.errstate(all="ignore"):
+        if op.calculates:
+            with np.errstate(all="ignore"):
+                results = op.evaluate(*args)
+        else:
             results = op.evaluate(*args)
     except MemoryError:
         raise InputError("it takes more memory than there is") from None

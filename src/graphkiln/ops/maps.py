@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from graphkiln.ops.rules import expect
 class Find(Op):
     """The last position of each string among the keys, or -1."""
 
+    calculates: ClassVar[bool] = False
+
     keys: tuple[str, ...] = field(repr=False)
 
     @cached_property
@@ -27,14 +30,15 @@ class Find(Op):
         return TensorType(INT64, x.shape)
 
     def evaluate(self, x: Array) -> Array:
-        return np.fromiter(map(self._positions.get, x.ravel().tolist(), repeat(-1)), INT64, x.size).reshape(
-            x.shape
-        )
+        found = map(self._positions.get, x.ravel().tolist(), repeat(-1))
+        return np.fromiter(found, INT64, x.size).reshape(x.shape)
 
 
 @dataclass(frozen=True)
 class Zip(Op):
     """A sequence of maps, one for each row, from the keys to the elements of the row."""
+
+    calculates: ClassVar[bool] = False
 
     keys: tuple[int | str, ...] = field(repr=False)
 
@@ -44,7 +48,15 @@ class Zip(Op):
         return BoxType(containers=("sequence", "map"), element=x.dtype).admitting(())
 
     def evaluate(self, x: Array) -> Array:
-        return box([*map(dict, map(zip, repeat(self.keys), x.tolist()))])
+        if len(x) <= len(self.keys):
+            return box([dict(zip(self.keys, row)) for row in x.tolist()])
+        maps = [*map(dict.copy, repeat(dict.fromkeys(self.keys), len(x)))]
+        for key, column in zip(
+            self.keys, x.T.tolist()
+        ):  # A loop for each short row would take twice as long.
+            for row, number in zip(maps, column):
+                row[key] = number
+        return box(maps)
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,10 @@ class _Route(NamedTuple):
 
     variant: Variant
     sizes: dict[str, int]
-    ready: list[str] | None
-    """The names of the inputs in order, if such feeds can be used just as they are."""
+    names: list[str]
+    """Of the inputs, in order."""
+    to_convert: list[tuple[int, TensorSpec]]
+    """Such feeds cannot be used just as they are, or hold objects that must be looked at."""
 
 
 class Dispatcher:
@@ -58,13 +60,15 @@ class Dispatcher:
         feeds = self.backend.borrow_feeds(feeds)
         layout = layout_of(feeds)
         route = self._routes.get(layout)
-        if route is None or route.ready is None:
+        if route is None:
             arrays = [self._convert(spec, feeds.get(spec.name)) for spec in fed_inputs(self.signature, feeds)]
         else:
-            arrays = [feeds[name] for name in route.ready]
+            arrays = [*map(feeds.get, route.names)]
+            for position, spec in route.to_convert:
+                arrays[position] = self._convert(spec, arrays[position])
         if route is None or not route.variant.accepts_contents(arrays, route.sizes):
             route = self._find_route(feeds, arrays, layout)
-        variant, sizes, _ = route
+        variant, sizes = route.variant, route.sizes
         if variant.is_random:
             seed = self.options.seed  # One that was drawn only once would be the same in every forked child.
             seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
@@ -91,10 +95,13 @@ class Dispatcher:
         specs = fed_inputs(self.signature, feeds)
         for spec, array in zip(specs, arrays):
             check_shape(spec, array.shape)
-        names = [spec.name for spec in specs]
-        is_ready = all(x is feeds.get(name) and x.dtype != STRING for name, x in zip(names, arrays))
+        to_convert = [
+            (position, spec)
+            for position, (spec, x) in enumerate(zip(specs, arrays))
+            if x is not feeds.get(spec.name) or x.dtype == STRING
+        ]
         before = self.variants.count
-        route = _Route(*self.variants.select(specs, arrays), names if is_ready else None)
+        route = _Route(*self.variants.select(specs, arrays), [spec.name for spec in specs], to_convert)
         if self.variants.count != before or len(self._routes) >= REMEMBERED_LAYOUTS:
             self._routes.clear()  # A route would keep alive a variant that has been dropped.
         if layout is not None:

@@ -55,7 +55,7 @@ def to_array(spec: TensorSpec, feed: Any) -> Array:
     assert spec.dtype is not None
     if spec.containers:
         return box(_contents(spec, feed))
-    if type(feed) is not np.ndarray or feed.dtype != spec.dtype or spec.dtype == STRING:
+    if type(feed) is not np.ndarray or feed.dtype != spec.dtype or not _holds_its_type(feed):
         feed = _convert(spec.name, feed, spec.dtype)
     flags = feed.flags
     if not (flags.c_contiguous and flags.aligned):
@@ -63,6 +63,14 @@ def to_array(spec: TensorSpec, feed: Any) -> Array:
         feed = feed.copy()
     array: Array = feed
     return array
+
+
+def _holds_its_type(array: Array) -> bool:
+    """An array for strings can hold any objects."""
+    if not array.dtype.hasobject:
+        return True
+    require_memory(array.nbytes)
+    return all(map(isinstance, array.ravel().tolist(), repeat(str)))
 
 
 def _contents(spec: TensorSpec, feed: Any) -> object:
@@ -117,7 +125,7 @@ def _convert(name: str, feed: Any, dtype: DType) -> Array:
     except (ValueError, TypeError) as error:
         raise InputError(f"the input {name!r} is not an array: {error}") from None
     require_memory(array.size * dtype.itemsize)
-    if dtype == STRING and all(map(isinstance, array.ravel().tolist(), repeat(str))):
+    if dtype == STRING and _holds_its_type(array):
         return array
     # Python's numbers have no element type of their own, so `[1, 2]` will do for floats.
     untyped = isinstance(feed, list | tuple | int)

@@ -12,7 +12,6 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import Array
 from graphkiln.ops.control import range_complaint
-from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, Plan, ReadSizes, Require
 from graphkiln.targets.step_times import StepTime
 
@@ -28,13 +27,9 @@ class PlanExecutable(ABC):
         """Run once, and say how long each step took."""
 
 
-def run_host_step(step: HostStep, args: Sequence[Array], sizes: dict[str, int]) -> dict[Buffer, Array]:
-    """Its results, as kernels can read them. The symbols that it binds are added to `sizes`."""
-    results = execute(step.instruction, args, sizes)
-    return {
-        buffer: x if x.flags.carray else np.require(x, requirements=["C", "A"])
-        for buffer, x in zip(step.results, results)
-    }
+def for_kernels(x: Array) -> Array:
+    """The result of a host step, as kernels can read it."""
+    return x if x.flags.carray else np.require(x, requirements=["C", "A"])
 
 
 def grown_capacity(capacity: int, needed: int) -> int:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from graphkiln.ir.condition import Condition
-from graphkiln.ir.module import Instruction, Origin
+from graphkiln.ir.module import Instruction, Origin, symbols_in
 from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
 from graphkiln.ops.indexing import index_complaint
@@ -113,6 +114,13 @@ class HostStep(Step):
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return (*(buffer for buffer, _ in self.args), *self.results)
+
+    @cached_property
+    def has_fixed_sizes(self) -> bool:
+        """Whether they all follow from the shapes of the inputs."""
+        op, types = self.instruction.op, [type_ for _, type_ in self.args]
+        types += [result.type for result in self.instruction.results]
+        return not op.modules and all(symbol.kind == "input" for symbol in symbols_in((op, *types)))
 
 
 @dataclass(eq=False)

@@ -4,12 +4,16 @@ import ctypes
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
+from itertools import starmap
+from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.errors import InputError
+from graphkiln.errors import Error, InputError
+from graphkiln.ir.module import Op
 from graphkiln.ir.size import Shape, Symbol, evaluate
 from graphkiln.ir.types import Array, DType
+from graphkiln.ops.interpreter import apply, execute, specialize
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.system.memory import UNCHECKED_BYTES, require_memory
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
@@ -17,13 +21,20 @@ from graphkiln.targets.cpu.runtime.bytecode import FAULT_REGISTERS, INSTRUCTION_
 from graphkiln.targets.cpu.runtime.workers import VirtualMachine
 from graphkiln.targets.execution import (
     check_sizes,
+    for_kernels,
     grown_capacity,
     handed_over,
     overflow_error,
     owned,
-    run_host_step,
 )
 from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from
+
+
+class _Routine(NamedTuple):
+    """A small host step that has run before, with the sizes that it will have again."""
+
+    op: Op
+    operands: list[tuple[Buffer, tuple[int, ...]]]
 
 
 class CpuContext:
@@ -61,6 +72,7 @@ class CpuContext:
         self._output_bytes = 0
         self._arrays: dict[Buffer, Array] = {}
         """This call's inputs and outputs, and the results of its host steps."""
+        self._routines: dict[HostStep, _Routine] = {}
 
     def call(
         self, inputs: Sequence[Array], sizes: Mapping[str, int], into: Sequence[Array | None]
@@ -116,6 +128,7 @@ class CpuContext:
         ]
         self._output_bytes = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self._to_allocate)
         self._sizes = sizes
+        self._routines.clear()
 
     def _require_outputs(self, into: Sequence[Array | None]) -> None:
         require_memory(sum(math.prod(s) * t.itemsize for n, s, t in self._to_allocate if into[n] is None))
@@ -127,8 +140,16 @@ class CpuContext:
 
     def _finish(self, position: int) -> None:
         """Answer the VM, which has just returned this position, until it comes to the end."""
-        while (exit_ := self._bytecode.exits.get(position)) != "end":
-            if position < 0:
+        exits = self._bytecode.exits
+        while (exit_ := exits.get(position)) != "end":
+            if isinstance(exit_, HostStep):
+                started = time.perf_counter_ns()
+                self._host_step(exit_)
+                self.registers[self._bytecode.timers[exit_]] += time.perf_counter_ns() - started
+                position += INSTRUCTION_WORDS
+                if isinstance(following := exits.get(position), HostStep) or following == "end":
+                    continue  # The VM would only stop again.
+            elif position < 0:
                 position = ~position
             elif exit_ == "arena":
                 position = self._grow_arena(position)
@@ -141,12 +162,11 @@ class CpuContext:
         buffer = tensor[0]
         if buffer in self._handed_over and buffer in self._arrays:
             return self._arrays[buffer]
-        return owned(self._fetch(tensor))
+        return owned(self._fetch(buffer, self.shape_of(tensor[1].shape)))
 
-    def _fetch(self, tensor: Tensor) -> Array:
+    def _fetch(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
         """The array that a buffer is, or else a copy of what it holds."""
-        buffer, type_ = tensor
-        shape, array = self.shape_of(type_.shape), self._arrays.get(buffer, buffer.contents)
+        array = self._arrays.get(buffer, buffer.contents)
         if buffer in self._offsets:
             return np.ndarray(shape, buffer.dtype, self._weights, self._offsets[buffer])
         if array is None:
@@ -180,10 +200,6 @@ class CpuContext:
         match step:
             case Reserve(buffer=buffer, count=count):
                 self._reserve(buffer, evaluate(count, self.value_of) * buffer.dtype.itemsize)
-            case HostStep():
-                started = time.perf_counter_ns()
-                self._host_step(step)
-                self.registers[self._bytecode.timers[step]] += time.perf_counter_ns() - started
             case Launch():
                 raise InputError(step.complaint(*(self.registers[n] for n in FAULT_REGISTERS)))
             case ReadSizes() | Require():
@@ -193,11 +209,25 @@ class CpuContext:
                 raise overflow_error()
 
     def _host_step(self, step: HostStep) -> None:
+        """For a row or two, working out the sizes would take several times as long as the step itself."""
+        if routine := self._routines.get(step):
+            try:
+                results = apply(routine.op, [*starmap(self._fetch, routine.operands)])
+            except Error as error:
+                raise type(error)(step.instruction.blame(error)) from None
+        else:
+            results = self._host_step_with_new_sizes(step)
+        for buffer, result in zip(step.results, results):
+            self._arrays[buffer] = result = for_kernels(result)
+            self.registers[self._bytecode.addresses[buffer]] = address_of(result)
+
+    def _host_step_with_new_sizes(self, step: HostStep) -> Sequence[Array]:
         assert self._sizes is not None
         sizes = {name: self.registers[register] for name, register in self._bytecode.symbols.items()}
         sizes |= self._sizes
-        results = run_host_step(step, [self._fetch(arg) for arg in step.args], sizes)
+        operands = [(buffer, self.shape_of(type_.shape)) for buffer, type_ in step.args]
+        results = execute(step.instruction, [*starmap(self._fetch, operands)], sizes)
         self._set_symbols(sizes)
-        self._arrays |= results
-        for buffer, result in results.items():
-            self.registers[self._bytecode.addresses[buffer]] = address_of(result)
+        if step.has_fixed_sizes and sum(x.nbytes for x in results) <= UNCHECKED_BYTES:
+            self._routines[step] = _Routine(specialize(step.instruction, sizes), operands)
+        return results

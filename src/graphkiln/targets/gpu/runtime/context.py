@@ -13,6 +13,7 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate
 from graphkiln.ir.types import INT64, Array
+from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -27,7 +28,7 @@ from graphkiln.planner.ir.plan import (
     Tensor,
 )
 from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.targets.execution import check_sizes, grown_capacity, handed_over, owned, run_host_step
+from graphkiln.targets.execution import check_sizes, for_kernels, grown_capacity, handed_over, owned
 from graphkiln.targets.gpu.runtime.arrays import DeviceArray
 from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.gpu.runtime.device import ALIGNMENT, Device, Memory
@@ -151,8 +152,8 @@ class GpuContext:
     def _host_step(self, step: HostStep) -> None:
         args = [self._fetch(buffer, self._shape(type_.shape)) for buffer, type_ in step.args]
         self._wait()
-        for buffer, result in run_host_step(step, args, self._sizes).items():
-            self._provide(buffer, result)
+        for buffer, result in zip(step.results, execute(step.instruction, args, self._sizes)):
+            self._provide(buffer, for_kernels(result))
 
     def _wait(self) -> None:
         """Whatever comes from the device is believed only after this."""
