@@ -16,6 +16,9 @@ BYTE_COST = 5
 """Bringing one byte of weights from memory takes about as long as this many multiplications of float32."""
 TRANSFORM_COST = 40
 """The same for transforming one element, and for its way through the caches."""
+BANDED_TRANSFORM_COST = 10
+MAX_BANDED_WEIGHTS = 64 * 64
+"""For each point. So few stay in the cache, and then so do the elements."""
 USUAL_SIDE = 32
 """Stands in for a height or a width that is known only at run time."""
 
@@ -25,7 +28,7 @@ EXACT_BITS = {2: 29, 4: 25}
 """By the tile. Integer transforms give 4 or 576 times each sum, modulo 2 ** 32. Smaller sums survive that."""
 
 
-def tile_chooser(multiply_cost: Callable[[DType, DType], float]) -> Rewrite:
+def tile_chooser(multiply_cost: Callable[[DType, DType], float], lanes: int) -> Rewrite:
     """`multiply_cost` says how long the target takes to multiply two types, with float32 as 1."""
 
     def choose_tile(b: Rewriter, value: Value) -> Value | None:
@@ -35,7 +38,9 @@ def tile_chooser(multiply_cost: Callable[[DType, DType], float]) -> Rewrite:
         weights = constant_of(value.args[1])
         if weights is None or weights.dtype not in OPERANDS or weights.shape[2:] != (3, 3):
             return None
-        maps, channels = weights.shape[:2]
+        channels = weights.shape[1]
+        maps, padded_channels = (-(-count // lanes) * lanes for count in weights.shape[:2])
+        per_element = BANDED_TRANSFORM_COST if maps * channels <= MAX_BANDED_WEIGHTS else TRANSFORM_COST
         images = max(bounds(value.shape[0])[0], 1)
         sides = [side if isinstance(side, int) else USUAL_SIDE for side in conv.positions]
 
@@ -43,7 +48,7 @@ def tile_chooser(multiply_cost: Callable[[DType, DType], float]) -> Rewrite:
             tiles = images * math.prod(-(-side // tile) for side in sides)
             lhs, rhs = OPERANDS[weights.dtype][tile > 1]
             per_weight = math.hypot(tiles * multiply_cost(lhs, rhs), BYTE_COST * rhs.itemsize)
-            transforms = 0 if tile == 1 else TRANSFORM_COST * tiles * (maps + channels)
+            transforms = 0 if tile == 1 else per_element * tiles * (maps + padded_channels)
             return float((tile + 2) ** 2 * (maps * channels * per_weight + transforms))
 
         tile = next(tile for tile in sorted((1, 2, 4), key=cost) if tile == 1 or _suits(weights, tile))

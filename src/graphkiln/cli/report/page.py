@@ -9,7 +9,7 @@ from graphkiln.cli.report.markup import tag
 from graphkiln.cli.report.profile import Group, Profile
 from graphkiln.ir.module import Origin
 from graphkiln.ir.types import FLOAT32, INT8, UINT8, DType, dtype_name
-from graphkiln.planner.ir.kernels import Gemm
+from graphkiln.planner.ir.kernels import Bands, Gemm
 from graphkiln.planner.ir.plan import HostStep, Launch
 from graphkiln.targets.cpu.tools.roofline import cache_bandwidth, memory_bandwidth, peak_flops
 
@@ -28,7 +28,8 @@ def measure_ceilings(profile: Profile, threads: int) -> charts.Ceilings:
 
 
 def _operands(step: Launch | HostStep) -> DType:
-    if not isinstance(step, Launch) or not isinstance(kernel := step.kernel, Gemm):
+    kernel = step.kernel if isinstance(step, Launch) else None
+    if not isinstance(kernel := kernel.gemm if isinstance(kernel, Bands) else kernel, Gemm):
         return FLOAT32
     return (
         UINT8 if kernel.rhs.dtype == INT8 or (kernel.blocks and kernel.blocks.in_bytes) else kernel.lhs.dtype

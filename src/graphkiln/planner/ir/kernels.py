@@ -154,6 +154,55 @@ class Gemm(Kernel):
 
 
 @dataclass(frozen=True)
+class BandBuffer:
+    """It holds only the rows of one band, though offsets into it count from the first row of all."""
+
+    slot: int
+    row_bytes: int
+    """How far one row lies from the next."""
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Bands(Kernel):
+    """Kernels that one thread runs in turn on a band of at most `height` rows, and then on the next band.
+
+    They share their slots, and their rows: the M of the one GEMM, and all loops but the last of a loop nest.
+    """
+
+    stages: tuple[Gemm | LoopNest, ...]
+    height: int
+    buffers: tuple[BandBuffer, ...]
+
+    @property
+    def gemm(self) -> Gemm:
+        (gemm,) = (stage for stage in self.stages if isinstance(stage, Gemm))
+        return gemm
+
+    @property
+    def kind(self) -> str:
+        return "bands"
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return self.gemm.loops
+
+    @property
+    def roots(self) -> tuple[ScalarExpr, ...]:
+        return tuple(root for stage in self.stages for root in stage.roots)
+
+    @property
+    def flops(self) -> Size:
+        return total(stage.flops for stage in self.stages)
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return tuple(
+            sorted({symbol for stage in self.stages for symbol in stage.symbols}, key=lambda s: s.key)
+        )
+
+
+@dataclass(frozen=True)
 class Partials:
     """Where decoding leaves a record for each chunk of keys and each row.
 

@@ -89,6 +89,13 @@ class Unpacked:
     batch_rank: int = 0
 
 
+class Banding(NamedTuple):
+    height: int
+    """The most rows in a band."""
+    min_rows: int
+    """With fewer in all, it is better for the threads to share out the weights."""
+
+
 class Machine(Protocol):
     """What the planner asks of a target."""
 
@@ -105,6 +112,10 @@ class Machine(Protocol):
     @property
     def max_padded_channels(self) -> int:
         """With up to this many, copying an image into its padding costs less than taking each tap apart."""
+        ...
+
+    def banding(self, row_bytes: int, weight_bytes: int) -> Banding | None:
+        """For kernels that pass rows of this size to and from a GEMM. None stands for never."""
         ...
 
     def packing(self, lhs: DType, rhs: DType, columns: Size, weights: Array | None = None) -> Packing:

@@ -15,7 +15,7 @@ from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Gemm, Kernel, volume
 from graphkiln.planner.ir.packing import Unpacked
 
-BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "host"]
+BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "band", "host"]
 
 
 @dataclass(eq=False)
@@ -30,6 +30,7 @@ class Buffer:
     | packed   | the target, which fills it once from `unpacked`                                  |
     | arena    | the arena, at an offset that is computed when a call starts                      |
     | growable | a block that `Reserve` enlarges, since the size is not known when a call starts  |
+    | band     | each thread, from its scratch memory, while a `Bands` kernel runs                |
     | host     | the host step that computes it                                                   |
     """
 

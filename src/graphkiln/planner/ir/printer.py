@@ -3,7 +3,7 @@
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Size, Symbol
 from graphkiln.planner.ir import expressions
-from graphkiln.planner.ir.kernels import AttentionMerge, Gemm, Kernel, TiledAttention
+from graphkiln.planner.ir.kernels import AttentionMerge, Bands, Gemm, Kernel, TiledAttention
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -40,9 +40,9 @@ def _step(step: Step, names: dict[Buffer | Label, str]) -> str:
     buffers = [names[buffer] for buffer in step.buffers]
     match step:
         case Launch(kernel=kernel):
+            heading, *body = _kernel(kernel, buffers)
             nodes = ", ".join(origin.op_type for origin in step.origins)
-            heading = f"{kernel.kind} for {_loops(kernel.loops)}" + (f"    # {nodes}" if nodes else "")
-            return "\n    ".join([heading, *_BodyPrinter(buffers).lines(kernel)])
+            return "\n".join([f"{heading}    # {nodes}" if nodes else heading, *body])
         case HostStep(instruction=instruction):
             return f"host {describe(instruction.op)}({', '.join(buffers)})"
         case ReadSizes():
@@ -61,6 +61,15 @@ def _step(step: Step, names: dict[Buffer | Label, str]) -> str:
         case Label():
             return f"{names[step]}:"
     raise AssertionError(step)
+
+
+def _kernel(kernel: Kernel, buffers: list[str]) -> list[str]:
+    if isinstance(kernel, Bands):
+        heading = f"bands of up to {kernel.height} rows"
+        body = [line for stage in kernel.stages for line in _kernel(stage, buffers)]
+    else:
+        heading, body = f"{kernel.kind} for {_loops(kernel.loops)}", _BodyPrinter(buffers).lines(kernel)
+    return [heading, *(f"    {line}" for line in body)]
 
 
 def _loops(loops: tuple[Symbol, ...]) -> str:

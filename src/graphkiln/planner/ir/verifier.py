@@ -4,16 +4,19 @@ It runs on every plan, since code that was generated from a false assumption giv
 """
 
 from graphkiln.ir.size import Size, Symbol, stride_of, symbols_of
-from graphkiln.planner.ir.expressions import Load, ScalarExpr
+from graphkiln.ops.views import flatten
+from graphkiln.planner.ir.expressions import Load, ScalarExpr, Store, walk
 from graphkiln.planner.ir.indices import loops_of
 from graphkiln.planner.ir.kernels import (
     AttentionMerge,
+    Bands,
     ForestWalk,
     Gemm,
     Kernel,
     Sort,
     Suppression,
     TiledAttention,
+    volume,
 )
 from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import Launch, Plan
@@ -48,7 +51,9 @@ def _check_buffers(launch: Launch) -> None:
 
 
 def _check_kernel(kernel: Kernel, machine: Machine) -> None:
-    if not isinstance(kernel, TiledAttention | AttentionMerge):  # Those have loops for each way of running.
+    if isinstance(kernel, Bands):
+        _check_bands(kernel, machine)
+    elif not isinstance(kernel, TiledAttention | AttentionMerge):  # Those have loops for each way of running.
         _check_loops(kernel.roots, "the body", *kernel.loops)
     match kernel:
         case Gemm():
@@ -95,6 +100,19 @@ def _check_gemm(kernel: Gemm, machine: Machine) -> None:
     else:
         _require(not machine.always_packs, "the rhs is not packed")
         _check_loops([rhs], "the rhs", *kernel.batch, kernel.n, *kernel.k)
+
+
+def _check_bands(kernel: Bands, machine: Machine) -> None:
+    buffers = {buffer.slot: buffer for buffer in kernel.buffers}
+    for stage in kernel.stages:
+        _check_kernel(stage, machine)
+        loops = (stage.m,) if isinstance(stage, Gemm) else stage.loops[:-1]
+        _require(volume(*loops) == kernel.gemm.m.extent, "the stages do not have the same rows")
+        row = flatten(loops, tuple(loop.extent for loop in loops))
+        for node in walk(*stage.roots):
+            if isinstance(node, Load | Store) and node.slot in buffers:
+                in_row = node.offset * node.dtype.itemsize - row * buffers[node.slot].row_bytes
+                _require(symbols_of(in_row).isdisjoint(loops), "a stage reaches into another row of its band")
 
 
 def _check_attention(kernel: TiledAttention) -> None:

@@ -173,12 +173,13 @@ def epilogue_store(
     builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, index: Index, mask: Mask = ()
 ) -> Store:
     stored = epilogue.values[-1]
+    earlier = builder.locations.pop(stored, None)  # A plan may have two ways to compute it.
     writer.define(epilogue.gemm, index, mask, Accumulator(epilogue.gemm.dtype))
     for view in (value for value in epilogue.values if isinstance(value.op, ops.View)):
         element, index = writer.read(view.args[0], index, mask), index_after(view, index)
         writer.define(view, index, mask, element)
     element = writer.read(stored, index, mask)
-    builder.locations[stored] = builder.allocate(stored, epilogue.strides)
+    builder.locations[stored] = earlier or builder.allocate(stored, epilogue.strides)
     store = writer.store(builder.locations[stored], index, element, mask)
     return shortened(store) if epilogue.gemm.dtype == INT32 else store
 

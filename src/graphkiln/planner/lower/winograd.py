@@ -3,6 +3,9 @@
 The image is cut into tiles, and each is transformed into a few points. Each point is one GEMM over the
 channels, and the products are transformed into a tile of outputs. With tiles of 4 × 4 and a window of 3 × 3,
 36 multiplications do the work of 144.
+
+The points take over twice the image's memory. So unless the weights take more still, a thread takes a band of
+tiles through all three stages, and the points stay in its cache.
 """
 
 from collections.abc import Sequence
@@ -11,14 +14,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln import ops
-from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol
+from graphkiln.ir.condition import less_equal
+from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol
 from graphkiln.ir.types import DType
+from graphkiln.ops.rules import integers
 from graphkiln.ops.views import flatten
 from graphkiln.planner.fusion.epilogues import Epilogue
 from graphkiln.planner.ir.expressions import Accumulator, Load, ScalarExpr, Store, rebuild
-from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
+from graphkiln.planner.ir.kernels import BandBuffer, Bands, Gemm, LoopNest, volume
 from graphkiln.planner.ir.packing import Unpacked
-from graphkiln.planner.ir.plan import Buffer
+from graphkiln.planner.ir.plan import Buffer, Jump, Label, Launch
 from graphkiln.planner.lower.bodies import BodyWriter, within
 from graphkiln.planner.lower.builder import PlanBuilder, temporary
 from graphkiln.planner.lower.gemm import epilogue_store, in_steps, with_channels_last
@@ -46,21 +51,56 @@ class _Matrices:
 
 
 def plan_winograd(builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> None:
-    stages = _Stages(builder, epilogue, conv)
-    stages.to_outputs(stages.multiply(stages.to_points()))
+    weights = _packed_weights(builder, epilogue, conv)
+    whole = _Stages(builder, epilogue, conv, weights)
+    tiles, banding = (
+        volume(*whole.tiles),
+        builder.machine.banding(whole.tile_bytes, *integers([weights.bytes])),
+    )
+    if banding is None or bounds(tiles)[1] < banding.min_rows:
+        builder.steps += whole.launches()
+        return
+    in_bands = _StagesInBands(builder, epilogue, conv, weights, banding.height).launches()
+    if bounds(tiles)[0] >= banding.min_rows:
+        builder.steps += in_bands
+        return
+    apart, few, end = whole.launches(), Label(), Label()
+    builder.steps += [Jump(few, less_equal(banding.min_rows, tiles)), *in_bands, Jump(end), few, *apart, end]
+
+
+def _packed_weights(builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> Buffer:
+    window = ops.constant_of(epilogue.gemm.args[1])
+    assert window is not None
+    (maps, channels, *_), transforms = window.shape, transforms_for(conv.tile, window.dtype)
+    packing = builder.machine.packing(transforms.operand, transforms.operand, maps)
+    points = transforms.windows(window).reshape(-1, channels // packing.kr, packing.kr, maps)
+    count = len(points) * packing.matrix_elements(channels // packing.kr, maps)
+    return Buffer("packed", transforms.operand, count, unpacked=Unpacked(points, packing, 1))
 
 
 class _Stages:
-    def __init__(self, builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) -> None:
-        self.builder, self.epilogue, self.conv = builder, epilogue, conv
-        self.x, self.weights = epilogue.gemm.args
-        self.transforms = transforms_for(conv.tile, self.weights.dtype)
+    """Each stage is a launch, and the points lie in the arena."""
+
+    def __init__(self, builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv, weights: Buffer) -> None:
+        self.builder, self.epilogue, self.conv, self.weights = builder, epilogue, conv, weights
+        self.x, window = epilogue.gemm.args
+        self.transforms = transforms_for(conv.tile, window.dtype)
         self.side = len(self.transforms.of_inputs)
         down, across = (index_symbol(name, ceil_div(n, conv.tile)) for name, n in zip("yx", conv.positions))
         self.image = index_symbol("b", self.x.shape[0])
         self.tiles = self.image, down, across
         self.tile = flatten(self.tiles, tuple(loop.extent for loop in self.tiles))
         self.corner = down * conv.tile, across * conv.tile
+        self.maps, channels = integers(window.shape[:2])
+        point_bytes = (
+            channels * self.transforms.operand.itemsize + self.maps * self.transforms.product.itemsize
+        )
+        self.tile_bytes = self.side**2 * point_bytes
+        self._stages: list[tuple[BodyWriter, Gemm | LoopNest]] = []
+
+    def launches(self) -> list[Launch]:
+        self._to_outputs(self._multiply(self._to_points()))
+        return [writer.launch(stage) for writer, stage in self._stages]
 
     def _writer(self) -> BodyWriter:
         return self.builder.writer(self.epilogue.gemm.instruction)
@@ -70,11 +110,10 @@ class _Stages:
         count = self.side**2 * pitch
         return _Matrices(self.builder.reserve(temporary(dtype, count), count), pitch, column)
 
-    def _launch(self, writer: BodyWriter, stores: Sequence[Store], column: Symbol) -> None:
-        nest = LoopNest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]))
-        self.builder.steps.append(writer.launch(nest))
+    def _add_transform(self, writer: BodyWriter, stores: Sequence[Store], column: Symbol) -> None:
+        self._stages.append((writer, LoopNest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]))))
 
-    def to_points(self) -> _Matrices:
+    def _to_points(self) -> _Matrices:
         x, writer = with_channels_last(self.builder, self.x), self._writer()
         channel = index_symbol("k", x.shape[1])
         pixels: list[ScalarExpr] = []
@@ -82,29 +121,26 @@ class _Stages:
             at = tuple(start + n - ahead for start, n, ahead in zip(self.corner, shift, self.conv.before))
             pixels.append(writer.load(x, (self.image, channel, *at), within(at, x.shape[2:])))
         inputs, values = self._reserve(channel, self.transforms.operand), self.transforms.inputs(pixels)
-        self._launch(writer, [inputs.store(writer, n, self.tile, v) for n, v in enumerate(values)], channel)
+        self._add_transform(
+            writer, [inputs.store(writer, n, self.tile, v) for n, v in enumerate(values)], channel
+        )
         return inputs
 
-    def multiply(self, inputs: _Matrices) -> _Matrices:
-        window, writer = ops.constant_of(self.weights), self._writer()
-        assert window is not None
-        maps, channels = window.shape[:2]
-        operand, product = self.transforms.operand, self.transforms.product
-        packing = self.builder.machine.packing(operand, operand, maps)
-        weights = self.transforms.windows(window).reshape(self.side**2, -1, packing.kr, maps)
-        pitch = packing.matrix_elements(channels // packing.kr, maps)
-        packed = Buffer("packed", operand, len(weights) * pitch, unpacked=Unpacked(weights, packing, 1))
-
-        point, row = index_symbol("p", len(weights)), index_symbol("m", volume(*self.tiles))
-        products = self._reserve(index_symbol("n", maps), product)
+    def _multiply(self, inputs: _Matrices) -> _Matrices:
+        assert self.weights.unpacked is not None
+        writer, packing, product = self._writer(), self.weights.unpacked.packing, self.transforms.product
+        point, row = index_symbol("p", self.side**2), index_symbol("m", volume(*self.tiles))
+        products = self._reserve(index_symbol("n", self.maps), product)
         store = products.store(writer, point, row, Accumulator(product))
         lhs, step, _ = in_steps(inputs.load(writer, point, row), inputs.column, packing)
-        rhs = Load(operand, writer.slot(packed), point * pitch, (), ())
-        kernel = Gemm(store, "winograd", (point,), row, products.column, (step,), lhs, rhs, packing)
-        self.builder.steps.append(writer.launch(kernel))
+        start = point * packing.matrix_elements(step.extent, self.maps)
+        rhs = Load(self.weights.dtype, writer.slot(self.weights), start, (), ())
+        self._stages.append(
+            (writer, Gemm(store, "winograd", (point,), row, products.column, (step,), lhs, rhs, packing))
+        )
         return products
 
-    def to_outputs(self, products: _Matrices) -> None:
+    def _to_outputs(self, products: _Matrices) -> None:
         writer, tile = self._writer(), self.conv.tile
         shifts = index_symbol("dy", tile), index_symbol("dx", tile)
         at = tuple(start + shift for start, shift in zip(self.corner, shifts))
@@ -115,4 +151,30 @@ class _Stages:
             rebuild(store, dict(zip(shifts, shift)), {Accumulator(value.dtype): value})
             for shift, value in zip(np.ndindex(tile, tile), values)
         ]
-        self._launch(writer, stores, products.column)
+        self._add_transform(writer, stores, products.column)
+
+
+class _StagesInBands(_Stages):
+    """There is one launch, and the points of a band lie in its thread's scratch memory."""
+
+    def __init__(
+        self, builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv, weights: Buffer, height: int
+    ) -> None:
+        super().__init__(builder, epilogue, conv, weights)
+        self._height, self._shared = height, super()._writer()
+        self._buffers: list[BandBuffer] = []
+
+    def launches(self) -> list[Launch]:
+        self._to_outputs(self._multiply(self._to_points()))
+        stages = tuple(stage for _, stage in self._stages)
+        return [self._shared.launch(Bands(stages[-1].store, stages, self._height, tuple(self._buffers)))]
+
+    def _writer(self) -> BodyWriter:
+        return self._shared
+
+    def _reserve(self, column: Symbol, dtype: DType) -> _Matrices:
+        pitch = self._height * column.extent + SKEW_BYTES // dtype.itemsize
+        buffer = Buffer("band", dtype, self.side**2 * pitch)
+        sizes = integers([column.extent * dtype.itemsize, buffer.bytes])
+        self._buffers.append(BandBuffer(self._shared.slot(buffer), *sizes))
+        return _Matrices(buffer, pitch, column)

@@ -30,7 +30,7 @@ def lowerings(target: CpuTarget, precision_name: str) -> tuple[Pass, ...]:
         Pass("bytes", (integers.two_activations,), repeat=False),
         Pass("int16", (integers.byte_widener(machine.checks_bytes),), repeat=False),
         *([rounding] if precision_name == "bf16" else []),
-        Pass("winograd", (winograd.tile_chooser(machine.multiply_cost),), repeat=False),
+        Pass("winograd", (winograd.tile_chooser(machine.multiply_cost, target.lanes),), repeat=False),
         Pass("halves", survey=precision.half_weights(may_round=precision_name == "fp16"), repeat=False),
         Pass("split", (lowering.split_reduction,), repeat=False),
     )

@@ -38,6 +38,9 @@ class Arch:
     max_decode_rows: ClassVar[int] = 0
     max_padded_channels: ClassVar[int] = 0
 
+    def banding(self, row_bytes: int, weight_bytes: int) -> None:
+        return None
+
     def packing(self, lhs: DType, rhs: DType, columns: Size, weights: Array | None = None) -> Packing:
         """Matrix units want K to run along memory."""
         return Packing(rhs, nr=1)

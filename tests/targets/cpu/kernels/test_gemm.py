@@ -106,7 +106,7 @@ def test_winograd_keeps_within_its_stated_error(channels, side):
     graph = f"(float[1, {channels}, {side}, {side}] x) => (y) {{ y = Conv<pads = [1, 1, 1, 1]>(x, weights) }}"
     x, weights = normal(1, channels, side, side), normal(channels, channels, 3, 3)
     model = parse(graph, weights=weights)
-    assert "winograd" in kinds(planned(model))
+    assert {"winograd", "bands"} & {*kinds(planned(model))}
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x[0], [[0], [1], [1]]), (3, 3), (1, 2))
     exact = np.einsum("chwij,mcij->mhw", windows.astype(float), weights.astype(float), optimize=True)
     assert np.linalg.norm(run(model, {"x": x})[0] - exact) <= 3e-6 * np.linalg.norm(exact)
@@ -144,10 +144,8 @@ def extreme_filters(channels, kind):
 def test_winograd_on_bytes_is_exact_up_to_the_largest_sums_that_its_tile_allows(isa, channels, kind, points):
     graph = f"(uint8[n, {channels}, h, w] x) => (y) {{ y = ConvInteger<pads = [1, 1, 1, 1]>(x, weights) }}"
     source = parse(graph, weights=extreme_filters(channels, kind))
-    (gemm,) = (
-        each.kernel for each in launches(planned(source, target=isa)) if each.kernel.kind == "winograd"
-    )
-    assert gemm.batch[0].extent == points
+    kernels = (each.kernel for each in launches(planned(source, target=isa)))
+    assert {kernel.loops[0].extent for kernel in kernels if kernel.kind in ("winograd", "bands")} == {points}
     model, draws = Checked(source), np.random.default_rng(1)
     for shape in (2, channels, 9, 10), (1, channels, 1, 1), (0, channels, 3, 3):
         model.run({"x": draws.integers(0, 256, shape, np.uint8)})

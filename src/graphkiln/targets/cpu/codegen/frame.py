@@ -16,7 +16,7 @@ from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, U32, Int, Pointer, Reg, Type
-from graphkiln.targets.cpu.runtime.bytecode import SCRATCH_BYTES
+from graphkiln.targets.cpu.runtime.bytecode import KERNEL_BYTES
 from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
@@ -38,7 +38,7 @@ class Frame:
         self.fn = Function(kernel.kind, [PTR, PTR, I64, I64, PTR])
         registers, operands, self.begin, self.end, scratch = self.fn.parameters
         self._registers = registers.pointing_at(I64)
-        self._scratch, self._scratch_used = scratch.pointing_at(U8), 0
+        self.whole_scratch, self._scratch_used = scratch.pointing_at(U8), 0
 
         def operand(number: int) -> Reg:
             return self._registers[operands.pointing_at(I64)[number]]
@@ -54,10 +54,10 @@ class Frame:
     def scratch(self, element: Type, count: int) -> Pointer:
         start = self._scratch_used + (-self._scratch_used % CACHE_LINE)
         self._scratch_used = start + count * element.bits // 8
-        assert self._scratch_used <= SCRATCH_BYTES
-        return (self._scratch + start).cast(element)
+        assert self._scratch_used <= KERNEL_BYTES
+        return (self.whole_scratch + start).cast(element)
 
-    def report_fault(self, check: int, index: Reg, length: Reg) -> None:
+    def report_fault(self, check: Int, index: Reg, length: Reg) -> None:
         with self.fn.when(self._registers.compare_exchange(0, check + 1)):
             self._registers[1], self._registers[2] = index, length
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from graphkiln.planner.ir.kernels import (
     AttentionMerge,
+    Bands,
     ForestWalk,
     Gemm,
     Kernel,
@@ -18,6 +19,7 @@ from graphkiln.planner.ir.kernels import (
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel
 from graphkiln.targets.cpu.kernels.attention import emit_attention
 from graphkiln.targets.cpu.kernels.attention.decode import emit_merge
+from graphkiln.targets.cpu.kernels.bands import emit_bands
 from graphkiln.targets.cpu.kernels.gemm import emit_gemm
 from graphkiln.targets.cpu.kernels.loop_nest import emit_loop_nest
 from graphkiln.targets.cpu.kernels.scan import emit_scan
@@ -30,6 +32,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 _GENERATORS: dict[type[Kernel], Callable[[Any, CpuTarget], EmittedKernel]] = {
     LoopNest: emit_loop_nest,
     Gemm: emit_gemm,
+    Bands: lambda kernel, target: emit_bands(kernel, target, emit),
     TiledAttention: emit_attention,
     AttentionMerge: emit_merge,
     ScatterUpdate: emit_scatter,

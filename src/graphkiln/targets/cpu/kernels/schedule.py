@@ -6,7 +6,7 @@ from graphkiln.ir.size import bounds
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.llvm.function import ZERO_BYTES
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
-from graphkiln.targets.cpu.runtime.bytecode import SCRATCH_BYTES
+from graphkiln.targets.cpu.runtime.bytecode import KERNEL_BYTES
 
 RESIDENT_MC_TILES = 8
 MAX_PREFETCH_STEP = 256
@@ -40,7 +40,7 @@ def default_schedule(kernel: Gemm, tile: RegisterTile) -> GemmSchedule:
     row_bytes = min(blocking.lhs_tile_bytes // tile.mr, ZERO_BYTES)
     panel_steps = blocking.panel_bytes // tile.rhs_step_bytes
     if floats := tile.in_floats:
-        panel_steps = min(blocking.panel_bytes, SCRATCH_BYTES // 4) // (
+        panel_steps = min(blocking.panel_bytes, KERNEL_BYTES // 4) // (
             floats.rhs_step_bytes * tile.packing.k_per_step
         )
     return GemmSchedule(

@@ -14,13 +14,15 @@ import numpy as np
 
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import FLOAT32, UINT32, Array, DType
-from graphkiln.planner.ir.packing import BlockQuantization, Packing
+from graphkiln.planner.ir.packing import Banding, BlockQuantization, Packing
 from graphkiln.targets.cpu.llvm.values import Reg
 from graphkiln.targets.cpu.microkernels import generic, x86
+from graphkiln.targets.cpu.runtime.bytecode import BAND_BYTES
 from graphkiln.targets.cpu.target import CpuTarget, Isa
 
 MAX_MR = 8
 """Each row of a tile keeps a pointer in a general register."""
+MIN_BAND_HEIGHT = 3 * MAX_MR
 MATRIX_SIDE = 16
 """A matrix register has this many rows, of this many 32-bit words."""
 
@@ -174,6 +176,14 @@ class CpuMachine:
     def max_decode_rows(self) -> int:
         """With more, they fill most of a vector."""
         return self.target.lanes // 2
+
+    def banding(self, row_bytes: int, weight_bytes: int) -> Banding | None:
+        """Each band reads all the weights. If they outgrow L2, that pays only for far larger rows."""
+        resident = self.target.blocking.resident_bytes
+        height = max(min(resident // 3, BAND_BYTES // 2) // row_bytes, MIN_BAND_HEIGHT)
+        if height * row_bytes > BAND_BYTES * 15 // 16:
+            return None
+        return Banding(height, 0 if weight_bytes <= resident else 4 * weight_bytes // row_bytes)
 
     def packing(self, lhs: DType, rhs: DType, columns: Size, weights: Array | None = None) -> Packing:
         row = find_microkernel(self.target, lhs.name, rhs.name, weights)

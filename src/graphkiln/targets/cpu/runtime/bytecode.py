@@ -27,8 +27,9 @@ from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, Step
 
 INSTRUCTION_WORDS = 4
 
-SCRATCH_BYTES = 1 << 20
-"""Each thread has this much to itself."""
+KERNEL_BYTES = BAND_BYTES = 1 << 20
+SCRATCH_BYTES = KERNEL_BYTES + BAND_BYTES
+"""Each thread has this much to itself: for one kernel, and for what passes between those of a band."""
 
 FAULT_REGISTERS = range(3)
 """The first kernel that meets a bad index leaves here its check's number plus 1, the index and the length."""

@@ -51,8 +51,10 @@ class CpuExecutable(PlanExecutable):
         for register in timers.values():
             context.registers[register] = 0
         context.call(inputs, sizes, [None] * len(self.plan.outputs))
-        times = [
-            step_time(step, context.registers[timer] / 1e9, context.value_of)
+        times = [  # A step that was jumped over has done no work.
+            step_time(step, context.registers[timer] / 1e9, context.value_of).repeated(
+                min(context.registers[timer], 1)
+            )
             for step, timer in timers.items()
         ]
         self._spares.give(context)
