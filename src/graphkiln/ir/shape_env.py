@@ -54,6 +54,8 @@ class ValueGuard:
 
     module: Module
     expected: Array
+    entry: tuple[ValueGuard, ...] = ()
+    """The conditions of the branches around it, from the outermost. If one fails, nothing is asked."""
 
 
 @dataclass(frozen=True)

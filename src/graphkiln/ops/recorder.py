@@ -21,10 +21,11 @@ from graphkiln.ir.shape_env import FeedsNeeded, ShapeEnv, SizeConflict, ValueGua
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, Symbol, evaluate, symbols_of
 from graphkiln.ir.types import INT64, Array, TensorType, is_integer
 from graphkiln.ops.control import Bind, Check
-from graphkiln.ops.elementwise import Cast
+from graphkiln.ops.elementwise import Cast, Map
 from graphkiln.ops.folding import elements_of, fold, sizes_leaf
 from graphkiln.ops.interpreter import interpret
 from graphkiln.ops.leaves import Constant, Sizes
+from graphkiln.ops.reductions import Reduce
 from graphkiln.ops.rules import expect, expect_possible
 from graphkiln.ops.views import Reshape
 
@@ -147,8 +148,12 @@ class Recorder:
         self.choose(equal(size, value))
         return value
 
-    def known(self, value: Value) -> Array:
-        """Specialise this variant to the contents of a small tensor. Each new content costs a compilation."""
+    def known(self, value: Value, guess: Array | None = None) -> Array:
+        """Specialise this variant to the contents of a small tensor. Each new content costs a compilation.
+
+        Within a branch, the variant is specialised to taking that too. A `guess` avoids this: it stands for
+        the contents if the example goes another way.
+        """
         if isinstance(value.op, Constant):
             return value.op.array
         elements = elements_of(value)
@@ -156,20 +161,57 @@ class Recorder:
             return np.array([self.static(size) for size in elements.flat], value.dtype).reshape(
                 elements.shape
             )
+        module = self._guard_module(value)
+        if guess is None:
+            for recorder in reversed(list(self.lineage())):
+                recorder._confirm_entry()
+        self.context.consulted_feeds = True
+        if (contents := self.context.guarded_values.get(value)) is None:
+            entry = () if guess is None else tuple(self._entry_guards())
+            is_reached = all(self._on_example(guard.module) == guard.expected for guard in entry)
+            contents = self._on_example(module) if is_reached or guess is None else guess
+            self.shape_env.value_guards.append(ValueGuard(module, contents, entry))
+            if not entry:
+                self.context.guarded_values[value] = contents
+        self._check_contents(value, contents)
+        return contents
+
+    def _guard_module(self, value: Value) -> Module:
         module = self._module_computing(value)
         if self.shape_env.example is None:
             raise FeedsNeeded
         if module.uses().keys() & module.inputs[(fed := len(self.shape_env.example.feeds)) :]:
             raise UnsupportedError("a random number decides a rank or an axis")
         del module.inputs[fed:]
+        return module
+
+    def _on_example(self, module: Module) -> Array:
+        assert self.shape_env.example is not None
+        (contents,) = interpret(module, self.shape_env.example.feeds, dict(self.shape_env.example.sizes))
+        return contents.copy()
+
+    def _entry_guards(self) -> Iterator[ValueGuard]:
         for recorder in reversed(list(self.lineage())):
-            recorder._confirm_entry()
-        self.context.consulted_feeds = True
-        if value not in self.context.guarded_values:
-            (contents,) = interpret(module, self.shape_env.example.feeds, dict(self.shape_env.example.sizes))
-            self.shape_env.value_guards.append(ValueGuard(module, contents.copy()))
-            self.context.guarded_values[value] = self.shape_env.value_guards[-1].expected
-        return self.context.guarded_values[value]
+            if recorder.entered_if and recorder.parent:
+                condition, answer = recorder.entered_if
+                with suppress(StructureVaries):
+                    yield ValueGuard(recorder.parent._guard_module(condition), np.array(answer))
+
+    def _check_contents(self, value: Value, contents: Array) -> None:
+        """A run stops here if its value guard would have failed. So most calls need not run that first."""
+        complaint = "a value that decides a rank or an axis is not the one that was compiled for"
+        if (elements := elements_of(value)) is not None:
+            for size, expected in zip(elements.flat, contents.flat):
+                self.emit_all(Check(equal(size, int(expected)), complaint))
+            return
+        for size, length in zip(value.shape, contents.shape):
+            if size != length:
+                self.emit_all(Check(equal(size, length), complaint))
+        if contents.size:
+            flat = self.emit(Reshape((contents.size,)), value)
+            same = self.emit(Cast(INT64), self.emit(Map("eq"), flat, self.emit(Constant(contents.ravel()))))
+            (truth,) = self.bind(self.emit(Reduce("min", (0,)), same), 0, 1)
+            self.emit_all(Check(equal(truth, 1), complaint))
 
     def _module_computing(self, value: Value) -> Module:
         """A module that computes `value` from the feeds."""

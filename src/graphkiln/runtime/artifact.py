@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ class Artifact:
 
     shapes: dict[str, Shape]
     guards: list[Guard]
-    value_guards: list[tuple[Compiled, Array]]
-    """Guards on contents: each, run on the feeds, must give its array."""
+    value_guards: list[list[tuple[Compiled, Array]]]
+    """Run on the feeds, the last code of each must give its array, if all before it have given theirs."""
     code: Compiled
     outputs: tuple[TensorSpec, ...]
     is_random: bool
@@ -34,14 +35,14 @@ class Artifact:
     @property
     def weights(self) -> list[Any]:
         """Each is in the cache, between two offsets of a saved file, or an array."""
-        codes = self.code, *(code for code, _ in self.value_guards)
+        codes = self.code, *(code for chain in self.value_guards for code, _ in chain)
         return [code.weights for code in codes if isinstance(code, NativeCode)]
 
     def with_weights(self, move: Callable[[Any], Any]) -> "Artifact":
         def moved(code: Compiled) -> Compiled:
             return replace(code, weights=move(code.weights)) if isinstance(code, NativeCode) else code
 
-        value_guards = [(moved(code), expected) for code, expected in self.value_guards]
+        value_guards = [[(moved(code), expected) for code, expected in chain] for chain in self.value_guards]
         return replace(self, code=moved(self.code), value_guards=value_guards)
 
     def bind(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> dict[str, int] | None:
@@ -73,14 +74,19 @@ class Variant:
         self.last_needed = 0
         """On the clock of its `Variants`."""
         self.executable = load(artifact.code)
-        self._value_guards = [(load(code), expected) for code, expected in artifact.value_guards]
+        self._value_guards = [
+            [(load(code), expected) for code, expected in chain] for chain in artifact.value_guards
+        ]
         self._boxed_outputs = [position for position, spec in enumerate(self.outputs) if spec.containers]
 
     def accepts_contents(self, feeds: Sequence[Array], sizes: dict[str, int]) -> bool:
-        return not self._value_guards or all(
-            np.array_equal(value_guard.run(feeds, sizes, [None])[0], expected)
-            for value_guard, expected in self._value_guards
-        )
+        if not self._value_guards:
+            return True
+
+        def gives(code: Executable, expected: Array) -> bool:
+            return np.array_equal(code.run(feeds, sizes, [None])[0], expected)
+
+        return all(not all(starmap(gives, entry)) or gives(*last) for *entry, last in self._value_guards)
 
     def run(self, feeds: Sequence[Array], sizes: dict[str, int], into: Sequence[Array | None]) -> list[Any]:
         results = self.executable.run(feeds, sizes, into)

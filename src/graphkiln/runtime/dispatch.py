@@ -35,6 +35,8 @@ class _Route(NamedTuple):
     """Of the inputs, in order."""
     to_convert: list[tuple[int, TensorSpec]]
     """Such feeds cannot be used just as they are, or hold objects that must be looked at."""
+    may_speculate: bool
+    """Whether a run can be given up midway, and leave no trace."""
 
 
 class Dispatcher:
@@ -55,8 +57,12 @@ class Dispatcher:
                 for artifact in saved.artifacts:
                     self.variants.add(Variant(artifact, self.backend))
 
-    def bind(self, feeds: Mapping[str, Any]) -> BoundCall:
-        """Check and convert the feeds. This compiles a variant if none serves them."""
+    def bind(self, feeds: Mapping[str, Any], speculating: bool = False) -> BoundCall:
+        """Check and convert the feeds. This compiles a variant if none serves them.
+
+        A speculating caller gets the variant that last served such feeds, whatever they hold. Its run raises
+        an `InputError` where a value guard would have failed, and the caller must then bind again.
+        """
         feeds = self.backend.borrow_feeds(feeds)
         layout = layout_of(feeds)
         route = self._routes.get(layout)
@@ -66,7 +72,9 @@ class Dispatcher:
             arrays = [*map(feeds.get, route.names)]
             for position, spec in route.to_convert:
                 arrays[position] = self._convert(spec, arrays[position])
-        if route is None or not route.variant.accepts_contents(arrays, route.sizes):
+        if route is None or not (
+            (speculating and route.may_speculate) or route.variant.accepts_contents(arrays, route.sizes)
+        ):
             route = self._find_route(feeds, arrays, layout)
         variant, sizes = route.variant, route.sizes
         if variant.is_random:
@@ -101,7 +109,9 @@ class Dispatcher:
             if x is not feeds.get(spec.name) or x.dtype == STRING
         ]
         before = self.variants.count
-        route = _Route(*self.variants.select(specs, arrays), [spec.name for spec in specs], to_convert)
+        variant, sizes = self.variants.select(specs, arrays)
+        may_speculate = not (variant.is_random or self.options.donations)
+        route = _Route(variant, sizes, [spec.name for spec in specs], to_convert, may_speculate)
         if self.variants.count != before or len(self._routes) >= REMEMBERED_LAYOUTS:
             self._routes.clear()  # A route would keep alive a variant that has been dropped.
         if layout is not None:

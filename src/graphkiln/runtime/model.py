@@ -69,14 +69,22 @@ class Model:
         A sequence is a list of arrays and an empty optional is None, among feeds and outputs alike.
         `outputs` names those to return. `into` gives arrays that some of them are written to.
         """
-        try:
-            variant, arrays, sizes = self._dispatcher.bind(feeds)
-            if outputs is not None or into is not None:
-                return self._run_selected(variant, arrays, sizes, outputs, {} if into is None else into)
-            results = variant.run(arrays, sizes, [None] * len(self._output_names))
-        except MemoryError as error:
-            raise InputError(f"this call needs more memory than there is. {error}") from None
-        return dict(zip(self._output_names, results))
+        speculating = True
+        while True:
+            variant = None
+            try:
+                variant, arrays, sizes = self._dispatcher.bind(feeds, speculating)
+                if outputs is not None or into is not None:
+                    return self._run_selected(variant, arrays, sizes, outputs, {} if into is None else into)
+                return dict(
+                    zip(self._output_names, variant.run(arrays, sizes, [None] * len(self._output_names)))
+                )
+            except MemoryError as error:
+                raise InputError(f"this call needs more memory than there is. {error}") from None
+            except InputError:
+                if not (speculating and variant and variant.artifact.value_guards):
+                    raise
+                speculating = False
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `load`, with the model's source and the variants that it has compiled."""

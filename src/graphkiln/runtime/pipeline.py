@@ -6,6 +6,7 @@ import numpy as np
 
 from graphkiln.frontends.onnx import import_model, read_signature
 from graphkiln.ir.module import Module
+from graphkiln.ir.shape_env import ValueGuard
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array
 from graphkiln.ops import Attention, Conv, Loop, MatMul
@@ -44,12 +45,7 @@ class Pipeline:
             if spec.name in self._options.donations
         }
         value_guards = [
-            (
-                self._compile(value_guard.module, {})
-                if _is_heavy(value_guard.module)
-                else value_guard.module,
-                value_guard.expected,
-            )
+            [self._compile_guard(each) for each in (*value_guard.entry, value_guard)]
             for value_guard in imported.shape_env.value_guards
         ]
         code = self._compile(imported.module, donations)
@@ -62,6 +58,9 @@ class Pipeline:
             is_random=imported.is_random,
             broadcast_pattern=frozenset(map(str, imported.shape_env.broadcast_sizes)),
         )
+
+    def _compile_guard(self, guard: ValueGuard) -> tuple[Compiled, Array]:
+        return self._compile(guard.module, {}) if _is_heavy(guard.module) else guard.module, guard.expected
 
     def _compile(self, module: Module, donations: Mapping[int, int]) -> Compiled:
         with self._files.releasing():

@@ -65,7 +65,8 @@ def import_model(
             raise FeedsNeeded from None
         raise
     for value_guard in shape_env.value_guards:
-        b.refresh(value_guard.module)
+        for each in *value_guard.entry, value_guard:
+            b.refresh(each.module)
     shape_env.example = None  # A variant must not keep a caller's arrays alive.
     return Imported(b.finish(outputs), shape_env, shapes)
 

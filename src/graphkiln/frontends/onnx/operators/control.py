@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators.sequences import chunks_of
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
@@ -50,7 +52,7 @@ def if_(b: Builder, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph
             return b.branch(cond, then_branch, else_branch)
         except StructureVaries:
             pass  # The ranks of the results depend on data, so each answer gets a variant.
-    return (then_branch if _settle(b, cond) else else_branch)(b)
+    return (then_branch if b.known(cond, guess=np.array(False)) else else_branch)(b)
 
 
 @dataclass(frozen=True)
