@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, MAX_ANGLE, sine
+from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, WITHIN_RANGE
 from graphkiln.targets.cpu.llvm.division import quotient
 from graphkiln.targets.cpu.llvm.values import F32, Reg, Type
 
@@ -19,7 +19,9 @@ def apply(function: str, *args: Reg) -> Reg:
     if x.type.kind != "float":
         return _INTEGER[function](x, *others)
     if x.type.times(1) == F32 and function in APPROXIMATIONS:
-        return APPROXIMATIONS[function](x)
+        return APPROXIMATIONS[function](x, *others)
+    if x.type.times(1) == F32 and function in WITHIN_RANGE:
+        return _mostly_in_vectors(function, x, *others)
     return _FLOAT.get(function, partial(_from_c_library, function))(x, *others)
 
 
@@ -68,6 +70,7 @@ def _integer_power(x: Reg, y: Reg) -> Reg:
 def _from_c_library(name: str, *args: Reg) -> Reg:
     """Call a function of one or two floats, lane by lane."""
     fn, scalar, lanes = args[0].fn, args[0].type.times(1), args[0].lanes
+    name = "fmod" if name == "rem" else name
     arrays = [fn.array(scalar, lanes) for _ in args]
     for array, arg in zip(arrays, args):
         array.store(arg)
@@ -78,12 +81,11 @@ def _from_c_library(name: str, *args: Reg) -> Reg:
     return arrays[0].load(lanes)
 
 
-def _circular(name: str, x: Reg) -> Reg:
-    if x.type.times(1) != F32:
-        return _from_c_library(name, x)
-    result, is_far = x.fn.variable(sine(x, int(name == "cos"))), abs(x) > MAX_ANGLE
-    with x.fn.when(is_far.any()):
-        result.value = is_far.select(_from_c_library(name, x), result.value)
+def _mostly_in_vectors(name: str, *args: Reg) -> Reg:
+    near, is_far = WITHIN_RANGE[name](*args)
+    result = near.fn.variable(near)
+    with near.fn.when(is_far.any()):
+        result.value = is_far.select(_from_c_library(name, *args), near)
     return result.value
 
 
@@ -125,15 +127,12 @@ _INTEGER: Table = {
 }
 _FLOAT: Table = {
     "div": operator.truediv,
-    "rem": partial(_from_c_library, "fmod"),
     "floor": lambda x: x.fn.intrinsic("floor", x),
     "ceil": lambda x: x.fn.intrinsic("ceil", x),
     "round": lambda x: x.fn.intrinsic("rint", x),
     "sqrt": lambda x: x.fn.intrinsic("sqrt", x),
-    "sin": partial(_circular, "sin"),
-    "cos": partial(_circular, "cos"),
     "sigmoid": _sigmoid,
     "logaddexp": _log_add_exp,
     "gelu": lambda x: 0.5 * x * _from_c_library("erfc", x * -math.sqrt(0.5)),
 }
-"""Every other function of floats has the same name in the C library."""
+"""Every other function of floats comes from the C library."""

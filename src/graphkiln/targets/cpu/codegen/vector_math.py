@@ -5,12 +5,15 @@ function to the error that it states, in units in the last place (ULP).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from graphkiln.targets.cpu.llvm.values import F32, F64, I32, I64, Reg
 
 _ROUNDER = 1.5 * 2**23
 """Adding this leaves a float's nearest integer in the low bits of the sum."""
+
+_WIDE_ROUNDER = 1.5 * 2**52
 
 _LN2_HIGH = 0.693359375  # Its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -21,6 +24,18 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     for coefficient in coefficients[-2::-1]:
         result = result.fma(x, coefficient)
     return result
+
+
+def _with_sign(magnitude: Reg, sign: Reg) -> Reg:
+    return magnitude.fn.intrinsic("copysign", magnitude, sign)
+
+
+def _sqrt(x: Reg) -> Reg:
+    return x.fn.intrinsic("sqrt", x)
+
+
+def _trunc(x: Reg) -> Reg:
+    return x.fn.intrinsic("trunc", x)
 
 
 def _power_of_two(exponent: Reg) -> Reg:
@@ -37,12 +52,17 @@ def _split_exp(x: Reg) -> tuple[Reg, Reg]:
     return _polynomial(rest, terms), shifted
 
 
-def exp(x: Reg) -> Reg:
-    """Within 2 ULP."""
-    near_one, shifted = _split_exp(x.max(-104).min(89))
-    exponent = shifted.bitcast(I32) - shifted.like(_ROUNDER).bitcast(I32)
+def _scaled_exp(x: Reg, power: int) -> Reg:
+    """`exp(x) * 2 ** power`."""
+    near_one, shifted = _split_exp(x.max(-104).min(90))
+    exponent = shifted.bitcast(I32) - (shifted.like(_ROUNDER).bitcast(I32) - power)
     half = exponent >> 1  # In two steps, the result can overflow or be subnormal.
     return near_one * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp(x: Reg) -> Reg:
+    """Within 2 ULP."""
+    return _scaled_exp(x, 0)
 
 
 def decay(x: Reg) -> Reg:
@@ -93,8 +113,43 @@ def tanh(x: Reg) -> Reg:
     """Within 3 ULP."""
     terms = (1, -0.333332807, 0.133314416, -0.0537397005, 0.0206390414, -0.00570493331)
     falling = decay(abs(x) * -2)
-    large = x.fn.intrinsic("copysign", (1 - falling) / (1 + falling), x)
+    large = _with_sign((1 - falling) / (1 + falling), x)
     return (abs(x) < 0.625).select(x * _polynomial(x * x, terms), large)
+
+
+def cosh(x: Reg) -> Reg:
+    """Within 3 ULP."""
+    half = _scaled_exp(abs(x), -1)
+    return half + 0.25 / half
+
+
+def sinh(x: Reg) -> Reg:
+    """Within 3 ULP."""
+    half, square = _scaled_exp(abs(x), -1), x * x
+    series = _polynomial(square, [1 / math.factorial(n) for n in (3, 5, 7, 9)])
+    return _with_sign((abs(x) < 1).select((x * square).fma(series, x), half - 0.25 / half), x)
+
+
+def _inverse_hyperbolic(x: Reg, less_one: Reg) -> Reg:
+    """The logarithm of a number that tends to `2 * x`, and is given less one. That may have overflowed."""
+    is_large = x > 2.0**24
+    return log1p(is_large.select(x, less_one)) + is_large.select(x.like(math.log(2)), 0)
+
+
+def asinh(x: Reg) -> Reg:
+    """Within 6 ULP."""
+    square = x * x
+    return _with_sign(_inverse_hyperbolic(abs(x), abs(x) + square / (1 + _sqrt(1 + square))), x)
+
+
+def acosh(x: Reg) -> Reg:
+    """Within 6 ULP."""
+    return _inverse_hyperbolic(x, (x < 1).select(math.nan, (x - 1) + _sqrt((x - 1) * (x + 1))))
+
+
+def atanh(x: Reg) -> Reg:
+    """Within 6 ULP."""
+    return _with_sign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
 
 
 def sigmoid(x: Reg) -> Reg:
@@ -108,7 +163,7 @@ def erf(x: Reg) -> Reg:
     near = (0.128379166, -0.37612626, 0.112835854, -0.026853811, 0.00518832589, -8.01017624e-4, 7.85379962e-5)
     far = (-2.66841674, -3.8072226, -1.21638727, -0.0597629808, 0.014065315, -0.00247222255, 2.22508752e-4)
     complement = _exp2(_polynomial(abs(x).min(4) - 1, far))
-    large = x.fn.intrinsic("copysign", 1 - complement, x)
+    large = _with_sign(1 - complement, x)
     return (abs(x) < 1).select(x.fma(_polynomial(x * x, near), x), large)
 
 
@@ -131,17 +186,17 @@ def _angle(opposite: Reg, adjacent: Reg) -> Reg:
 
 
 def _other_side(x: Reg) -> Reg:
-    return x.fn.intrinsic("sqrt", (1 - x) * (1 + x))
+    return _sqrt((1 - x) * (1 + x))
 
 
 def atan(x: Reg) -> Reg:
     """Within 3 ULP."""
-    return x.fn.intrinsic("copysign", _angle(abs(x), x.like(1)), x)
+    return _with_sign(_angle(abs(x), x.like(1)), x)
 
 
 def asin(x: Reg) -> Reg:
     """Within 4 ULP."""
-    return x.fn.intrinsic("copysign", _angle(abs(x), _other_side(x)), x)
+    return _with_sign(_angle(abs(x), _other_side(x)), x)
 
 
 def acos(x: Reg) -> Reg:
@@ -150,21 +205,79 @@ def acos(x: Reg) -> Reg:
     return (x < 0).select(math.pi - angle, angle)
 
 
+def power(x: Reg, y: Reg) -> Reg:
+    """Within 1 ULP. It works in doubles, since the exponent magnifies the error of the logarithm."""
+    size = abs(x)
+    bits = size.to(F64).bitcast(I64)
+    exponent = (bits - x.to(F64).like(math.sqrt(0.5)).bitcast(I64)) >> 32
+    exponent = exponent.to(I32) >> 20
+    near_one = (bits - (exponent.to(I64) << 52)).bitcast(F64)
+    ratio = (near_one - 1) / (near_one + 1)
+    series = _polynomial(ratio * ratio, [2 / n / math.log(2) for n in range(1, 14, 2)])
+    is_ordinary = (size > 0) & (size < math.inf)
+    extreme = size.eq(0).select(-math.inf, size).to(F64)
+    product = (
+        (is_ordinary.select(ratio.fma(series, exponent.to(F64)), extreme) * y.to(F64)).max(-200).min(200)
+    )
+    shifted = product + _WIDE_ROUNDER
+    terms = [math.log(2) ** n / math.factorial(n) for n in range(9)]
+    scale = ((shifted.bitcast(I64) + 1023) << 52).bitcast(F64)
+    result = (_polynomial(product - (shifted - _WIDE_ROUNDER), terms) * scale).to(F32)
+
+    is_whole = _trunc(y).eq(y)
+    result = (size.eq(1) & is_whole).select(1, result)
+    result = (is_whole & _trunc(y * 0.5).ne(y * 0.5)).select(_with_sign(result, x), result)
+    result = ((x < 0) & is_ordinary & ~is_whole).select(math.nan, result)
+    return (x.eq(1) | y.eq(0)).select(1, result)
+
+
+# These serve only a range. Beside its result, each returns the lanes that lie beyond that.
+
 MAX_ANGLE = 1e6
 
 
-def sine(x: Reg, quarter_turns: int) -> Reg:
-    """The sine of `x` plus some quarter turns. Within 2 ULP, up to `MAX_ANGLE`."""
+def _within_quadrant(x: Reg) -> tuple[Reg, Reg, Reg]:
+    """The nearest number of quarter turns, and the sine and the cosine of the rest."""
     wide = x.to(F64)
-    shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
-    quarters = shifted - 1.5 * 2**52
+    shifted = wide.fma(2 / math.pi, _WIDE_ROUNDER)
+    quarters = shifted - _WIDE_ROUNDER
     rest = quarters.fma(-6.077100506506192e-11, quarters.fma(-1.5707963267341256, wide)).to(F32)
     square = rest * rest  # `rest` is within ±π/4, where Taylor's series will do.
     odd, even = ([(-1) ** n / math.factorial(2 * n + first) for n in range(1, 6 - first)] for first in (1, 0))
-    quadrant = shifted.bitcast(I64).to(I32) + quarter_turns
     rising = (rest * square).fma(_polynomial(square, odd), rest)
-    value = (quadrant & 1).eq(0).select(rising, square.fma(_polynomial(square, even), 1))
-    return (quadrant & 2).eq(0).select(value, -value)
+    return shifted.bitcast(I64).to(I32), rising, square.fma(_polynomial(square, even), 1)
 
 
-APPROXIMATIONS = {f.__name__: f for f in (exp, expm1, log, log1p, tanh, sigmoid, erf, gelu, atan, asin, acos)}
+def _sine(x: Reg, quarter_turns: int) -> tuple[Reg, Reg]:
+    """The sine of `x` plus some quarter turns. Within 2 ULP."""
+    quarters, rising, falling = _within_quadrant(x)
+    quadrant = quarters + quarter_turns
+    value = (quadrant & 1).eq(0).select(rising, falling)
+    return (quadrant & 2).eq(0).select(value, -value), abs(x) > MAX_ANGLE
+
+
+def _tangent(x: Reg) -> tuple[Reg, Reg]:
+    """Within 4 ULP."""
+    quarters, rising, falling = _within_quadrant(x)
+    is_even = (quarters & 1).eq(0)
+    return is_even.select(rising, -falling) / is_even.select(falling, rising), abs(x) > MAX_ANGLE
+
+
+def _remainder(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    """Exact: doubles hold a quotient of up to 28 bits times a float32, and cannot round it to a whole."""
+    quotient = _trunc(x.to(F64) / y.to(F64))
+    rest = (x.to(F64) - quotient * y.to(F64)).to(F32)
+    return _with_sign(rest, x), ~((abs(quotient) < 2.0**28) & rest.eq(rest))
+
+
+APPROXIMATIONS: dict[str, Callable[..., Reg]] = {
+    **{f.__name__: f for f in (exp, expm1, log, log1p, sigmoid, erf, gelu, atan, asin, acos)},
+    **{f.__name__: f for f in (sinh, cosh, tanh, asinh, acosh, atanh)},
+    "pow": power,
+}
+WITHIN_RANGE: dict[str, Callable[..., tuple[Reg, Reg]]] = {
+    "sin": partial(_sine, quarter_turns=0),
+    "cos": partial(_sine, quarter_turns=1),
+    "tan": _tangent,
+    "rem": _remainder,
+}
