@@ -32,6 +32,14 @@ def step_of(offset: Size, loop: Symbol) -> float:
     return abs(at(1) - at(0)) or abs(at(16) - at(0)) / 16 or float("inf")
 
 
+def step_through(load: Load, loop: Symbol) -> float:
+    """Like `step_of`. A loop that only chooses a gather's index is taken to move along the gathered axis."""
+    if loop in loops_of(load.offset):
+        return step_of(load.offset, loop)
+    gathered = (step_of(load.offset, symbol) for symbol, index in load.indirect if loop in index.symbols)
+    return min(gathered, default=float("inf"))
+
+
 def leading_load(*roots: ScalarExpr) -> Load | None:
     """The load that spans the most memory, whose layout the loops should follow."""
     loads = [node for node in walk(*roots) if isinstance(node, Load)]

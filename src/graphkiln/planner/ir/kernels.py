@@ -131,6 +131,11 @@ class Gemm(Kernel):
         return self.packing.blocks if self.packing else None
 
     @property
+    def groups(self) -> tuple[Symbol, ...]:
+        """The batch of a convolution. Its matrices lie side by side, and read the same pixels."""
+        return self.batch if self.name == "conv" else ()
+
+    @property
     def accumulator(self) -> DType:
         if self.blocks:
             return FLOAT32

@@ -90,7 +90,8 @@ def _check_gemm(kernel: Gemm, machine: Machine) -> None:
     lhs, rhs, last = kernel.lhs, kernel.rhs, kernel.k[-1]
     _check_loops([lhs], "the lhs", *kernel.batch, kernel.m, *kernel.k)
     _check_loops([kernel.store], "the epilogue", *kernel.batch, kernel.m, kernel.n)
-    _stride(lhs, "the lhs", last)
+    for loop in *kernel.groups, last:
+        _stride(lhs, "the lhs", loop)
     # A row in the padding reads a page of zeros instead, and must not leave it.
     if lhs.mask or (kernel.packing and kernel.packing.needs_dense_lhs):
         _check_dense(lhs, "the lhs", last, kernel.packing.kr if kernel.packing else 1)

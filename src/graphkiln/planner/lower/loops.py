@@ -14,7 +14,7 @@ from graphkiln.ir.size import (
     typical,
 )
 from graphkiln.planner.ir.expressions import Load, Reduction, ScalarExpr, Store, rebuild, walk
-from graphkiln.planner.ir.indices import leading_load, loops_of, step_of
+from graphkiln.planner.ir.indices import leading_load, loops_of, step_of, step_through
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.planner.layout import ordered_axes
 
@@ -29,9 +29,9 @@ def preferred_order(value: ScalarExpr, index: Sequence[Size]) -> list[int]:
 
     Axes that the load does not move along keep their places.
     """
-    if (load := leading_load(value)) is None or load.indirect:
+    if (load := leading_load(value)) is None:
         return list(range(len(index)))
-    return ordered_axes([step_of(load.offset, loop) if isinstance(loop, Symbol) else 0 for loop in index])
+    return ordered_axes([step_through(load, loop) if isinstance(loop, Symbol) else 0 for loop in index])
 
 
 def _sizes_using(root: ScalarExpr, *loops: Symbol) -> list[Size]:

@@ -82,3 +82,13 @@ def test_functions_of_two_numbers(isa, function, oracle, ulps):
     is_right = (is_near | (actual == nearest)) & (np.signbit(actual) == np.signbit(nearest))
     is_right |= np.isnan(actual) & np.isnan(nearest)
     assert is_right.all(), f"{function} is off at {x[~is_right]}, {y[~is_right]}"
+
+
+def test_saturating_functions_never_overshoot(isa):
+    compute = chooser(
+        lambda b, x: {function: b.map(function, x) for function in ("tanh", "sigmoid")}, FLOAT32
+    )
+    every = np.arange(*np.array([6, 12], np.float32).view(np.uint32), dtype=np.uint32).view(np.float32)
+    assert compute("tanh", every).max() == compute("sigmoid", 2 * every).max() == 1
+    assert compute("tanh", -every).min() == -1
+    assert compute("sigmoid", np.array([-np.inf, -1e9, -100], np.float32)).tolist() == [0, 0, 0]

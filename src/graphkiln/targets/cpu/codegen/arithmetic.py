@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+from graphkiln.ir.types import FLOAT32, DType
 from graphkiln.targets.cpu.codegen.vector_math import APPROXIMATIONS, WITHIN_RANGE
 from graphkiln.targets.cpu.llvm.division import quotient
 from graphkiln.targets.cpu.llvm.values import F32, Reg, Type
@@ -23,6 +24,11 @@ def apply(function: str, *args: Reg) -> Reg:
     if x.type.times(1) == F32 and function in WITHIN_RANGE:
         return _mostly_in_vectors(function, x, *others)
     return _FLOAT.get(function, partial(_from_c_library, function))(x, *others)
+
+
+def is_long(function: str, dtype: DType) -> bool:
+    """Whether this takes a long chain of vector instructions."""
+    return dtype == FLOAT32 and (function in APPROXIMATIONS or function in WITHIN_RANGE)
 
 
 def reduce_lanes(function: str, vector: Reg) -> Reg:

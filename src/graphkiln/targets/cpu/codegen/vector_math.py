@@ -10,9 +10,8 @@ from functools import partial
 
 from graphkiln.targets.cpu.llvm.values import F32, F64, I32, I64, Reg
 
-_ROUNDER = 1.5 * 2**23
-"""Adding this leaves a float's nearest integer in the low bits of the sum."""
-
+_ROUNDER = 1.5 * 2**23 + 127
+"""Adding this leaves a float's nearest integer in the low bits of the sum, with the bias of an exponent."""
 _WIDE_ROUNDER = 1.5 * 2**52
 
 _LN2_HIGH = 0.693359375  # Its product with an exponent is exact.
@@ -38,26 +37,28 @@ def _trunc(x: Reg) -> Reg:
     return x.fn.intrinsic("trunc", x)
 
 
-def _power_of_two(exponent: Reg) -> Reg:
-    """Reads only the low nine bits of the exponent. -127 gives zero."""
-    return ((exponent + 127) << 23).bitcast(F32)
+def _power_of_two(shifted: Reg) -> Reg:
+    """From an exponent plus `_ROUNDER`. -127 gives zero, and 128 infinity."""
+    return (shifted.bitcast(I32) << 23).bitcast(F32)
 
 
-def _split_exp(x: Reg) -> tuple[Reg, Reg]:
-    """`exp(x)` as a number near 1, and a power of two plus `_ROUNDER`."""
-    shifted = x.fma(1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))  # Within ±ln(2) / 2.
-    terms = (1, 1, 0.49999994, 0.166665196, 0.0416683964, 0.00836879946, 0.00138144428)
-    return _polynomial(rest, terms), shifted
+def _reduced(x: Reg, rounder: float = _ROUNDER) -> tuple[Reg, Reg]:
+    """`x` as a rest within ±ln(2) / 2, and a multiple of ln(2) to which the rounder has been added."""
+    shifted = x.fma(1 / math.log(2), rounder)
+    whole = shifted - rounder
+    return whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x)), shifted
+
+
+def _exp_near_zero(x: Reg) -> Reg:
+    return _polynomial(x, (1, 1, 0.49999994, 0.166665196, 0.0416683964, 0.00836879946, 0.00138144428))
 
 
 def _scaled_exp(x: Reg, power: int) -> Reg:
-    """`exp(x) * 2 ** power`."""
-    near_one, shifted = _split_exp(x.max(-104).min(90))
-    exponent = shifted.bitcast(I32) - (shifted.like(_ROUNDER).bitcast(I32) - power)
-    half = exponent >> 1  # In two steps, the result can overflow or be subnormal.
-    return near_one * _power_of_two(half) * _power_of_two(exponent - half)
+    """`exp(x) * 2 ** power`. It is scaled in two steps, so that it can overflow or be subnormal."""
+    rest, shifted = _reduced(x.max(-104).min(90), _ROUNDER + 127 + power)
+    both = shifted.bitcast(I32) << 22  # Shifted one further, this would be the sum of the two exponents.
+    half = both & 0x7F800000
+    return _exp_near_zero(rest) * half.bitcast(F32) * (both + both - half).bitcast(F32)
 
 
 def exp(x: Reg) -> Reg:
@@ -65,14 +66,8 @@ def exp(x: Reg) -> Reg:
     return _scaled_exp(x, 0)
 
 
-def decay(x: Reg) -> Reg:
-    """`exp` of a number that is not positive. It is quicker, and gives zero below about 1e-38."""
-    near_one, shifted = _split_exp(x.max(-88))
-    return near_one * _power_of_two(shifted.bitcast(I32))
-
-
 def softmax_weight(x: Reg) -> Reg:
-    """Quicker still. Its relative error grows with `-x`, where the result hardly counts."""
+    """A quicker `exp`, up to 0. Its relative error grows with `-x`, where the result hardly counts."""
     return _exp2(x.max(-88), 1 / math.log(2))
 
 
@@ -80,7 +75,7 @@ def _exp2(x: Reg, factor: float = 1) -> Reg:
     """Two to the power of `x * factor`, which must lie within ±127."""
     shifted = x.fma(factor, _ROUNDER)
     terms = (1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151765, 0.00132647424)  # Within ±1/2.
-    return _polynomial(x.fma(factor, _ROUNDER - shifted), terms) * _power_of_two(shifted.bitcast(I32))
+    return _polynomial(x.fma(factor, _ROUNDER - shifted), terms) * _power_of_two(shifted)
 
 
 def expm1(x: Reg) -> Reg:
@@ -112,8 +107,7 @@ def log1p(x: Reg) -> Reg:
 def tanh(x: Reg) -> Reg:
     """Within 3 ULP."""
     terms = (1, -0.333332807, 0.133314416, -0.0537397005, 0.0206390414, -0.00570493331)
-    falling = decay(abs(x) * -2)
-    large = _with_sign((1 - falling) / (1 + falling), x)
+    large = _with_sign(1 - 2 / (_exp2(abs(x).min(10), 2 / math.log(2)) + 1), x)
     return (abs(x) < 0.625).select(x * _polynomial(x * x, terms), large)
 
 
@@ -154,8 +148,10 @@ def atanh(x: Reg) -> Reg:
 
 def sigmoid(x: Reg) -> Reg:
     """Within 4 ULP, down to results of 1e-37."""
-    falling = decay(-abs(x))
-    return (x < 0).select(falling, 1) / (1 + falling)
+    rest, shifted = _reduced(-x.max(-89).min(88))
+    square = rest * rest  # In Padé's approximation, `exp(rest)` is `(even + odd) / (even - odd)`.
+    even, odd = square.fma(1 / 5, 2), rest * square.fma(1 / 60, 1)
+    return (even - odd) / _power_of_two(shifted).fma(even + odd, even - odd)
 
 
 def erf(x: Reg) -> Reg:

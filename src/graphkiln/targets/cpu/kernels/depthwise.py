@@ -27,6 +27,7 @@ from graphkiln.planner.ir.indices import leading_load, step_of
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.cpu.codegen.conversions import register_type
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.lockstep import chains_for, write_together
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.reduce import SUM_BLOCK, combined, emit_reduction, float_mode
 from graphkiln.targets.cpu.llvm.values import Reg
@@ -65,6 +66,7 @@ def emit_depthwise(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
     runs, vectors = ceil_div(pixel.extent, length), ceil_div(channel.extent, target.lanes)
     counts = (*(loop.extent for loop in outer), runs, vectors)
     results = fn.array(register_type(reduction.dtype).times(target.lanes), length)
+    together = -(-length // -(-length // chains_for(kernel.store)))
     with float_mode(root.frame, kernel):
         for (*positions, run), first, stop in root.frame.runs(*map(root.size, counts)):
             start = run * length
@@ -76,8 +78,10 @@ def emit_depthwise(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
                 if pixel.extent % length != 0:
                     for at in fn.range(0, count % length):
                         results[at] = emit_reduction(scope.at({pixel: start + at}), reduction)
-                for at in fn.range(0, count):
-                    scope.at({pixel: start + at, reduction: results[at]}).write(kernel.store)
+                for at in fn.range(0, count, together):
+                    places = [at, *((at + n).min(count - 1) for n in range(1, together))]
+                    known = ({pixel: start + place, reduction: results[place]} for place in places)
+                    write_together([*map(scope.at, known)], kernel.store)
     return EmittedKernel(fn, product(counts), kernel.cost // target.lanes)
 
 

@@ -23,11 +23,14 @@ from graphkiln.ir.size import (
     maximum,
     minimum,
     product,
+    stride_of,
+    total,
 )
-from graphkiln.ops.views import flatten, unflatten
-from graphkiln.planner.ir.expressions import Accumulator, rebuild
+from graphkiln.ops.views import unflatten
+from graphkiln.planner.ir.expressions import Accumulator, Load, Store, rebuild, walk
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
+from graphkiln.targets.cpu.codegen.lockstep import chains_for, write_together
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.schedule import GemmSchedule, default_schedule
 from graphkiln.targets.cpu.llvm.values import F32, I64, PTR, U8, Int, Pointer, Reg, concatenate
@@ -36,6 +39,7 @@ from graphkiln.targets.cpu.microkernels.gemv import MAX_PANELS, gemv, has_gemv
 from graphkiln.targets.cpu.microkernels.loop import microkernel, ready_for
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.target import CpuTarget
+from graphkiln.targets.memory import CACHE_LINE
 
 MIN_CONVERTING_TILES = 16
 """A pass that converts a panel takes a little less time than multiplying one tile by it."""
@@ -80,28 +84,38 @@ class _GemmEmitter:
 
         self.accumulators = self.frame.scratch(tile.accumulator, schedule.mc_tiles * tile.mr * self.nr)
         self.reuses_indirection = (
-            self.is_one_pass and bool(self.taps) and bounds(kernel.n.extent)[1] > self.nr
+            self.is_one_pass
+            and kernel.kind == "conv"
+            and bool(self.taps)
+            and bounds(volume(*kernel.groups, kernel.n))[1] > self.nr
         )
-        lists = schedule.mc_tiles if self.reuses_indirection else 1
-        self.indirection = self.frame.scratch(PTR, lists * schedule.max_taps * tile.max_mr)
-        self.listed = self.frame.scratch(I64, schedule.mc_tiles)
-        """For each tile of a block, the one whose rows its part of the indirection buffer lists."""
+        self.indirection = self.frame.scratch(PTR, schedule.max_taps * tile.max_mr)
+        kept = schedule.mc_tiles if self.reuses_indirection else 0
+        self.lists, self.listed = (
+            self.frame.scratch(PTR, kept * schedule.max_taps * tile.max_mr),
+            self.frame.scratch(I64, kept),
+        )
+        """For each tile of a block, an indirection buffer, and the first of the rows that it lists."""
 
     def emit(self) -> EmittedKernel:
         kernel, root = self.kernel, self.root
         panels = ceil_div(kernel.n.extent, self.nr)
-        counts = (*(loop.extent for loop in kernel.batch), self.m_blocks, panels, self.block_tiles)
+        matrices = [loop for loop in kernel.batch if loop not in kernel.groups]
+        outer_counts = *(loop.extent for loop in matrices), self.m_blocks
+        counts = (*outer_counts, *(loop.extent for loop in kernel.groups), panels, self.block_tiles)
         sizes = [root.size(count) for count in counts]
         if self.reuses_indirection:
             self.listed.store(self.fn.constant(-1, I64.times(self.schedule.mc_tiles)))
         with self.frame.flushing_subnormals(), ready_for(self.tile, self.fn):
             for is_gemv in self._each_way():
                 for outer, first, stop in self.frame.runs(*([*sizes[:-3], sizes[-2]] if is_gemv else sizes)):
-                    scope = root.at(dict(zip(kernel.batch, outer)))
+                    scope = root.at(dict(zip(matrices, outer)))
                     if is_gemv:
                         self._single_row(scope, first, stop)
                     else:
-                        self._tiles(scope, outer[-1], outer[-2] * sizes[-1] + first, stop - first)
+                        block, *groups, panel = outer[len(matrices) :]
+                        scope = scope.at(dict(zip(kernel.groups, groups)))
+                        self._tiles(scope, panel, block * sizes[-1], first, stop - first)
         row_work = volume(*kernel.batch, *kernel.k) * panels * self.tile.step_multiplications
         # Reading a weight from memory takes about as long as multiplying it by several rows.
         return EmittedKernel(self.fn, product(counts), (row_work + 1) * (kernel.m.extent + 4))
@@ -130,14 +144,14 @@ class _GemmEmitter:
             for n in fn.range(0, count):
                 self._epilogue(scope, panel + n * run, fn.integer(0), fn.integer(1), results + n * self.nr)
 
-    def _tiles(self, scope: VectorScope, panel: Reg, first_tile: Reg, count: Reg) -> None:
+    def _tiles(self, scope: VectorScope, panel: Reg, origin: Reg, first: Reg, count: Reg) -> None:
+        """So many tiles of a block, from its `first`. `origin` counts the tiles before the block."""
         kernel, fn, step_bytes = self.kernel, self.fn, self.tile.rhs_step_bytes
-        rows, tiles = scope.size(kernel.m.extent), scope.size(self.m_blocks * self.block_tiles)
         channels, all_steps = scope.size(self.channel.extent), scope.size(volume(*kernel.k))
         weights = scope.pointer(kernel.rhs)[0].cast(U8) + panel * all_steps * step_bytes
         # The tiles that meet the same weights one after another share the prefetching of the next.
         sharers = scope.size(self.block_tiles) if self.is_one_pass else count
-        earlier = first_tile % sharers if self.is_one_pass else 0
+        earlier = first if self.is_one_pass else 0
         share = (step_bytes + sharers - 1) // sharers
         stride = scope.size(kernel.lhs.stride(self.channel)) * kernel.lhs.dtype.itemsize
         for tap, taps, channel, length in self._k_blocks(scope):
@@ -145,10 +159,8 @@ class _GemmEmitter:
             rhs, at_block = weights + done * step_bytes, scope.at({self.channel: channel})
             following = rhs + sharers.eq(1).select(self.schedule.prefetch_bytes, steps * step_bytes)
             address, rhs, parts = self._converted(rhs, steps, count)
-            for number in fn.range(0, count):
-                # Rows are spread evenly, so that no tile has too few accumulators to keep the units busy.
-                top, bottom = ((first_tile + number + n) * rows // tiles for n in (0, 1))
-                indirection = self._indirection_for(at_block, first_tile + number, top, tap, taps)
+            for number, top, bottom in self._each_tile(scope, origin + first, count):
+                indirection = self._indirection_for(at_block, first + number, top, tap, taps)
                 lhs = LhsRows(indirection, bottom - top, taps, length * parts, stride // parts)
                 result = self.accumulators
                 if not self.is_one_pass:
@@ -157,11 +169,28 @@ class _GemmEmitter:
                     following + (earlier + number) * steps * share, (share + parts - 1) // parts
                 )
                 start, step = self._rows_from(at_block, bottom)
+                with fn.when(done + steps >= all_steps):
+                    self._prefetch_epilogue(scope, panel, bottom)
                 call_microkernel(
                     address, lhs, rhs, result, done > 0, Prefetch(start, step // parts), next_rhs
                 )
                 with fn.when(done + steps >= all_steps):
                     self._epilogue(scope, panel, top, bottom, result)
+
+    def _each_tile(self, scope: VectorScope, first: Reg, count: Reg) -> Iterator[tuple[Reg, Reg, Reg]]:
+        """Its number among these, its first row, and the row after its last.
+
+        Rows are spread evenly, so that no tile has too few accumulators to keep the units busy.
+        """
+        fn, rows = self.fn, scope.size(self.kernel.m.extent)
+        tiles = scope.size(self.m_blocks * self.block_tiles)
+        height, spare = rows // tiles, rows % tiles
+        edge, owed = fn.variable(first * rows // tiles), fn.variable(first * rows % tiles)
+        for number in fn.range(0, count):
+            top, is_taller = edge.value, owed.value + spare >= tiles
+            owed.value += is_taller.select(spare - tiles, spare)
+            edge.value += height + is_taller.to(I64)
+            yield number, top, edge.value
 
     def _converted(self, rhs: Pointer, steps: Reg, tiles: Reg) -> tuple[Reg, Pointer, Reg]:
         """For enough tiles, narrow weights become float32 only once.
@@ -192,19 +221,25 @@ class _GemmEmitter:
             for channel in self.fn.range(0, channels.max(1), kc_channels):
                 yield tap, kc_taps.min(taps - tap), channel, kc_channels.min(channels - channel)
 
-    def _indirection_for(self, scope: VectorScope, tile: Reg, top: Reg, first_tap: Reg, taps: Reg) -> Pointer:
-        """Finding a tile's pixels takes divisions, so what one panel has found serves the next."""
+    def _indirection_for(self, scope: VectorScope, slot: Reg, top: Reg, first_tap: Reg, taps: Reg) -> Pointer:
+        """Finding a tile's pixels takes divisions, so what one panel has found serves all, in any group."""
         if not self.reuses_indirection:
             self._fill_indirection(scope, self.indirection, top, first_tap, taps)
             return self.indirection
-        group = flatten(self.kernel.batch, tuple(loop.extent for loop in self.kernel.batch))
-        identity = scope.size(group * self.m_blocks * self.block_tiles) + tile
-        slot = tile % scope.size(self.block_tiles)
-        indirection = self.indirection + slot * taps * self.tile.max_mr
-        with self.fn.when(self.listed[slot].ne(identity)):
-            self.listed[slot] = identity
-            self._fill_indirection(scope, indirection, top, first_tap, taps)
-        return indirection
+        fn, lhs, length = self.fn, self.kernel.lhs, self.tile.max_mr
+        addresses = self.lists + slot * taps * length
+        with fn.when(self.listed[slot].ne(top)):
+            self.listed[slot] = top
+            in_first_group = self.root.at(dict.fromkeys((*self.kernel.groups, self.channel), 0))
+            self._fill_indirection(in_first_group, addresses, top, first_tap, taps)
+        if not self.kernel.groups:
+            return addresses
+        offset = scope.size(total(group * lhs.stride(group) for group in self.kernel.groups))
+        for at in fn.range(0, taps * length, length):
+            starts = (addresses + at).load(length)
+            moved = starts.pointing_at(U8) + offset * lhs.dtype.itemsize
+            (self.indirection + at).store(moved.or_zeros(starts.ne(fn.zeros())).address)
+        return self.indirection
 
     def _fill_indirection(
         self, scope: VectorScope, indirection: Pointer, top: Reg, first_tap: Reg, taps: Int
@@ -228,9 +263,23 @@ class _GemmEmitter:
         start, _ = scope.at({self.kernel.m: top, **last_tap}).pointer(self.kernel.lhs)
         return Prefetch(start, self.tile.mr * self.tile.lhs_step_bytes)
 
+    def _prefetch_epilogue(self, scope: VectorScope, panel: Reg, top: Reg) -> None:
+        """A tile touches a short piece of each row, an order which the processor does not foresee."""
+        kernel = self.kernel
+        for access in (node for node in walk(kernel.store) if isinstance(node, Load | Store)):
+            down, across = (stride_of(access.offset, loop) for loop in (kernel.m, kernel.n))
+            if down is not None and down != 0 and across == 1 and not access.indirect:
+                start, _ = scope.at({kernel.m: top, kernel.n: panel * self.nr}).pointer(access)
+                for row in range(self.tile.mr):
+                    for line in range(0, self.nr * access.dtype.itemsize, CACHE_LINE):
+                        ((start + scope.size(down * row)).cast(U8) + line).prefetch()
+
     def _epilogue(self, scope: VectorScope, panel: Reg, top: Reg, bottom: Reg, result: Pointer) -> None:
         kernel = self.kernel
+        together = max(chains_for(kernel.store) * self.tile.lanes // self.nr, 1)
         for columns in scope.vectors(kernel.n, self.nr, panel, panel + 1):
-            for row in self.fn.range(top, bottom):
-                total = (result + (row - top) * self.nr).load(self.nr)
-                columns.at({kernel.m: row, Accumulator(kernel.accumulator): total}).write(kernel.store)
+            for first in self.fn.range(top, bottom, together):
+                rows = [first, *((first + n).min(bottom - 1) for n in range(1, together))]
+                totals = ((result + (row - top) * self.nr).load(self.nr) for row in rows)
+                known = ({kernel.m: row, Accumulator(kernel.accumulator): x} for row, x in zip(rows, totals))
+                write_together([*map(columns.at, known)], kernel.store)

@@ -11,7 +11,13 @@ from graphkiln.planner.lower.loops import SHORT_LOOP
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.depthwise import emit_depthwise, is_depthwise
-from graphkiln.targets.cpu.kernels.reduce import emit_reduction, float_mode, reduction_lanes, wide_vectors
+from graphkiln.targets.cpu.kernels.reduce import (
+    emit_reduction,
+    float_mode,
+    pointwise_lanes,
+    reduction_lanes,
+    wide_vectors,
+)
 from graphkiln.targets.cpu.kernels.transpose import crossing_loads, emit_transpose
 from graphkiln.targets.cpu.target import CpuTarget
 
@@ -33,14 +39,14 @@ def emit_loop_nest(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
         lanes = (
             reduction_lanes(kernel.rows[-1], *kernel.reductions, target=target)
             if kernel.reductions
-            else target.lanes
+            else pointwise_lanes(kernel.rows[-1], *kernel.roots, target=target)
         )
     kept, stores = _without_second_exponential(kernel)
     with float_mode(root.frame, kernel):
         for row in each_row(root, kernel.rows, lanes):
             for reduction in kernel.reductions:
                 row = row.at({reduction: emit_reduction(row, reduction, kept.get(reduction))})
-            for element in _each_element(row, kernel.inner):
+            for element in _each_element(row, kernel.inner, stores):
                 for store in stores:
                     element.write(store)
     return EmittedKernel(root.fn, row_units(kernel.rows, lanes), kernel.cost // target.lanes)
@@ -78,14 +84,16 @@ def _interleaves(kernel: LoopNest) -> bool:
     return isinstance(short.extent, int) and 1 < short.extent <= SHORT_LOOP and steps == (1, short.extent)
 
 
-def _each_element(row: VectorScope, loops: Sequence[Symbol]) -> Iterator[VectorScope]:
+def _each_element(
+    row: VectorScope, loops: Sequence[Symbol], stores: Sequence[Store]
+) -> Iterator[VectorScope]:
     """Vectors run along the last loop, unless they already run across rows."""
     if row.lanes > 1 or not loops:
         yield from row.nest(loops)
         return
-    lanes = row.target.lanes
+    lanes = pointwise_lanes(loops[-1], *stores, target=row.target)
     for line in row.nest(loops[:-1]):
-        yield from line.vectors(loops[-1], lanes, 0, line.size(ceil_div(loops[-1].extent, lanes)))
+        yield from wide_vectors(line, loops[-1], lanes, 0, line.size(ceil_div(loops[-1].extent, lanes)))
 
 
 def _row_counts(rows: Sequence[Symbol], lanes: int) -> list[Size]:

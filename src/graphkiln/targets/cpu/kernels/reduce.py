@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from graphkiln.ir.size import Expr, Symbol, binaries_of, bounds, ceil_div
-from graphkiln.ir.types import FLOAT32
+from graphkiln.ir.size import Expr, Symbol, binaries_of, bounds, ceil_div, stride_of
+from graphkiln.ir.types import FLOAT32, is_float
 from graphkiln.ops.reductions import identity_of
-from graphkiln.planner.ir.expressions import Reduction, ScalarExpr, Store, walk
+from graphkiln.planner.ir.expressions import Load, Reduction, ScalarExpr, Store, walk
 from graphkiln.planner.ir.indices import leading_load
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.cpu.codegen.arithmetic import apply, reduce_lanes
 from graphkiln.targets.cpu.codegen.conversions import register_type
 from graphkiln.targets.cpu.codegen.frame import Frame
+from graphkiln.targets.cpu.codegen.lockstep import CHAINS, chains_for
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.llvm.values import F64, Int, Reg
 from graphkiln.targets.cpu.target import CpuTarget
-
-CHAINS = 4
-"""A reduction keeps up to this many vectors, so that one step need not wait for the last."""
 
 SUM_BLOCK = 64
 """A float32 lane sums this many terms at most before they move to a double, so long sums do not drift."""
@@ -45,7 +43,26 @@ def reduction_lanes(loop: Symbol, *reductions: Reduction, target: CpuTarget) -> 
     """The widest vector that the loop fills well, and whose arithmetic still fits in registers."""
     nodes = walk(*reductions)
     is_light = len(nodes) < UNROLLED_NODES // 2 and not any(_divides_each_lane(node, loop) for node in nodes)
-    chains = CHAINS if is_light else 1
+    return _widest_that_fills(loop, CHAINS if is_light else 1, target)
+
+
+def pointwise_lanes(loop: Symbol, *stores: Store, target: CpuTarget) -> int:
+    """Several vectors hide the latency of a long function. Narrow elements need more lanes to fill one."""
+    nodes = walk(*stores, using=frozenset([loop]))
+    if len(nodes) >= UNROLLED_NODES // 2 or not all(_is_plain(node, loop) for node in nodes):
+        return target.lanes
+    widest = max(FLOAT32.itemsize if is_float(node.dtype) else node.dtype.itemsize for node in nodes)
+    return _widest_that_fills(loop, max(chains_for(*stores), FLOAT32.itemsize // widest), target)
+
+
+def _is_plain(node: ScalarExpr, loop: Symbol) -> bool:
+    """Whether the node's code stays short in a wide vector."""
+    if isinstance(node, Load | Store):
+        return not node.indirect and stride_of(node.offset, loop) in (0, 1)
+    return not _divides_each_lane(node, loop)
+
+
+def _widest_that_fills(loop: Symbol, chains: int, target: CpuTarget) -> int:
     while (
         chains > 1
         and isinstance(loop.extent, int)

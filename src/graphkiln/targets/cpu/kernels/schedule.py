@@ -36,7 +36,9 @@ def default_schedule(kernel: Gemm, tile: RegisterTile) -> GemmSchedule:
     Threads then share out rows, not columns, so that each reads what it wrote in the kernel before.
     """
     blocking = tile.target.blocking
-    weight_bytes = bounds(volume(*kernel.k, kernel.n))[1] * tile.rhs_step_bytes // tile.packing.nr
+    weight_bytes = (
+        bounds(volume(*kernel.groups, *kernel.k, kernel.n))[1] * tile.rhs_step_bytes // tile.packing.nr
+    )
     row_bytes = min(blocking.lhs_tile_bytes // tile.mr, ZERO_BYTES)
     panel_steps = blocking.panel_bytes // tile.rhs_step_bytes
     if floats := tile.in_floats:
