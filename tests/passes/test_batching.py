@@ -1,5 +1,8 @@
+import numpy as np
 import pytest
 from support import normal, parse
+from support.native import Checked
+from support.plans import kinds, planned
 from support.rewrites import Rewritten
 
 from graphkiln.ops import Map, MatMul
@@ -103,3 +106,13 @@ def test_only_the_rows_that_are_wanted_are_computed(between):
 )
 def test_other_slices_stay_after_the_product(nodes, outputs):
     assert gemms(batched(f"p = MatMul(x, w) {nodes}", outputs=outputs)) == ["[4*b, 4]"]
+
+
+@pytest.mark.parametrize("product", ["MatMul(x, tiled)", "MatMul(x, turned)"])
+def test_a_constant_that_is_tiled_for_each_sample_is_packed_once(product):
+    graph = f"""(float[n, 3, 5, 4] heads) => (y) {{
+        x = Reshape(heads, merged)  count = Shape<end = 1>(heads)  repeats = Concat<axis = 0>(count, ones)
+        tiled = Tile(table, repeats)  turned = Transpose<perm = [0, 2, 1]>(tiled)  y = {product} }}"""
+    model = parse(graph, table=normal(3, 4, 4), ones=np.array([1, 1]), merged=np.array([-1, 5, 4]))
+    assert kinds(planned(model)) == ["matmul"]
+    Checked(model).sweep(n=[1, 2])

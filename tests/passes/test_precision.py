@@ -49,7 +49,9 @@ def test_images_are_stored_in_bfloat16():
 
 
 def test_groups_with_an_odd_number_of_channels():
-    model = parse("(float[n, 6, w] x) => (y) { y = Conv<group = 2, pads = [1, 1]>(x, k) }", k=normal(8, 3, 3))
+    model = parse(
+        "(float[n, 6, w] x) => (y) { y = Conv<group = 2, pads = [1, 1]>(x, k) }", k=normal(24, 3, 3)
+    )
     assert operand_types(model, "bf16") == ["bfloat16"]
     assert error(model, "bf16", normal(2, 6, 7)) < 1e-2
 

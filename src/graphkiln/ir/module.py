@@ -23,8 +23,8 @@ class Op:
     """Whether the instruction matters even when nothing uses its results."""
     may_fold: ClassVar[bool] = True
     """Whether to evaluate it at once if its operands are constants."""
-    calculates: ClassVar[bool] = True
-    """Whether NumPy might warn of its arithmetic. To forbid that takes longer than a small lookup does."""
+    only_looks: ClassVar[bool] = False
+    """Whether `evaluate` does no arithmetic, and neither keeps its operands nor returns views of them."""
 
     def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
         """The types of the results, from those of the operands. Raises `ModelError` if they do not fit."""

@@ -109,11 +109,11 @@ def _execute(instruction: Instruction, args: Sequence[Array], sizes: Bindings) -
 def apply(op: Op, args: Sequence[Array]) -> Sequence[Array]:
     """The results of an op whose sizes are all integers."""
     try:
-        if op.calculates:
+        if op.only_looks:
+            results = op.evaluate(*args)
+        else:
             with np.errstate(all="ignore"):
                 results = op.evaluate(*args)
-        else:
-            results = op.evaluate(*args)
     except MemoryError:
         raise InputError("it takes more memory than there is") from None
     return results if isinstance(results, tuple) else (results,)

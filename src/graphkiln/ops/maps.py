@@ -1,5 +1,6 @@
 """Primitives that look keys up, or make and take apart maps. Every target runs their NumPy meaning."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
@@ -9,36 +10,40 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir.module import Op
-from graphkiln.ir.size import Symbol
+from graphkiln.ir.size import Symbol, total
 from graphkiln.ir.types import FLOAT32, INT64, STRING, Array, BoxType, DType, TensorType, box, dtype_name
 from graphkiln.ops.rules import expect
+
+_MISSING = repeat(-1)
 
 
 @dataclass(frozen=True)
 class Find(Op):
-    """The last position of each string among the keys, or -1."""
+    """The last position of each string among its operand's keys, or -1. They all go into one vector."""
 
-    calculates: ClassVar[bool] = False
+    only_looks: ClassVar[bool] = True
 
-    keys: tuple[str, ...] = field(repr=False)
+    keys: tuple[tuple[str, ...], ...] = field(repr=False)
 
     @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {key: position for position, key in enumerate(self.keys)}
+    def _finders(self) -> list[Callable[[str, int], int]]:
+        return [{key: position for position, key in enumerate(keys)}.get for keys in self.keys]
 
-    def infer(self, x: TensorType) -> TensorType:
-        return TensorType(INT64, x.shape)
+    def infer(self, *texts: TensorType) -> TensorType:
+        return TensorType(INT64, (total(x.count for x in texts),))
 
-    def evaluate(self, x: Array) -> Array:
-        found = map(self._positions.get, x.ravel().tolist(), repeat(-1))
-        return np.fromiter(found, INT64, x.size).reshape(x.shape)
+    def evaluate(self, *texts: Array) -> Array:
+        found: list[int] = []
+        for find, x in zip(self._finders, texts):
+            found += map(find, x.flat, _MISSING)
+        return np.fromiter(found, INT64, len(found))
 
 
 @dataclass(frozen=True)
 class Zip(Op):
     """A sequence of maps, one for each row, from the keys to the elements of the row."""
 
-    calculates: ClassVar[bool] = False
+    only_looks: ClassVar[bool] = True
 
     keys: tuple[int | str, ...] = field(repr=False)
 

@@ -10,6 +10,7 @@ from graphkiln.passes import (
     batching,
     broadcasts,
     integers,
+    lookups,
     precision,
     recognise,
     siblings,
@@ -27,13 +28,14 @@ OPTIMISATIONS = (
     # This looks for batched GEMMs, so it comes before they are folded.
     Pass("attention", (attention.fuse_attention,)),
     # Afterwards, a GEMM with one rhs is a 2-D MatMul.
-    Pass("batching", (batching.fold_batch, batching.slice_before_matmul)),
+    Pass("batching", (batching.fold_batch, batching.split_batch, batching.slice_before_matmul)),
     Pass("integers", (integers.dequantized_gemm, integers.byte_gemm, integers.block_gemm)),
     # Afterwards, all weights are constants.
     Pass("dequantize", (integers.fold_dequantize,), optional=False),
     Pass("requantize", (integers.requantize,)),
     Pass("weights", (weights.fold_scale, weights.fold_shift)),
     Pass("biases", (batching.bias_before_reshape,)),
+    Pass("lookups", survey=lookups.MergeLookups, repeat=False),
     Pass("siblings", survey=siblings.MergeSiblings, repeat=False),
 )
 

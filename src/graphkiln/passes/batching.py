@@ -2,7 +2,7 @@
 
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
-from graphkiln.ops import Cast, Map, MatMul, Reshape, Slice
+from graphkiln.ops import Broadcast, Cast, Constant, Map, MatMul, Reshape, Slice, Transpose, beneath_views
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order, unbroadcast, varies_along
 
@@ -20,6 +20,27 @@ def fold_batch(b: Rewriter, value: Value) -> Value | None:
     rows = b.reshape(left, (*batch, product(left.shape[kept:-1]), left.shape[-1]))
     columns = b.broadcast(b.reshape(shared, shared.shape[:kept] + shared.shape[-2:]), batch + matrix)
     return b.reshape(b.emit(MatMul(), rows, columns), value.shape)
+
+
+def split_batch(b: Rewriter, value: Value) -> Value | None:
+    """A constant rhs that is tiled along a batch axis would be packed in every run. Two axes broadcast it."""
+    if value.op != MatMul() or value.rank != 3:
+        return None
+    left, right = value.args
+    is_transposed = right.op == Transpose((0, 2, 1))
+    match right.args[0] if is_transposed else right:
+        case Value(Reshape(shape), [Value(Broadcast() | Constant()) as tiled]) if tiled.rank > 3:
+            if not isinstance(beneath_views(tiled).op, Constant):
+                return None
+            kept = [size for size in tiled.shape if size != 1]
+            if len(kept) != 4 or tuple(kept[2:]) != shape[1:]:
+                return None
+            matrices = b.reshape(tiled, kept)
+            matrices = b.move_axis(matrices, 2, 3) if is_transposed else matrices
+            return b.reshape(
+                b.emit(MatMul(), b.reshape(left, (*kept[:2], *left.shape[1:])), matrices), value.shape
+            )
+    return None
 
 
 def bias_before_reshape(b: Rewriter, value: Value) -> Value | None:

@@ -10,6 +10,7 @@ from graphkiln.ops import (
     Composite,
     Constant,
     Conv,
+    Gather,
     MatMul,
     Reduce,
     Windows,
@@ -21,11 +22,13 @@ from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.trees import TreeWalk
 from graphkiln.ops.views import replaced
-from graphkiln.passes.driver import Rewriter
+from graphkiln.passes.driver import Rewrite, Rewriter
 from graphkiln.passes.patterns import is_wide_gemm
 
 MAX_HEAD_SIZE = 1024
 MAX_GPU_HEAD_SIZE = 256
+MAX_SMALL_GROUP = 8
+MAX_SMALL_WINDOW = 49
 FEW_ROWS = 8
 LONG_ROW = 1 << 15
 ROW_CHUNK = 1 << 13
@@ -89,6 +92,25 @@ def thin_convolution(b: Rewriter, value: Value) -> Value | None:
     """With very few maps in a group, as in a depthwise convolution, vectors must run across the groups."""
     if not isinstance(conv := value.op, Conv) or is_wide_gemm(value):
         return None
+    return _as_reduction(b, value, conv)
+
+
+def small_groups(lanes: int) -> Rewrite:
+    """A group that fills one vector at most would leave a microkernel waiting for its loads."""
+
+    def rewrite(b: Rewriter, value: Value) -> Value | None:
+        if not isinstance(conv := value.op, Conv) or conv.groups == 1 or value.dtype != FLOAT32:
+            return None
+        if (weights := constant_of(value.args[1])) is None or weights.size == 0:
+            return None
+        maps, channels, taps = len(weights) // conv.groups, weights.shape[1], weights[0, 0].size
+        suits = lanes % maps == 0 and max(maps, channels) <= MAX_SMALL_GROUP and 1 < taps <= MAX_SMALL_WINDOW
+        return _as_reduction(b, value, conv) if suits else None
+
+    return rewrite
+
+
+def _as_reduction(b: Rewriter, value: Value, conv: Conv) -> Value:
     x, weights = value.args
     maps, (channels, *window) = floor_div(weights.shape[0], conv.groups), weights.shape[1:]
     if (array := constant_of(weights)) is not None:
@@ -132,5 +154,7 @@ def split_reduction(b: Rewriter, value: Value) -> Value | None:
 
 
 def _is_window(value: Value, depth: int = 4) -> bool:
-    """Whether this reduces over a sliding window, which is short whatever its symbols might allow."""
-    return isinstance(value.op, Windows) or (depth > 0 and any(_is_window(a, depth - 1) for a in value.args))
+    """Whether this is a sliding window or the taps of samples. They are few, whatever their bounds."""
+    if isinstance(value.op, Windows) or (isinstance(value.op, Gather) and len(value.args) > 2):
+        return True
+    return depth > 0 and any(_is_window(arg, depth - 1) for arg in value.args)

@@ -6,11 +6,14 @@ channels last, other kernels follow the layout of what they read, and a transpos
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
-from graphkiln.ir.size import Shape, Size, typical
+from graphkiln.ir.size import Shape, Size, bounds, product, typical
 from graphkiln.ops import Reshape, Transpose
 from graphkiln.ops.views import reshape_groups
+
+MIN_TRANSPOSED_LENGTH = 8
+"""Two axes of at least this length can change places in whole vectors."""
 
 
 def strides_for(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -23,14 +26,23 @@ def strides_for(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 def order_of(strides: Shape) -> list[int]:
-    """The axes from the slowest to the fastest. Those that do not move keep their places."""
     return ordered_axes([typical(stride) for stride in strides])
 
 
 def ordered_axes(steps: Sequence[float]) -> list[int]:
-    moving = [axis for axis, step in enumerate(steps) if 0 < step < math.inf]
-    ranked = dict(zip(moving, sorted(moving, key=lambda axis: -steps[axis])))
-    return [ranked.get(axis, axis) for axis in range(len(steps))]
+    """The axes from the slowest to the fastest. One that does not move stays behind the one before it."""
+    inherited = accumulate(
+        steps, lambda before, step: step if 0 < step < math.inf else before, initial=math.inf
+    )
+    ranks = list(inherited)[1:]
+    return sorted(range(len(steps)), key=lambda axis: -ranks[axis])
+
+
+def crosses_rows(shape: Shape, strides: Shape) -> bool:
+    """Whether it takes a transposition, and one of whole vectors, to get from here to row-major order."""
+    axis = next((axis for axis in reversed(order_of(strides)) if strides[axis] != 0), None)
+    lengths = () if axis is None else (shape[axis], product(shape[axis + 1 :]))
+    return min((bounds(length)[1] for length in lengths), default=0) >= MIN_TRANSPOSED_LENGTH
 
 
 def channels_last(shape: Shape) -> Shape:

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from graphkiln import ops
 from graphkiln.ir.module import Instruction, Module, Value
-from graphkiln.ir.size import Shape
+from graphkiln.ir.size import Shape, stride_of
 from graphkiln.ops.boxes import Suppress
 from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.trees import TreeWalk
 from graphkiln.planner.fusion.epilogues import find_epilogues
 from graphkiln.planner.fusion.inlining import stored_values
+from graphkiln.planner.ir.indices import loop_index, loops_in
 from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import (
     Buffer,
@@ -21,7 +22,7 @@ from graphkiln.planner.ir.plan import (
     Tensor,
 )
 from graphkiln.planner.ir.verifier import verify_plan
-from graphkiln.planner.layout import channels_last, strides_for
+from graphkiln.planner.layout import strides_for
 from graphkiln.planner.lower import anchors, searches
 from graphkiln.planner.lower.attention import plan_attention
 from graphkiln.planner.lower.builder import PlanBuilder, known_at_start
@@ -31,6 +32,7 @@ from graphkiln.planner.lower.quantized_gemm import plan_quantized_gemm
 from graphkiln.planner.lower.winograd import plan_winograd
 from graphkiln.planner.memory import plan_memory
 from graphkiln.planner.native import NATIVE_TYPES, is_native
+from graphkiln.planner.preferences import Need, layout_needs, wanted_layouts
 
 
 def make_plan(module: Module, machine: Machine, donations: Mapping[int, int] | None = None) -> Plan:
@@ -76,13 +78,16 @@ def schedule(
         if buffer is not None:
             builder.destinations.setdefault(value, buffer)
     epilogues = find_epilogues(module)
-    stored = stored_values(module, epilogues)
-    wanted = _wanted_layouts(module)
+    wanted, needs = wanted_layouts(module), layout_needs(module)
+    stored = stored_values(module, epilogues, needs)
     builder.shares |= _shares(module)
     for instruction in module.instructions:
         op = instruction.op
         if isinstance(op, ops.Constant):
             continue
+        for arg in instruction.args:
+            if arg in needs:
+                _meet(builder, needs.pop(arg))
         if not is_native(instruction):
             _plan_host_step(builder, instruction)
         elif isinstance(op, ops.Check):
@@ -132,9 +137,7 @@ def _plan_value(builder: PlanBuilder, value: Value, strides: Shape | None, in_pl
             return searches.plan_suppression(builder, value, op)
         case ops.Attention():
             return plan_attention(builder, value, op)
-    return builder.write(
-        value, lambda natural: builder.allocate(value, natural if strides is None else strides)
-    )
+    return builder.compute(value, strides)
 
 
 def _shares(module: Module) -> dict[Value, tuple[Value, Shape]]:
@@ -149,23 +152,13 @@ def _shares(module: Module) -> dict[Value, tuple[Value, Shape]]:
     return shares
 
 
-def _wanted_layouts(module: Module) -> dict[Value, Shape]:
-    """The layouts that anchors would like for their operands, where a kernel is free to choose."""
-    wanted = {}
-    for instruction in module.instructions:
-        if isinstance(instruction.op, ops.Conv):
-            x = instruction.args[0]
-            wanted[x] = channels_last(x.shape)
-        elif isinstance(instruction.op, ops.Attention):
-            bias = instruction.args[3]
-            while (
-                isinstance(bias.op, ops.Broadcast | ops.Reshape)
-                and bias.args[0].shape[-2:] == bias.shape[-2:]
-            ):
-                bias = bias.args[0]
-            # The kernel's vectors run across queries.
-            wanted[bias] = strides_for(bias.shape, [*range(bias.rank - 2), bias.rank - 1, bias.rank - 2])
-    return wanted
+def _meet(builder: PlanBuilder, need: Need) -> None:
+    """What is not in memory is computed in the order of its reader."""
+    value, index = need.value, loop_index(need.value.shape)
+    if any(map(builder.location_of, (value, ops.beneath_views(value)))):
+        _, offset = builder.writer().locate(value, index)
+        if all(stride_of(offset, loop) != 1 for loop in loops_in(*(index[axis] for axis in need.axes))):
+            builder.locations[value] = builder.copy(value, need.strides)
 
 
 def _plan_host_step(builder: PlanBuilder, instruction: Instruction) -> None:

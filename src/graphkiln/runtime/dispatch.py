@@ -12,7 +12,7 @@ from graphkiln.errors import needs_memory
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import STRING, UINT64, Array
 from graphkiln.runtime.artifact import Variant
-from graphkiln.runtime.feeds import check_shape, fed_inputs, layout_of, to_array
+from graphkiln.runtime.feeds import check_shape, fed_inputs, holds_only_strings, layout_of, to_array
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.saved import SavedVariants
 from graphkiln.runtime.variants import Variants
@@ -34,7 +34,9 @@ class _Route(NamedTuple):
     names: list[str]
     """Of the inputs, in order."""
     to_convert: list[tuple[int, TensorSpec]]
-    """Such feeds cannot be used just as they are, or hold objects that must be looked at."""
+    """Such feeds cannot be used just as they are."""
+    texts: list[tuple[int, TensorSpec]]
+    """These can, if their objects are all strings."""
     may_speculate: bool
     """Whether a run can be given up midway, and leave no trace."""
 
@@ -72,6 +74,9 @@ class Dispatcher:
             arrays = [*map(feeds.get, route.names)]
             for position, spec in route.to_convert:
                 arrays[position] = self._convert(spec, arrays[position])
+            for position, spec in route.texts:
+                if not holds_only_strings(arrays[position]):
+                    arrays[position] = self._convert(spec, arrays[position])
         if route is None or not (
             (speculating and route.may_speculate) or route.variant.accepts_contents(arrays, route.sizes)
         ):
@@ -103,15 +108,14 @@ class Dispatcher:
         specs = fed_inputs(self.signature, feeds)
         for spec, array in zip(specs, arrays):
             check_shape(spec, array.shape)
-        to_convert = [
-            (position, spec)
-            for position, (spec, x) in enumerate(zip(specs, arrays))
-            if x is not feeds.get(spec.name) or x.dtype == STRING
+        to_convert = [(n, spec) for n, spec in enumerate(specs) if arrays[n] is not feeds.get(spec.name)]
+        texts = [
+            each for each in enumerate(specs) if each not in to_convert and arrays[each[0]].dtype == STRING
         ]
         before = self.variants.count
         variant, sizes = self.variants.select(specs, arrays)
         may_speculate = not (variant.is_random or self.options.donations)
-        route = _Route(variant, sizes, [spec.name for spec in specs], to_convert, may_speculate)
+        route = _Route(variant, sizes, [spec.name for spec in specs], to_convert, texts, may_speculate)
         if self.variants.count != before or len(self._routes) >= REMEMBERED_LAYOUTS:
             self._routes.clear()  # A route would keep alive a variant that has been dropped.
         if layout is not None:

@@ -25,6 +25,8 @@ from graphkiln.ir.types import (
 )
 from graphkiln.system.memory import require_memory
 
+_STR = repeat(str)
+
 
 def layout_of(feeds: Mapping[str, Any]) -> object:
     """All about these feeds but their values, as a key. It is None unless they are all arrays."""
@@ -70,7 +72,11 @@ def _holds_its_type(array: Array) -> bool:
     if not array.dtype.hasobject:
         return True
     require_memory(array.nbytes)
-    return all(map(isinstance, array.ravel().tolist(), repeat(str)))
+    return holds_only_strings(array)
+
+
+def holds_only_strings(array: Array) -> bool:
+    return all(map(isinstance, array.flat, _STR))
 
 
 def _contents(spec: TensorSpec, feed: Any) -> object:

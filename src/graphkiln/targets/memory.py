@@ -37,3 +37,9 @@ def copy_from(address: int, shape: Sequence[int], dtype: DType) -> Array:
     array = allocate(shape, dtype)
     ctypes.memmove(address_of(array), address, array.nbytes)
     return array
+
+
+def view_at(address: int, shape: Sequence[int], dtype: DType) -> Array:
+    """It does not keep the memory alive."""
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memoryview(memory))

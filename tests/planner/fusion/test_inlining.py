@@ -25,7 +25,7 @@ def rows(nodes, outputs="y"):
         ("s = Add(x, z) y = Softmax(s)", ["reduce"]),
         ("p = MatMul(x, w) a = Add(c, p) g = Gelu(a) y = Add(g, z)", ["matmul"]),
         ("p = MatMul(x, w) s = Sigmoid(p) g = Mul(p, s) y = Cast<to = 10>(g)", ["matmul"]),
-        ("p = MatMul(x, w) y = Transpose(p)", ["matmul"]),
+        ("p = MatMul(x, w) y = Transpose(p)", ["matmul", "pointwise"]),
         ("p = MatMul(x, w) q = MatMul(z, v) y = Add(p, q)", ["matmul", "matmul"]),
         ("p = Gemm(x, w, c) s = Add(p, z) y = LayerNormalization(s, c)", ["matmul", "reduce"]),
         ("a = Exp(x) b = Neg(z) y = Concat<axis = 1>(a, b)", ["pointwise", "pointwise"]),
@@ -71,15 +71,15 @@ def test_constant_weights_are_packed_once_and_fed_ones_in_each_run():
     assert kinds(planned(rows("t = Transpose(z) y = MatMul(x, t)"))) == ["pointwise", "matmul"]
 
 
-def test_an_image_changes_its_layout_once_however_many_convolutions_follow():
+def test_an_image_changes_its_layout_once_each_way_however_many_convolutions_follow():
     graph = """(float[n, 16, h, w] x) => (y) {
         a = Conv(x, k, c) r = Relu(a)
         p = MaxPool<kernel_shape = [2, 2]>(r)
         b = Conv(p, k) n = BatchNormalization(b, c, c, c, one) s = Add(n, p) y = Relu(s)
     }"""
     plan = planned(parse(graph, k=normal(16, 16, 1, 1), c=normal(16), one=np.ones(16, np.float32)))
-    assert kinds(plan) == ["pointwise", "conv", "reduce", "conv"]
-    assert {origin.op_type for origin in launches(plan)[-1].origins} >= {
+    assert kinds(plan) == ["pointwise", "conv", "reduce", "conv", "pointwise"]
+    assert {origin.op_type for origin in launches(plan)[-2].origins} >= {
         "Conv",
         "BatchNormalization",
         "Add",
@@ -91,7 +91,7 @@ def test_the_parts_of_a_concatenation_are_made_inside_it():
     graph = """(float[n, 8, h, w] x) => (y) {
         a = Conv(x, first)  b = Conv(x, second)  both = Concat<axis = 1>(a, b)  y = Conv(both, last) }"""
     weights = {"first": normal(16, 8, 1, 1), "second": normal(24, 8, 1, 1), "last": normal(8, 40, 1, 1)}
-    assert kinds(planned(parse(graph, **weights))) == ["pointwise", "conv", "conv", "conv"]
+    assert kinds(planned(parse(graph, **weights))) == ["pointwise", "conv", "conv", "conv", "pointwise"]
 
 
 def test_equal_work_on_different_tensors_is_one_kernel():

@@ -8,6 +8,7 @@ even under a broadcast, if the kernel can compute it once for each of its rows.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from graphkiln import ops
@@ -56,14 +57,19 @@ def _is_dense_window(op: ops.Windows) -> bool:
     return set(op.strides) == {1} and typical(product(op.window)) >= MANY_TAPS
 
 
-def stored_values(module: Module, epilogues: dict[Value, Epilogue]) -> set[Value]:
-    return _Fusion(module, epilogues).stored
+def stored_values(
+    module: Module, epilogues: dict[Value, Epilogue], transposed: Container[Value]
+) -> set[Value]:
+    """The `transposed` values will lie as their readers need them to, even if they are inputs."""
+    return _Fusion(module, epilogues, transposed).stored
 
 
 class _Fusion:
-    def __init__(self, module: Module, epilogues: dict[Value, Epilogue]) -> None:
+    def __init__(
+        self, module: Module, epilogues: dict[Value, Epilogue], transposed: Container[Value]
+    ) -> None:
         self.stored = {*module.outputs, *epilogues}
-        self._epilogues = epilogues
+        self._epilogues, self._transposed = epilogues, transposed
         self._in_epilogue = {value for epilogue in epilogues.values() for value in epilogue.values[:-1]}
         self._reads: dict[Value, dict[_Read, int]] = defaultdict(dict)
         self._cheap: dict[Value, int] = {}
@@ -152,7 +158,8 @@ class _Fusion:
         op = value.op
         if any(read.depth > MAX_BODY_DEPTH or not is_composable(value, read.index) for read in reads):
             return False
-        if isinstance(op, ops.Pad) and not value.args[0].args and any(read.in_window for read in reads):
+        pads_input = isinstance(op, ops.Pad) and not (value.args[0].args or value.args[0] in self._transposed)
+        if pads_input and any(read.in_window for read in reads):
             return False  # An input lies row by row, so each tap would need a mask for its lanes.
         if isinstance(op, ops.View | ops.Pad) or value in self._cheap or value in self._unpacked or not reads:
             return True

@@ -3,7 +3,7 @@
 from graphkiln import ops
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate, index_symbol, symbols_of, typical
 from graphkiln.ops.views import Index
-from graphkiln.planner.ir.expressions import Load, ScalarExpr, walk
+from graphkiln.planner.ir.expressions import Load, ScalarExpr, Store, walk
 from graphkiln.planner.ir.kernels import volume
 
 
@@ -32,7 +32,7 @@ def step_of(offset: Size, loop: Symbol) -> float:
     return abs(at(1) - at(0)) or abs(at(16) - at(0)) / 16 or float("inf")
 
 
-def step_through(load: Load, loop: Symbol) -> float:
+def step_through(load: Load | Store, loop: Symbol) -> float:
     """Like `step_of`. A loop that only chooses a gather's index is taken to move along the gathered axis."""
     if loop in loops_of(load.offset):
         return step_of(load.offset, loop)

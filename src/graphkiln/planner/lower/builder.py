@@ -7,14 +7,15 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.ir.module import Instruction, Value, parameter
 from graphkiln.ir.size import Shape, Size, symbols_of
-from graphkiln.ir.types import DType, TensorType
+from graphkiln.ir.types import FLOAT32, DType, TensorType
 from graphkiln.ops.rules import compact
 from graphkiln.ops.views import Index
+from graphkiln.planner.ir.expressions import Reduction, walk
 from graphkiln.planner.ir.indices import loop_index, loops_in
 from graphkiln.planner.ir.overflow import is_composable
 from graphkiln.planner.ir.packing import Machine
 from graphkiln.planner.ir.plan import Buffer, BufferView, HostStep, Reserve, Step, Tensor
-from graphkiln.planner.layout import order_of, strides_for
+from graphkiln.planner.layout import crosses_rows, order_of, strides_for
 from graphkiln.planner.lower.bodies import BodyWriter
 from graphkiln.planner.lower.loops import make_loop_nest, preferred_order
 
@@ -79,9 +80,13 @@ class PlanBuilder:
     def scratch(self, type_: TensorType, strides: Shape) -> BufferView:
         return BufferView(self.reserve(temporary(type_.dtype, type_.count), type_.count), strides)
 
-    def allocate(self, value: Value, strides: Shape) -> BufferView:
-        """A buffer view for `value`, with these strides unless it is awaited somewhere."""
-        if value in self.destinations:
+    def allocate(self, value: Value, strides: Shape, insisting: bool = False) -> BufferView:
+        """A buffer view for `value`, with these strides unless it is awaited somewhere.
+
+        A kernel insists if it would have to store a lane at a time. Its result is then transposed afterwards.
+        """
+        is_transposed = insisting and value.dtype == FLOAT32 and crosses_rows(value.shape, strides)
+        if value in self.destinations and not is_transposed:
             return BufferView(
                 self.reserve(self.destinations[value], value.type.count), strides_for(value.shape)
             )
@@ -108,6 +113,12 @@ class PlanBuilder:
             launch.origins = launch.origins or value.instruction.origins  # A plain copy computes no node.
             self.steps.append(launch)
         return location
+
+    def compute(self, value: Value, strides: Shape | None) -> BufferView:
+        """Give a value its place, with the best strides unless some are wanted, and write it there."""
+        nodes = walk(self.writer().read(value, loop_index(value.shape))) if value in self.destinations else ()
+        insisting = strides is None and any(isinstance(node, Reduction) for node in nodes)
+        return self.write(value, lambda best: self.allocate(value, strides or best, insisting))
 
     def copy(self, value: Value, strides: Shape) -> BufferView:
         return self.write(value, self.scratch(value.type, strides))

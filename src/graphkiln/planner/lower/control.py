@@ -85,8 +85,12 @@ def _in_memory(builder: PlanBuilder, value: Value) -> BufferView:
     """A sub-module reads its inputs through strides. A value is copied only if none describe it."""
     if (location := builder.location_of(value)) is not None:
         return location
+    if isinstance(value.op, ops.Slice):
+        source, moves = _in_memory(builder, value.args[0]), zip(value.shape, value.op.steps)
+        strides = tuple(0 if n == 1 else step * old for (n, step), old in zip(moves, source.strides))
+        return BufferView(source.buffer, strides, source.offset(value.op.starts))
     if isinstance(value.op, ops.Reshape | ops.Transpose):
         source = _in_memory(builder, value.args[0])
-        if (strides := strides_after(value.op, value.args[0].shape, source.strides)) is not None:
-            return BufferView(source.buffer, strides, source.start)
+        if (after := strides_after(value.op, value.args[0].shape, source.strides)) is not None:
+            return BufferView(source.buffer, after, source.start)
     return builder.write(value, lambda strides: builder.scratch(value.type, strides))

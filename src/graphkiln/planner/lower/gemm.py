@@ -179,7 +179,7 @@ def epilogue_store(
         element, index = writer.read(view.args[0], index, mask), index_after(view, index)
         writer.define(view, index, mask, element)
     element = writer.read(stored, index, mask)
-    builder.locations[stored] = earlier or builder.allocate(stored, epilogue.strides)
+    builder.locations[stored] = earlier or builder.allocate(stored, epilogue.strides, insisting=True)
     store = writer.store(builder.locations[stored], index, element, mask)
     return shortened(store) if epilogue.gemm.dtype == INT32 else store
 

@@ -25,10 +25,7 @@ SHORT_LOOP = 4
 
 
 def preferred_order(value: ScalarExpr, index: Sequence[Size]) -> list[int]:
-    """The axes from the slowest to the fastest, as the body's leading load has them.
-
-    Axes that the load does not move along keep their places.
-    """
+    """The axes from the slowest to the fastest, as the body's leading load has them."""
     if (load := leading_load(value)) is None:
         return list(range(len(index)))
     return ordered_axes([step_through(load, loop) if isinstance(loop, Symbol) else 0 for loop in index])
@@ -91,8 +88,15 @@ def _by_step(loops: Sequence[Symbol], offset: Size) -> list[Symbol]:
     return ordered
 
 
-def _arranged(root: N, loops: Sequence[Symbol], offset: Size) -> tuple[N, tuple[Symbol, ...]]:
-    return merge_loops(root, sorted(loops, key=lambda loop: -step_of(offset, loop)))
+def _arranged(root: N, loops: Sequence[Symbol], guide: Load | Store | None) -> tuple[N, tuple[Symbol, ...]]:
+    """Several indices take longer to work out than to follow, so the loops that choose them stay outside."""
+
+    def step(loop: Symbol) -> float:
+        if guide is None:
+            return 0
+        return step_of(guide.offset, loop) if len(guide.indirect) > 1 else step_through(guide, loop)
+
+    return merge_loops(root, sorted(loops, key=step, reverse=True))
 
 
 def _arrange_reductions(store: Store) -> Store:
@@ -101,7 +105,7 @@ def _arrange_reductions(store: Store) -> Store:
         value, loops = split_loops(rebuild(reduction.value, {}, done), reduction.loops)
         varying = [node for node in walk(value, using=frozenset(loops)) if isinstance(node, Load)]
         load = max(varying, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)
-        value, merged = _arranged(value, loops, load.offset if load else 0)
+        value, merged = _arranged(value, loops, load)
         done[reduction] = Reduction(reduction.dtype, reduction.combine, merged, value)
     return rebuild(store, {}, done)
 
@@ -113,9 +117,8 @@ def make_loop_nest(store: Store, loops: Sequence[Symbol]) -> LoopNest:
     rows = [
         loop for loop in loops if not reductions or any(loop in reduction.symbols for reduction in reductions)
     ]
-    store, inner = _arranged(store, [loop for loop in loops if loop not in rows], store.offset)
-    guide = load.offset if reductions and (load := leading_load(*reductions)) else store.offset
-    store, merged = _arranged(store, rows, guide)
+    store, inner = _arranged(store, [loop for loop in loops if loop not in rows], store)
+    store, merged = _arranged(store, rows, leading_load(*reductions) or store)
     if not reductions:
         return LoopNest(store, tuple(_by_step(merged, store.offset)), inner, True)
     return LoopNest(store, merged, inner, bool(merged) and _runs_across_rows(store, merged[-1]))

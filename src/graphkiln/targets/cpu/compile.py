@@ -27,6 +27,7 @@ def lowerings(target: CpuTarget, precision_name: str) -> tuple[Pass, ...]:
         Pass("instances", (image_norms.instance_norm,), repeat=False),
         # Afterwards, the only composites, MatMuls and Convs left are those that have a kernel.
         Pass("decompose", decompositions, optional=False),
+        Pass("narrow", (lowering.small_groups(target.lanes),), repeat=False),
         Pass("bytes", (integers.two_activations,), repeat=False),
         Pass("int16", (integers.byte_widener(machine.checks_bytes),), repeat=False),
         *([rounding] if precision_name == "bf16" else []),

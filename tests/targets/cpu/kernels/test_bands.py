@@ -16,7 +16,7 @@ def convolution(channels, maps, image="h, w", batch="n"):
 
 def test_bands_cross_rows_and_images_and_the_last_is_short(isa):
     model = convolution(35, 37)
-    assert kinds(planned(model, target=isa))[-1] == "bands"
+    assert kinds(planned(model, target=isa))[-2] == "bands"
     Checked(model, atol=1e-4).sweep(n=[0, 1, 3], h=[1, 22], w=[2, 41])
 
 
@@ -38,7 +38,7 @@ def test_a_bad_index_in_a_stage_is_reported():
         c = Conv<pads = [1, 1, 1, 1]>(x, weights) g = Gather<axis = 2>(table, rows) y = Add(c, g)
     }"""
     source = parse(graph, weights=normal(32, 32, 3, 3) / 20)
-    assert kinds(planned(source))[-1] == "bands"
+    assert kinds(planned(source))[-2] == "bands"
     model, rows = Checked(source, atol=1e-4), np.arange(16) % 5
     model.at({"rows": rows})
     feeds = {"x": normal(1, 32, 16, 16), "table": normal(1, 32, 5, 16), "rows": rows + 3 * (rows == 4)}

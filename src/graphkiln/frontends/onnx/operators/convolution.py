@@ -51,7 +51,7 @@ def window_of(b: Builder, x: Value, weights: Value, kernel_shape: Ints | None, g
     return weights.shape[2:]
 
 
-def _with_channels(b: Builder, x: Value, channels: Size, weights: Value, group: int) -> Value:
+def with_channels(b: Builder, x: Value, channels: Size, weights: Value, group: int) -> Value:
     complaint = (
         f"the weights {weights.type} in {group} groups take {channels} channels, but the input is {x.type}"
     )
@@ -74,7 +74,7 @@ def conv(
 ) -> Value:
     expect_same_dtype(*(operand.type for operand in (x, weights, bias) if operand))
     window = window_of(b, x, weights, kernel_shape, group)
-    x = _with_channels(b, x, weights.shape[1] * group, weights, group)
+    x = with_channels(b, x, weights.shape[1] * group, weights, group)
     sliding = slide(b, x, window, auto_pad, pads, strides, dilations)
     op = Conv(sliding.positions, sliding.before, sliding.strides, sliding.dilations, group)
     return b.cast(_add_bias(b, b.emit(op, b.widen(x), b.widen(weights)), bias), x.dtype)
@@ -166,7 +166,7 @@ def conv_transpose(
 ) -> Value:
     expect_same_dtype(*(operand.type for operand in (x, weights, bias) if operand))
     window = window_of(b, x, weights, kernel_shape, group)
-    x = _with_channels(b, x, weights.shape[0], weights, group)
+    x = with_channels(b, x, weights.shape[0], weights, group)
     strides, dilations = per_axis(x, "strides", strides, 1), per_axis(x, "dilations", dilations, 1)
     extra = per_axis(x, "output_padding", output_padding, 0)
     before, after = explicit_pads(x, auto_pad, pads)

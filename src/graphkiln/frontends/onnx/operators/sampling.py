@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from graphkiln.frontends.onnx.operators.activations import wide_float
-from graphkiln.frontends.onnx.operators.convolution import conv, window_of
+from graphkiln.frontends.onnx.operators.convolution import conv, window_of, with_channels
 from graphkiln.frontends.onnx.operators.interpolation import (
     Taps,
     as_float,
@@ -221,6 +221,7 @@ def deform_conv(
     """Each tap of each channel is sampled into a channel of its own, and a pointwise convolution follows."""
     expect_same_dtype(*(operand.type for operand in (x, weights, offset, bias, mask) if operand))
     window = window_of(b, x, weights, kernel_shape, group)
+    x = with_channels(b, x, weights.shape[1] * group, weights, group)
     sliding = slide(b, x, window, "NOTSET", pads, strides, dilations)
     (batch, channels, *image), rank, count = x.shape, len(window), product(window)
     complaint = f"{offset_group} groups of offsets cannot share the channels of {x.type}"
@@ -237,8 +238,13 @@ def deform_conv(
     if mask is not None:
         mask = b.conform(b.widen(mask), (batch, offset_group * count, *sliding.positions))
         patches = b.mul(patches, b.reshape(mask, grouped))
+    # The channels of one tap stay side by side, since they are sampled together.
+    patches = b.move_axis(
+        b.reshape(patches, (batch, group, weights.shape[1], count, *sliding.positions)), 2, 3
+    )
     patches = b.reshape(patches, (batch, channels * count, *sliding.positions))
-    pointwise = b.reshape(b.widen(weights), (weights.shape[0], weights.shape[1] * count, *[1] * rank))
+    pointwise = b.move_axis(b.widen(weights), 1, -1)
+    pointwise = b.reshape(pointwise, (weights.shape[0], weights.shape[1] * count, *[1] * rank))
     return b.cast(conv(b, patches, pointwise, bias and b.widen(bias), group=group), x.dtype)
 
 

@@ -25,13 +25,11 @@ def chains_for(*roots: ScalarExpr) -> int:
 
 
 def write_together(scopes: Sequence[VectorScope], store: Store) -> None:
-    """Everything is read before anything is written, so two of the scopes may be at the same place."""
     for node in _long_functions(store) if len(scopes) > 1 else ():
         operands = [[scope.value(arg) for scope in scopes] for arg in node.args]
         if (lanes := max(each[0].lanes for each in operands)) > 1:
             wide = apply(node.function, *(concatenate([x.splat(lanes) for x in each]) for each in operands))
             parts = (wide.shuffle(range(start, start + lanes)) for start in range(0, wide.lanes, lanes))
             scopes = [scope.at({node: part}) for scope, part in zip(scopes, parts)]
-    values = [scope.value(store.value) for scope in scopes] if len(scopes) > 1 else [None]
-    for scope, value in zip(scopes, values):
-        scope.write(store, value)
+    for scope in scopes:
+        scope.write(store)

@@ -267,7 +267,7 @@ class VectorScope:
     def _bits(self, node: ScalarExpr) -> Reg:
         """A node as memory holds it. A 16-bit NaN would change on its way through a float32."""
         match node:
-            case expressions.Load(mask=mask):
+            case expressions.Load(mask=mask) if node.dtype != FLOAT32:
                 return self._load(node, mask)
             case expressions.Apply(function="bitcast", args=[x]):
                 return self._bits(x).bitcast(conversions.stored_type(node.dtype))

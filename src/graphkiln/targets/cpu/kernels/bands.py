@@ -30,8 +30,8 @@ def emit_bands(
     root = VectorScope(Frame(kernel, target))
     fn, frame, gemm = root.fn, root.frame, kernel.gemm
     assert gemm.packing is not None
-    grain = min(RegisterTile(target, gemm.packing).mr, kernel.height)
-    height = kernel.height // grain * grain
+    mr = min(RegisterTile(target, gemm.packing).mr, kernel.height)
+    height, grain = kernel.height // mr * mr, -(-mr // 2)  # Whole tiles would be too few for many cores.
     first, count = Symbol("band's first", "data", 0, gemm.m.high), Symbol("band's rows", "data", 1, height)
     stages = [_on_band(stage, first, count) for stage in kernel.stages]
     codes = [emit(stage, target) for stage in stages]
@@ -41,7 +41,7 @@ def emit_bands(
         start = KERNEL_BYTES
         for buffer in kernel.buffers:
             buffers[buffer.slot] = frame.whole_scratch + (start - top * buffer.row_bytes)
-            start += ceil_div(buffer.bytes, CACHE_LINE) * CACHE_LINE
+            start += buffer.bytes + -buffer.bytes % CACHE_LINE
         assert start <= KERNEL_BYTES + BAND_BYTES
         for stage, code in zip(stages, codes):
             _call(scope, stage, code, buffers)

@@ -1,8 +1,9 @@
 """Kernels for pointwise work and reductions."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from graphkiln.ir.size import Size, Symbol, ceil_div, product, stride_of, substitute
+from graphkiln.ir.size import Size, Symbol, ceil_div, index_symbol, product, stride_of, substitute
 from graphkiln.ir.types import FLOAT32
 from graphkiln.ops.rules import integers
 from graphkiln.planner.ir.expressions import Apply, Load, Reduction, Store, rebuild, walk
@@ -10,7 +11,7 @@ from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.lower.loops import SHORT_LOOP
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
-from graphkiln.targets.cpu.kernels.depthwise import emit_depthwise, is_depthwise
+from graphkiln.targets.cpu.kernels.depthwise import as_depthwise, emit_depthwise
 from graphkiln.targets.cpu.kernels.reduce import (
     emit_reduction,
     float_mode,
@@ -23,10 +24,11 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 
 def emit_loop_nest(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
-    if is_depthwise(kernel):
-        return emit_depthwise(kernel, target)
-    if crossing := crossing_loads(kernel):
-        return emit_transpose(kernel, *crossing, target)
+    if depthwise := as_depthwise(kernel, target):
+        return emit_depthwise(kernel, depthwise, target)
+    joined = _with_groups_joined(kernel) if _interleaves(kernel) else kernel
+    if crossing := crossing_loads(joined):
+        return emit_transpose(joined, *crossing, target)
     root = VectorScope(Frame(kernel, target))
     if _interleaves(kernel):
         *outer, short, long = kernel.rows
@@ -82,6 +84,13 @@ def _interleaves(kernel: LoopNest) -> bool:
     short, long = kernel.rows[-2:]
     steps = stride_of(store.offset, short), stride_of(store.offset, long)
     return isinstance(short.extent, int) and 1 < short.extent <= SHORT_LOOP and steps == (1, short.extent)
+
+
+def _with_groups_joined(kernel: LoopNest) -> LoopNest:
+    *outer, short, long = kernel.rows
+    both = index_symbol(long.name, short.extent * long.extent)
+    store = rebuild(kernel.store, {long: both // short.extent, short: both % short.extent})
+    return replace(kernel, store=store, rows=(*outer, both))
 
 
 def _each_element(

@@ -118,9 +118,7 @@ def emit_reduction(scope: VectorScope, reduction: Reduction, kept: Store | None 
     return total.value.to(type_)
 
 
-def combined(scope: VectorScope, reduction: Reduction, so_far: Reg, element: ScalarExpr | None = None) -> Reg:
-    """`element` stands in for the reduction's own."""
-    element = element or reduction.value
+def combined(scope: VectorScope, reduction: Reduction, so_far: Reg) -> Reg:
     if reduction.factors:
-        return apply("fma", *map(scope.value, element.children), so_far)
-    return apply(reduction.combine, so_far, scope.value(element))
+        return apply("fma", *map(scope.value, reduction.factors), so_far)
+    return apply(reduction.combine, so_far, scope.value(reduction.value))

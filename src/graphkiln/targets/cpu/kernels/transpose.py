@@ -5,8 +5,9 @@ It loads a tile in vectors along the first, transposes that in registers, and go
 
 from graphkiln.ir.size import Symbol, bounds, ceil_div, product, stride_of
 from graphkiln.ir.types import FLOAT32
-from graphkiln.planner.ir.expressions import Load, walk
+from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import LoopNest
+from graphkiln.planner.layout import MIN_TRANSPOSED_LENGTH
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.llvm.values import F32, Pointer, Reg, transposed
@@ -15,7 +16,7 @@ from graphkiln.targets.memory import CACHE_LINE
 
 SIDE = CACHE_LINE // 4
 """A tile takes whole cache lines both ways."""
-MIN_LENGTH = 8
+BAND = 4 * SIDE
 
 
 def crossing_loads(kernel: LoopNest) -> tuple[Symbol, list[Load]] | None:
@@ -24,12 +25,10 @@ def crossing_loads(kernel: LoopNest) -> tuple[Symbol, list[Load]] | None:
         return None
     *others, last = kernel.rows
     loads = [node for node in walk(kernel.store) if isinstance(node, Load) and node.dtype == FLOAT32]
-    jumping = [
-        load for load in loads if not load.indirect and stride_of(load.offset, last) not in (0, 1, None)
-    ]
+    jumping = [load for load in loads if not load.indirect and stride_of(load.offset, last) not in (0, 1)]
     for loop in others:
         found = [load for load in jumping if stride_of(load.offset, loop) == 1]
-        if found and min(bounds(each.extent)[1] for each in (loop, last)) >= MIN_LENGTH:
+        if found and min(bounds(each.extent)[1] for each in (loop, last)) >= MIN_TRANSPOSED_LENGTH:
             return loop, found
     return None
 
@@ -37,30 +36,38 @@ def crossing_loads(kernel: LoopNest) -> tuple[Symbol, list[Load]] | None:
 def emit_transpose(
     kernel: LoopNest, read_along: Symbol, loads: list[Load], target: CpuTarget
 ) -> EmittedKernel:
-    """A unit of work is a tile."""
+    """A unit of work is a few tiles, one after another along what is read."""
     root, lanes = VectorScope(Frame(kernel, target)), target.lanes
     fn, (*outer, last) = root.fn, (loop for loop in kernel.rows if loop != read_along)
-    counts = (*(loop.extent for loop in outer), *(ceil_div(loop.extent, SIDE) for loop in (read_along, last)))
-    tiles = [fn.array(F32.times(SIDE), SIDE).cast(F32) for _ in loads]
+    counts = *(loop.extent for loop in outer), ceil_div(read_along.extent, BAND), ceil_div(last.extent, SIDE)
+    tiles = {load: fn.array(F32.times(SIDE), SIDE).cast(F32) for load in loads}
     for (*positions, band), first, stop in root.frame.runs(*map(root.size, counts)):
-        scope, top = root.at(dict(zip(outer, positions))), band * SIDE
-        height = (scope.size(read_along.extent) - top).min(SIDE)
+        scope = root.at(dict(zip(outer, positions)))
         for column in fn.range(first, stop):
-            start = column * (SIDE // lanes)
-            end = (start + SIDE // lanes).min(scope.size(ceil_div(last.extent, lanes)))
-            for load, tile in zip(loads, tiles):
-                for vector in fn.range(start, end):
-                    _load_columns(
-                        scope, load, (read_along, last), top, vector * lanes, tile + (vector - start) * lanes
-                    )
-            for row in fn.range(0, height):
-                for part in scope.at({read_along: top + row}).vectors(last, lanes, start, end):
-                    part.prefetch_ahead(kernel.store, 2 * CACHE_LINE)
-                    at = row * SIDE + part.first(last) - column * SIDE
-                    part.at({load: (tile + at).load(lanes) for load, tile in zip(loads, tiles)}).write(
-                        kernel.store
-                    )
+            for top in fn.range(band * BAND, scope.size(read_along.extent).min((band + 1) * BAND), SIDE):
+                _move_tile(scope, kernel.store, tiles, (read_along, last), top, column * SIDE)
     return EmittedKernel(fn, product(counts), 2 * kernel.cost // lanes)
+
+
+def _move_tile(
+    scope: VectorScope,
+    store: Store,
+    tiles: dict[Load, Pointer],
+    loops: tuple[Symbol, Symbol],
+    top: Reg,
+    left: Reg,
+) -> None:
+    fn, (down, across), lanes = scope.fn, loops, scope.target.lanes
+    start = left // lanes
+    end = (start + SIDE // lanes).min(scope.size(ceil_div(across.extent, lanes)))
+    for load, tile in tiles.items():
+        for vector in fn.range(start, end):
+            _load_columns(scope, load, loops, top, vector * lanes, tile + (vector - start) * lanes)
+    for row in fn.range(0, (scope.size(down.extent) - top).min(SIDE)):
+        for part in scope.at({down: top + row}).vectors(across, lanes, start, end):
+            part.prefetch_ahead(store, 2 * CACHE_LINE)
+            at = row * SIDE + part.first(across) - left
+            part.at({load: (tile + at).load(lanes) for load, tile in tiles.items()}).write(store)
 
 
 def _load_columns(
@@ -71,6 +78,9 @@ def _load_columns(
     stop = (top // lanes + SIDE // lanes).min(scope.size(ceil_div(down.extent, lanes)))
     for part in scope.vectors(down, lanes, top // lanes, stop):
         positions = ((left + n).min(scope.size(across.extent - 1)) for n in range(lanes))
-        columns = [part.at({across: position}).value(load).splat(lanes) for position in positions]
+        places = [part.at({across: position}) for position in positions]
+        for place in places:
+            place.prefetch_ahead(load, CACHE_LINE)
+        columns = [place.value(load).splat(lanes) for place in places]
         for number, row in enumerate(transposed(columns)):
             (tile + (part.first(down) - top + number) * SIDE).store(row)

@@ -273,13 +273,16 @@ def interleaved(vectors: Sequence[Reg]) -> Reg:
 
 
 def transposed(rows: Sequence[Reg]) -> list[Reg]:
-    """The columns of a square whose side is a power of two."""
-    lanes, half = len(rows), len(rows) // 2
-    zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-    for _ in range(half.bit_length()):
-        pairs = zip(rows[:half], rows[half:])
-        rows = [a.shuffle([at + side for at in zipped], b) for a, b in pairs for side in (0, half)]
-    return list(rows)
+    """The columns of a square whose side is a power of two. Blocks of 1, 2, 4 and so on change places."""
+    rows, lanes = list(rows), len(rows)
+    for block in (1 << n for n in range(lanes.bit_length() - 1)):
+        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+        for n in (n for n in range(lanes) if not n & block):
+            upper, lower = rows[n], rows[n + block]
+            rows[n], rows[n + block] = (
+                upper.shuffle([at + side for at in low], lower) for side in (0, block)
+            )
+    return rows
 
 
 class Pointer:

@@ -3,7 +3,9 @@
 import ctypes
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ import numpy as np
 from graphkiln.errors import Error, InputError
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Shape, Symbol, evaluate
-from graphkiln.ir.types import Array, DType
+from graphkiln.ir.types import Array, BoxType, DType
 from graphkiln.ops.interpreter import apply, execute, specialize
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, ReadSizes, Require, Reserve, Tensor
 from graphkiln.system.memory import UNCHECKED_BYTES, require_memory
@@ -27,14 +29,14 @@ from graphkiln.targets.execution import (
     overflow_error,
     owned,
 )
-from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from
+from graphkiln.targets.memory import address_of, aligned_bytes, allocate, copy_from, view_at
 
 
 class _Routine(NamedTuple):
     """A small host step that has run before, with the sizes that it will have again."""
 
     op: Op
-    operands: list[tuple[Buffer, tuple[int, ...]]]
+    operands: list[Callable[[], Array]]
 
 
 class CpuContext:
@@ -97,10 +99,10 @@ class CpuContext:
                 return results
             if self._returned is not None:
                 return list(map(arrays.__getitem__, self._returned))
-        self._arrays = dict(zip(self._bytecode.arrays, arrays))
+        self._arrays.update(zip(self._bytecode.arrays, arrays))
         self._finish(position)
         results = [self._result(tensor) for tensor in self._plan.outputs]
-        self._arrays = {}
+        self._arrays.clear()
         return results
 
     def take_demand(self) -> int:
@@ -160,8 +162,9 @@ class CpuContext:
 
     def _result(self, tensor: Tensor) -> Array:
         buffer = tensor[0]
-        if buffer in self._handed_over and buffer in self._arrays:
-            return self._arrays[buffer]
+        array = self._arrays.get(buffer)
+        if array is not None and (buffer in self._handed_over or isinstance(tensor[1], BoxType)):
+            return array
         return owned(self._fetch(buffer, self.shape_of(tensor[1].shape)))
 
     def _fetch(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
@@ -187,6 +190,7 @@ class CpuContext:
         needed = self.registers[self._bytecode.arena_top] - self.registers[Reserved.ARENA]
         self.registers[Reserved.ARENA_END] = address_of(self._provide(Reserved.ARENA, needed)) + needed
         self.arena_bytes = needed
+        self._routines.clear()
         return 0
 
     def _reserve(self, buffer: Buffer, count: int) -> None:
@@ -212,7 +216,7 @@ class CpuContext:
         """For a row or two, working out the sizes would take several times as long as the step itself."""
         if routine := self._routines.get(step):
             try:
-                results = apply(routine.op, [*starmap(self._fetch, routine.operands)])
+                results = apply(routine.op, [fetch() for fetch in routine.operands])
             except Error as error:
                 raise type(error)(step.instruction.blame(error)) from None
         else:
@@ -229,5 +233,15 @@ class CpuContext:
         results = execute(step.instruction, [*starmap(self._fetch, operands)], sizes)
         self._set_symbols(sizes)
         if step.has_fixed_sizes and sum(x.nbytes for x in results) <= UNCHECKED_BYTES:
-            self._routines[step] = _Routine(specialize(step.instruction, sizes), operands)
+            op = specialize(step.instruction, sizes)
+            self._routines[step] = _Routine(op, [self._fetcher(op, *operand) for operand in operands])
         return results
+
+    def _fetcher(self, op: Op, buffer: Buffer, shape: tuple[int, ...]) -> Callable[[], Array]:
+        """The quickest way to an operand in later calls. An op that only looks at it needs no copy."""
+        arrays = self._arrays
+        if buffer.kind == "input" and arrays[buffer].shape == shape:
+            return partial(arrays.__getitem__, buffer)
+        if buffer.kind == "arena" and op.only_looks:
+            return view_at(self.registers[self._bytecode.addresses[buffer]], shape, buffer.dtype).view
+        return partial(CpuContext._fetch, weakref.proxy(self), buffer, shape)  # A cycle would hold the arena.

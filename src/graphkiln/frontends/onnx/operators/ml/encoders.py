@@ -16,7 +16,7 @@ def positions_among(b: Builder, x: Value, keys: Array) -> Value:
     """Where each element is among the keys, or -1. Of equal keys the last counts, and NaN equals NaN."""
     expect(keys.dtype == x.dtype, f"the keys are {dtype_name(keys.dtype)}, but the input is {x.type}")
     if x.dtype == STRING:
-        return b.emit(Find(tuple(keys)), x)
+        return b.reshape(b.emit(Find((tuple(keys),)), x), x.shape)
     order = np.argsort(keys, stable=True)  # NaN comes last, and no number is at least NaN.
     ordered, last = b.constant(keys[order]), len(keys) - 1
     found = b.full(x.shape, 0, INT64)
