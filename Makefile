@@ -8,7 +8,7 @@ COMMITS ?= HEAD
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/frontends/onnx/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-cluster test-install differential replay mutants guarded bench clients sweep gpu-models gpu-check lint format clean
+.PHONY: demo test test-cluster test-install differential replay mutants guarded bench bench-trees clients sweep gpu-models gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -25,6 +25,9 @@ test-install:
 bench: .venv-bench/ready
 	.venv-bench/bin/pip install --quiet --no-deps openvino==2026.5.1  # Its dependencies report usage over the network.
 	.venv-bench/bin/python -m benchmarks.models
+
+bench-trees: .venv-trees/ready  # Treelite needs gcc.
+	.venv-trees/bin/python -m benchmarks.trees
 
 clients: .venv-clients/ready
 	.venv-clients/bin/python -m benchmarks.clients

@@ -8,6 +8,8 @@ from PIL import Image
 
 CALIBRATION = "chelsea", "coffee", "astronaut", "rocket"
 OTHERS = "stereo_motorcycle", "camera", "coins", "clock", "brick", "retina", "hubble_deep_field", "grass"
+"""These guided the quantiser's design. The next did not."""
+HELD_OUT = "immunohistochemistry", "gravel", "cell", "moon", "page", "text", "colorwheel", "microaneurysms"
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ import graphkiln as gk
 from benchmarks import engines, generation
 from benchmarks.ceilings import peak_flops
 from benchmarks.engines import Call, Feeds
-from benchmarks.photos import CALIBRATION, OTHERS, photo_feeds
+from benchmarks.photos import CALIBRATION, HELD_OUT, OTHERS, photo_feeds
 from benchmarks.timing import check, describe_machine, in_turns, milliseconds, parser, print_table
 from benchmarks.workloads import WORKLOADS
 from benchmarks.zoo import model_path
@@ -113,22 +113,35 @@ def our_int8(threads: int, rounds: int) -> Race:
     peers = {"resnet50-qdq": engines.graphkiln(theirs, WORKLOADS["resnet50"].feeds, threads)}
     model = gk.compile(quantized, threads=threads)
 
-    photos = {"pixel_values": np.concatenate([each["pixel_values"] for each in photo_feeds(OTHERS)])}
-    (expected,) = engines.onnxruntime(path, photos, threads)()
+    ours = quantized.SerializeToString()
+    files = {
+        "our int8": (ours, engines.graphkiln),
+        f"our int8 on {ORT}": (ours, engines.onnxruntime),
+        f"resnet50-qdq on {ORT}": (theirs.read_bytes(), engines.onnxruntime),
+    }
 
-    def row(label: str, file: bytes, engine: Callable[[bytes, Feeds, int], Call]) -> list[str]:
-        correlations = [np.corrcoef(pair)[0, 1] for pair in zip(*engine(file, photos, threads)(), expected)]
-        return [label, f"{len(file) / 1e6:.1f}", f"{np.mean(correlations):.3f}", f"{min(correlations):.3f}"]
+    def agreement(
+        file: bytes, engine: Callable[[bytes, Feeds, int], Call], names: Sequence[str]
+    ) -> list[str]:
+        photos = {"pixel_values": np.concatenate([each["pixel_values"] for each in photo_feeds(names)])}
+        (expected,), (found,) = engines.onnxruntime(path, photos, threads)(), engine(file, photos, threads)()
+        correlations = [np.corrcoef(pair)[0, 1] for pair in zip(found, expected)]
+        return [f"{np.mean(correlations):.3f}", f"{min(correlations):.3f}"]
 
     print_table(
-        [f"logits against fp32's, on {len(OTHERS)} other photos", "MB", "mean correlation", "lowest"],
         [
-            row("our int8", quantized.SerializeToString(), engines.graphkiln),
-            row(f"our int8 on {ORT}", quantized.SerializeToString(), engines.onnxruntime),
-            row(f"resnet50-qdq on {ORT}", theirs.read_bytes(), engines.onnxruntime),
+            "correlation of logits with fp32's",
+            "MB",
+            "other photos: mean",
+            "lowest",
+            "held out: mean",
+            "lowest",
         ],
+        (
+            [label, f"{len(run[0]) / 1e6:.1f}", *agreement(*run, OTHERS), *agreement(*run, HELD_OUT)]
+            for label, run in files.items()
+        ),
     )
-    print()
     return race("our int8 of resnet50", model, "int8", peers, "resnet50", threads, rounds)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from graphkiln.planner.ir.kernels import Gemm
+from graphkiln.planner.ir.kernels import Bands, Gemm
 from support import normal, parse, run
 from support.plans import launches, planned
 
@@ -89,7 +89,7 @@ def loss(quantized, original, feeds):
 
 def gemms(model, precision="fp32"):
     kernels = (launch.kernel for launch in launches(planned(model, precision=precision)))
-    return [kernel for kernel in kernels if isinstance(kernel, Gemm)]
+    return [k.gemm if isinstance(k, Bands) else k for k in kernels if isinstance(k, Gemm | Bands)]
 
 
 def operand_types(model, precision="fp32"):

@@ -55,6 +55,9 @@ class StaticInt8:
         links = [node for node in nodes if standard_op(node) in LINKS and node.output[0] in between]
         self._outputs = {*layers, *(node.output[0] for node in links)}
         reads = Counter(name for node in nodes if self.covers(node) for name in _activations(node))
+        summands = (name for node in links if node.op_type == "Add" for name in node.input)
+        self._unrounded = {name for name in summands if name in layers and reads[name] == 1}
+        """An engine adds a residual to a layer's sums before it stores them, so these need no codes."""
 
         families = [family for family in find_families(scope, layers.values()) if family & reads.keys()]
         self._written_evenly = set[str]().union(*families)
@@ -84,7 +87,10 @@ class StaticInt8:
         return not self._outputs.isdisjoint(node.output)
 
     def link(self, scope: DraftGraph, node: onnx.NodeProto) -> str:
-        return scope.add_like(node, *(_rounded(scope, x, self._ranges[x]) for x in _activations(node)))
+        operands = (
+            x if x in self._unrounded else _rounded(scope, x, self._ranges[x]) for x in _activations(node)
+        )
+        return scope.add_like(node, *operands)
 
     def layer(self, scope: DraftGraph, layer: Layer, among_floats: bool = False) -> str:
         """With `among_floats`, it reads and writes the float model's tensors, of which none is evened out."""

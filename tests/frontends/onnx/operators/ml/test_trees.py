@@ -123,6 +123,22 @@ def test_regressor(target, depths):
     assert_close(found, np.float32(naive(trees, 1) + np.array([1, 2, 3])))
 
 
+def voting_for(voted, node):
+    if isinstance(node, tuple):
+        return voted, node[1]
+    return node | {"ways": tuple(voting_for(voted, way) for way in node["ways"])}
+
+
+@pytest.mark.parametrize("aggregate", range(4))
+@pytest.mark.parametrize("owners", [[0, 1, 2, 0, 1, 2], [2, 0, 0, 2, 1], [2, 0], [1, 1, 1]])
+def test_boosted_trees_that_each_vote_for_one_target(target, aggregate, owners):
+    rng = np.random.default_rng(aggregate)
+    trees = [voting_for(owner, random_tree(rng, depth, MEMBER)) for depth, owner in enumerate(owners)]
+    name = ["AVERAGE", "SUM", "MIN", "MAX"][aggregate]
+    found = regress(target, np.float32(X), **as_one_list(trees), n_targets=TARGETS, aggregate_function=name)
+    assert_close(found, np.float32(naive(trees, aggregate)))
+
+
 STUMP = {"feature": 0, "mode": 0, "split": 1.0, "missing": 0, "ways": ((0, 0.75), (0, 0.25))}
 
 

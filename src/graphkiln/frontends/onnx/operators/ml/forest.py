@@ -1,6 +1,6 @@
 """Decision trees as tables, and the votes of their leaves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -84,6 +84,30 @@ class Votes:
     weights: Array
 
 
+def _boosting_rounds(forest: Forest, votes: Votes, targets: int) -> Array | None:
+    """`[round, target]`: the roots, if each tree votes for just one target. -1 fills a few gaps.
+
+    A sample then takes one number from each tree, where it would otherwise take one for each target.
+    """
+    if targets == 1:
+        return None
+    lowest, highest = (np.full(forest.leaves + len(forest.children), start) for start in (targets, 0))
+    np.minimum.at(lowest, votes.leaves, votes.targets)
+    np.maximum.at(highest, votes.leaves, votes.targets)
+    for _ in range(forest.depth()):
+        lowest[forest.leaves :] = lowest[forest.children].min(1)
+        highest[forest.leaves :] = highest[forest.children].max(1)
+    owners = highest[forest.roots]
+    counts = np.unique(owners, return_counts=True)[1]
+    if (lowest[forest.roots] < owners).any() or int(counts.max()) * targets > 1.5 * len(owners):
+        return None
+    order, rounds = owners.argsort(stable=True), np.full((counts.max(), targets), -1)
+    rounds[np.arange(len(owners)) - (counts.cumsum() - counts).repeat(counts), owners[order]] = forest.roots[
+        order
+    ]
+    return rounds
+
+
 def predict(
     b: Builder, forest: Forest, votes: Votes, rows: Value, targets: int, aggregate: Aggregate
 ) -> Value:
@@ -91,14 +115,22 @@ def predict(
     expect(targets > 0 and len(forest.roots) > 0, "there must be at least one tree and one target")
     is_listed = (votes.targets >= 0) & (votes.targets < targets)
     expect(bool(is_listed.all()), f"a vote is for none of the {targets} targets")
-    require_memory(max(forest.leaves, 1) * targets * rows.dtype.itemsize)
     combine: Combiner = "min" if aggregate == "MIN" else "max" if aggregate == "MAX" else "add"
     nothing = identity_of(combine, rows.dtype)
-    table = np.full((forest.leaves, targets), nothing, rows.dtype)
-    {"min": np.minimum, "max": np.maximum, "add": np.add}[combine].at(
-        table, (votes.leaves, votes.targets), votes.weights
-    )
-    reached = b.take(b.constant(table), walk(b, forest, rows), 0)
+
+    def reached_votes(forest: Forest, columns: Array | int, width: int) -> Value:
+        require_memory(max(forest.leaves, 1) * width * rows.dtype.itemsize)
+        table = np.full((forest.leaves, width), nothing, rows.dtype)
+        combiner = {"min": np.minimum, "max": np.maximum, "add": np.add}[combine]
+        combiner.at(table, (votes.leaves, columns), votes.weights)
+        return b.take(b.constant(table), walk(b, forest, rows), 0)
+
+    if (rounds := _boosting_rounds(forest, votes, targets)) is None:
+        reached = reached_votes(forest, votes.targets, targets)
+    else:
+        reached = reached_votes(replace(forest, roots=rounds.clip(0).ravel()), 0, 1)
+        reached = b.reshape(reached, (rows.shape[0], *rounds.shape))
+        reached = b.select(b.constant(rounds >= 0), reached, nothing)
     # Forests often tie. In float32, the order in which vectors add equal votes would pick the winner.
     wide = b.cast(reached, FLOAT64) if combine == "add" else reached
     scores = b.cast(b.squeeze(b.reduce(combine, wide, [1]), 1), rows.dtype)
