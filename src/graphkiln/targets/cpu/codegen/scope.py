@@ -176,9 +176,11 @@ class VectorScope:
 
     def _max_shuffled_stride(self, access: expressions.Load | expressions.Store) -> int:
         """AVX2 has masks only for whole words, and they make a store slow."""
-        if self.target.isa.cheap_masks:
+        is_load = isinstance(access, expressions.Load)
+        is_whole = self.active is None and symbols_of(*access.mask).isdisjoint(self._by_lane)
+        if self.target.isa.cheap_masks or (is_load and is_whole):
             return MAX_SHUFFLED_STRIDE
-        is_load_of_words = isinstance(access, expressions.Load) and access.dtype.itemsize >= 4
+        is_load_of_words = is_load and access.dtype.itemsize >= 4
         return MAX_SHUFFLED_STRIDE // 2 if is_load_of_words and self.target.has("avx2") else 1
 
     def read(self, access: expressions.Load | expressions.Store, mask: Mask = ()) -> Reg:

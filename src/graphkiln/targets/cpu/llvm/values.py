@@ -348,6 +348,11 @@ class Pointer:
     def load_every(self, step: int, lanes: int, mask: Reg | None) -> Reg:
         if step <= 1:
             return self.load(lanes, mask)
+        if mask is None or mask.lanes == 1:  # The last vector is moved back, to end at the last element.
+            start, last = self if mask is None else self.or_zeros(mask), (step - 1) * (lanes - 1)
+            parts = [(start + at).load(lanes) for at in (*range(0, last, lanes), last)]
+            order = (at if at < last else at + -last % lanes for at in range(0, step * lanes, step))
+            return concatenate(parts).shuffle([*order])
         wanted = self._mask(mask, BIT.times(lanes)).spaced(step)
         return self.load(wanted.lanes, wanted).shuffle(range(0, step * lanes, step))
 
