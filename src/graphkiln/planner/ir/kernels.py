@@ -72,6 +72,8 @@ class LoopNest(Kernel):
     """Whether memory runs along the last row loop, rather than along the reductions and the inner loops."""
     more_stores: tuple[Store, ...] = ()
     """Further elements, which share the loops and perhaps some arithmetic with the first."""
+    prefetches: tuple[Load, ...] = ()
+    """What later steps will come to, in an order that a processor does not foresee. It need not exist."""
 
     @property
     def roots(self) -> tuple[Store, ...]:

@@ -15,12 +15,12 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.ir.condition import less_equal
-from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol
+from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol, substitute
 from graphkiln.ir.types import DType
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import flatten
 from graphkiln.planner.fusion.epilogues import Epilogue
-from graphkiln.planner.ir.expressions import Accumulator, Load, ScalarExpr, Store, rebuild
+from graphkiln.planner.ir.expressions import Accumulator, Load, ScalarExpr, Store, rebuild, walk
 from graphkiln.planner.ir.kernels import BandBuffer, Bands, Gemm, LoopNest, volume
 from graphkiln.planner.ir.packing import Unpacked
 from graphkiln.planner.ir.plan import Buffer, Jump, Label, Launch
@@ -110,20 +110,29 @@ class _Stages:
         count = self.side**2 * pitch
         return _Matrices(self.builder.reserve(temporary(dtype, count), count), pitch, column)
 
-    def _add_transform(self, writer: BodyWriter, stores: Sequence[Store], column: Symbol) -> None:
-        self._stages.append((writer, LoopNest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]))))
+    def _add_transform(
+        self, writer: BodyWriter, stores: Sequence[Store], column: Symbol, fresh: Sequence[Load | Store]
+    ) -> None:
+        """`fresh` are the pixels that no earlier tile has touched. Those of the next tile are prefetched."""
+        across = self.tiles[-1]
+        offsets = (substitute(pixel.offset, {across: across + 1}) for pixel in fresh)
+        ahead = tuple(Load(pixel.dtype, pixel.slot, offset, (), ()) for pixel, offset in zip(fresh, offsets))
+        self._stages.append(
+            (writer, LoopNest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]), ahead))
+        )
 
     def _to_points(self) -> _Matrices:
         x, writer = with_channels_last(self.builder, self.x), self._writer()
         channel = index_symbol("k", x.shape[1])
-        pixels: list[ScalarExpr] = []
+        pixels = []
         for shift in np.ndindex(self.side, self.side):
             at = tuple(start + n - ahead for start, n, ahead in zip(self.corner, shift, self.conv.before))
             pixels.append(writer.load(x, (self.image, channel, *at), within(at, x.shape[2:])))
         inputs, values = self._reserve(channel, self.transforms.operand), self.transforms.inputs(pixels)
-        self._add_transform(
-            writer, [inputs.store(writer, n, self.tile, v) for n, v in enumerate(values)], channel
-        )
+        stores = [inputs.store(writer, n, self.tile, value) for n, value in enumerate(values)]
+        overlap = self.side - self.conv.tile
+        fresh = [pixel for n, pixel in enumerate(pixels) if min(divmod(n, self.side)) >= overlap]
+        self._add_transform(writer, stores, channel, fresh)
         return inputs
 
     def _multiply(self, inputs: _Matrices) -> _Matrices:
@@ -151,7 +160,11 @@ class _Stages:
             rebuild(store, dict(zip(shifts, shift)), {Accumulator(value.dtype): value})
             for shift, value in zip(np.ndindex(tile, tile), values)
         ]
-        self._add_transform(writer, stores, products.column)
+        accesses = (node for node in walk(*stores) if isinstance(node, Load | Store) and not node.indirect)
+        fresh = [
+            x for x in accesses if self.tiles[-1] in x.symbols and writer.slots[x.slot] is not products.buffer
+        ]
+        self._add_transform(writer, stores, products.column, fresh)
 
 
 class _StagesInBands(_Stages):

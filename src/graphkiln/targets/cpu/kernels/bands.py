@@ -56,7 +56,8 @@ def _on_band(stage: Gemm | LoopNest, first: Symbol, count: Symbol) -> Kernel:
     if isinstance(stage, Gemm):
         return replace(stage, m=row, store=rebuild(stage.store, at), lhs=rebuild(stage.lhs, at))
     store, *more = (rebuild(store, at) for store in stage.roots)
-    return replace(stage, rows=(row, stage.rows[-1]), store=store, more_stores=tuple(more))
+    ahead = tuple(rebuild(load, at) for load in stage.prefetches)
+    return replace(stage, rows=(row, stage.rows[-1]), store=store, more_stores=tuple(more), prefetches=ahead)
 
 
 def _call(scope: VectorScope, stage: Kernel, code: EmittedKernel, buffers: dict[int, Pointer]) -> None:

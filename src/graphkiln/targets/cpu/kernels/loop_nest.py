@@ -49,6 +49,8 @@ def emit_loop_nest(kernel: LoopNest, target: CpuTarget) -> EmittedKernel:
             for reduction in kernel.reductions:
                 row = row.at({reduction: emit_reduction(row, reduction, kept.get(reduction))})
             for element in _each_element(row, kernel.inner, stores):
+                for load in kernel.prefetches:
+                    element.prefetch_ahead(load, 0)
                 for store in stores:
                     element.write(store)
     return EmittedKernel(root.fn, row_units(kernel.rows, lanes), kernel.cost // target.lanes)
