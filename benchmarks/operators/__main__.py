@@ -1,22 +1,12 @@
 import re
 import statistics
 
-from benchmarks import engines, operators
-from benchmarks.operators.case import Case
+from benchmarks import operators
+from benchmarks.operators.case import measure
 from benchmarks.operators.cases import FAMILIES
-from benchmarks.timing import check, describe_machine, in_turns, parser, print_table
+from benchmarks.timing import describe_machine, parser, print_table
 
 SLOW = 0.9
-
-
-def measure(case: Case, threads: int, rounds: int) -> dict[str, float]:
-    model, feeds = case.build()
-    calls = {
-        engine.__name__: engine(model, feeds, threads) for engine in (engines.graphkiln, engines.onnxruntime)
-    }
-    expected = engines.onnxruntime(model, feeds, 1)()  # On several threads, its scatters lose updates.
-    check(str(case), calls["graphkiln"](), expected, case.tolerance)
-    return in_turns(calls, rounds, turn=0.02, pause=0.05)
 
 
 def main() -> None:

@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from benchmarks import engines
+from benchmarks.timing import check, in_turns
+
 _random = np.random.default_rng(0)
 
 
@@ -101,3 +104,13 @@ class Case:
                 array = array.astype(np.float32) if array.dtype == np.float64 else array
                 model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         return model.SerializeToString(), feeds
+
+
+def measure(case: Case, threads: int, rounds: int) -> dict[str, float]:
+    model, feeds = case.build()
+    calls = {
+        engine.__name__: engine(model, feeds, threads) for engine in (engines.graphkiln, engines.onnxruntime)
+    }
+    expected = engines.onnxruntime(model, feeds, 1)()  # On several threads, its scatters lose updates.
+    check(str(case), calls["graphkiln"](), expected, case.tolerance)
+    return in_turns(calls, rounds, turn=0.02, pause=0.05)

@@ -139,6 +139,10 @@ def products() -> Iterator[Case]:
         for batch in 1, 16:
             matrices = weights(1, 256 * gates, 128), weights(1, 256 * gates, 256)
             yield Case(f"{name}<hidden_size=256>", floats(64, batch, 128), *matrices)
+    for batch in 1, 16:
+        matrices, scales = (small_codes(1, 128, 1024), small_codes(1, 256, 1024)), ([0.001], np.int8([0])) * 2
+        node = MS + "DynamicQuantizeLSTM<hidden_size=256>"
+        yield Case(node, floats(64, batch, 128), *matrices, *[None] * 5, *scales, tolerance=1e-2)
 
 
 def convolutions() -> Iterator[Case]:
@@ -163,6 +167,15 @@ def convolutions() -> Iterator[Case]:
     ):
         yield Case(f"ConvTranspose<{attributes}>", floats(*image), weights(*filters))
     yield Case("ConvInteger<pads=[1,1,1,1]>", codes(1, 64, 56, 56), small_codes(64, 64, 3, 3), np.uint8(3))
+    for attributes, image, filters in (
+        ("pads=[1,1,1,1]", (1, 16, 32, 32), (32, 16, 3, 3)),
+        ("strides=[2,2],pads=[1,1,1,1]", (1, 3, 96, 96), (8, 3, 3, 3)),
+        ("group=96,pads=[1,1,1,1]", (1, 96, 56, 56), (96, 1, 3, 3)),
+        ("group=1", (1, 256, 28, 28), (128, 256, 1, 1)),
+    ):
+        ranges = (0.02, np.uint8(128)), (0.001, np.int8(0)), (0.02, np.uint8(128))
+        operands = codes(*image), *ranges[0], small_codes(*filters), *ranges[1], *ranges[2]
+        yield Case(f"QLinearConv<{attributes}>", *operands, tolerance=1e-3)
     image, offsets = floats(1, 64, 32, 32), floats(1, 18, 32, 32)
     yield Case("DeformConv<pads=[1,1,1,1]>", image, weights(64, 64, 3, 3), offsets)
 
@@ -211,16 +224,24 @@ def sampling() -> Iterator[Case]:
     yield Case("GridSample", floats(8, 32, 80, 80), between(-1, 1, 8, 300, 4, 2))
     yield Case("AffineGrid", floats(4, 2, 3), [4, 3, 128, 128])
     for count in 30, 300:
-        corners, sides = between(0, 20, count, 2).array(), np.exp(between(1, 4.3, count, 1).array())
-        regions, features = np.hstack([corners, corners + sides]), floats(1, 256, 100, 100)
-        for ratio in 0, 2:
-            node = f"RoiAlign<output_height=7,output_width=7,sampling_ratio={ratio}>"
-            yield Case(node, features, Given(regions), indices(1, count))
-        yield Case("MaxRoiPool<pooled_shape=[7,7]>", features, Given(np.pad(regions, [(0, 0), (1, 0)])))
+        yield from region_pools(count)
     for count, classes, threshold in (8400, 80, 0.99), (8400, 80, 0.9995), (3000, 1, 0.0):
-        corners, sides = between(0, 500, 1, count, 2).array(), between(20, 140, 1, count, 2).array()
-        boxes, scores = Given(np.concatenate([corners, corners + sides], 2)), between(0, 1, 1, classes, count)
-        yield Case("NonMaxSuppression", boxes, scores, [300], [0.45], [threshold])
+        yield suppression(count, classes, threshold)
+
+
+def region_pools(count: int) -> Iterator[Case]:
+    corners, sides = between(0, 20, count, 2).array(), np.exp(between(1, 4.3, count, 1).array())
+    regions, features = np.hstack([corners, corners + sides]), floats(1, 256, 100, 100)
+    for ratio in 0, 2:
+        node = f"RoiAlign<output_height=7,output_width=7,sampling_ratio={ratio}>"
+        yield Case(node, features, Given(regions), indices(1, count))
+    yield Case("MaxRoiPool<pooled_shape=[7,7]>", features, Given(np.pad(regions, [(0, 0), (1, 0)])))
+
+
+def suppression(count: int, classes: int, threshold: float) -> Case:
+    corners, sides = between(0, 500, 1, count, 2).array(), between(20, 140, 1, count, 2).array()
+    boxes, scores = Given(np.concatenate([corners, corners + sides], 2)), between(0, 1, 1, classes, count)
+    return Case("NonMaxSuppression", boxes, scores, [300], [0.45], [threshold])
 
 
 def others() -> Iterator[Case]:
