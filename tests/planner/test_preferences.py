@@ -55,3 +55,9 @@ def test_a_loop_has_its_image_transposed_once():
 def test_a_few_samples_are_read_where_they_lie():
     plan = planned(parse("(float[2, 20, 50, 50] x) => (y) { y = GridSample(x, grid) }", **CONSTANTS))
     assert [step.kernel.kind for step in launches(plan) if plan.inputs[0] in step.buffers] == ["reduce"]
+
+
+def test_the_image_leads_even_where_the_table_of_weights_is_larger():
+    source = parse("(float[1, 32, 4, 4] x, float[1, 90, 90, 2] grid) => (y) { y = GridSample(x, grid) }")
+    (kernel,) = (step.kernel for step in launches(planned(source)) if step.kernel.kind == "reduce")
+    assert kernel.rows[-1].extent == 32

@@ -1,21 +1,27 @@
 """Rewrites that suit the kernels that exist, rather than make the program simpler."""
 
+import math
+
 import numpy as np
 
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, bounds, ceil_div, floor_div, product
-from graphkiln.ir.types import FLOAT32
+from graphkiln.ir.types import FLOAT32, INT8, UINT8, extremes, is_integer
 from graphkiln.ops import (
     Attention,
+    Cast,
     Composite,
     Constant,
     Conv,
     Gather,
+    Map,
     MatMul,
+    Pad,
     Reduce,
     Windows,
     beneath_views,
     constant_of,
+    scalar_of,
 )
 from graphkiln.ops.boxes import Suppress
 from graphkiln.ops.quantized import BlockMatMul
@@ -117,11 +123,26 @@ def _as_reduction(b: Rewriter, value: Value, conv: Conv) -> Value:
         fastest = 0 if conv.groups > 1 else 1  # The axis along which the vectors run.
         weights = b.constant(np.moveaxis(np.moveaxis(array, fastest, -1).copy(), -1, fastest))
     padding = conv.padding(x.shape, tuple(window))
-    patches = b.emit(conv.windows(tuple(window)), b.pad(x, padding.before, padding.shape))
+    patches = b.emit(conv.windows(tuple(window)), _padded(b, x, padding))
     patches = b.reshape(patches, (x.shape[0], conv.groups, 1, channels, *conv.positions, *window))
     weights = b.reshape(weights, (conv.groups, maps, channels, *[1] * len(window), *window))
     summed = b.reduce("add", b.mul(patches, weights), [3, *range(-len(window), 0)])
     return b.reshape(summed, value.shape)
+
+
+def _padded(b: Rewriter, x: Value, padding: Pad) -> Value:
+    """Codes are padded with their zero point, and widened afterwards. That spares each tap a selection."""
+    match x:
+        case Value(Map("mul"), [codes, scale]) if 0 < (factor := scalar_of(scale) or 0) < math.inf:
+            if isinstance(codes.op, Cast) and is_integer(codes.args[0].dtype):
+                return b.mul(_padded(b, codes, padding), factor)
+        case Value(Cast(dtype), [codes]) if is_integer(codes.dtype):
+            return b.cast(_padded(b, codes, padding), dtype)
+        case Value(Map("sub"), [Value(Cast(dtype), [codes]), zero_point]) if codes.dtype in (INT8, UINT8):
+            low, high = extremes(codes.dtype)
+            if (zero := scalar_of(zero_point)) in range(int(low), int(high) + 1):
+                return b.sub(b.cast(b.pad(codes, padding.before, padding.shape, zero), dtype), zero)
+    return b.pad(x, padding.before, padding.shape)
 
 
 def split_reduction(b: Rewriter, value: Value) -> Value | None:

@@ -69,26 +69,34 @@ def _needs_of(instruction: Instruction, trips: Size) -> Iterator[Need]:
             is_long = [bounds(need.value.shape[axis])[1] >= MIN_TRANSPOSED_LENGTH for axis in need.axes]
             axes = tuple(axis for axis, long in zip(need.axes, is_long) if long)
             is_worthwhile = typical(trips * terms.type.count) >= worthwhile * typical(need.value.type.count)
-            if axes and is_worthwhile and need.value.dtype == FLOAT32:  # No other type is transposed quickly.
+            if axes and is_worthwhile:
                 yield Need(need.value, axes)
 
 
 def _sampled(value: Value, depth: int, is_shared: bool = False) -> Iterator[tuple[Need, int]]:
     """The tensors whose samples a value combines, each with the reads that make a copy worthwhile.
 
-    Windows that several maps share would be read a lane at a time, as a gather is.
+    Windows that several maps share would be read a lane at a time, and so would padded bytes.
     """
     match value:
-        case Value(ops.Gather(axes), [data, *indices]) if not is_shared:
+        case Value(ops.Gather(axes), [data, *indices]) if data.dtype == FLOAT32 and not is_shared:
             is_constant = [all(_repeats_along(x, axis) for x in indices) for axis in range(value.rank)]
             passing = (axis for axis, source in enumerate(axes) if source is not None and is_constant[source])
             yield Need(data, tuple(axis for axis in passing if axis > 0)), GATHERED_READS
         case Value(ops.Windows() as windows, [image]) if image.rank == len(windows.window) + 2:
-            image = image.args[0] if isinstance(image.op, ops.Pad) else image
-            yield Need(image, (1,)), 1 if is_shared else WINDOWED_READS
+            while isinstance(image.op, ops.Map | ops.Cast) and all(map(_is_scalar, image.args[1:])):
+                image = image.args[0]
+            is_padded = isinstance(image.op, ops.Pad)
+            if image.dtype == FLOAT32 or (is_padded and image.dtype.itemsize == 1):
+                is_slow = is_shared or image.dtype != FLOAT32
+                yield Need(image.args[0] if is_padded else image, (1,)), 1 if is_slow else WINDOWED_READS
         case Value(ops.View() | ops.Map() as op, args) if depth:
             for arg in args:
                 yield from _sampled(arg, depth - 1, is_shared or isinstance(op, ops.Broadcast))
+
+
+def _is_scalar(value: Value) -> bool:
+    return ops.scalar_of(value) is not None
 
 
 def _repeats_along(value: Value, axis: int) -> bool:

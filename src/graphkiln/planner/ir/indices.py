@@ -41,9 +41,9 @@ def step_through(load: Load | Store, loop: Symbol) -> float:
 
 
 def leading_load(*roots: ScalarExpr) -> Load | None:
-    """The load that spans the most memory, whose layout the loops should follow."""
+    """The load that reads the most elements, whose layout the loops should follow."""
     loads = [node for node in walk(*roots) if isinstance(node, Load)]
-    return max(loads, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)
+    return max(loads, key=lambda load: typical(volume(*loops_of(*load.symbols))), default=None)
 
 
 def loops_of(*sizes: Size) -> list[Symbol]:

@@ -104,7 +104,7 @@ def _arrange_reductions(store: Store) -> Store:
     for reduction in (node for node in walk(store) if isinstance(node, Reduction)):
         value, loops = split_loops(rebuild(reduction.value, {}, done), reduction.loops)
         varying = [node for node in walk(value, using=frozenset(loops)) if isinstance(node, Load)]
-        load = max(varying, key=lambda load: typical(volume(*loops_of(load.offset))), default=None)
+        load = max(varying, key=lambda load: typical(volume(*loops_of(*load.symbols))), default=None)
         value, merged = _arranged(value, loops, load)
         done[reduction] = Reduction(reduction.dtype, reduction.combine, merged, value)
     return rebuild(store, {}, done)

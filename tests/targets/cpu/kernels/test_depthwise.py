@@ -74,3 +74,22 @@ def test_an_infinity_stays_in_its_group():
     x[0, 5, 2, 2] = np.inf
     y = gk.compile(parse(graph, weights=normal(16, 4, 3, 3))).run({"x": x})["y"]
     assert np.isfinite(y).all((0, 2, 3)).tolist() == [True] * 4 + [False] * 4 + [True] * 8
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(200), np.int8(-7)])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "f = DequantizeLinear(x, scale, zero)  y = Conv<group = 19, pads = [1, 1, 1, 1]>(f, floats)",
+        "y = ConvInteger<group = 19, pads = [1, 1, 1, 1]>(x, codes, zero)",
+    ],
+)
+def test_bytes_are_padded_with_their_zero_point(isa, zero, nodes):
+    codes = (normal(19, 1, 3, 3) * 30).astype(np.int8)
+    constants = {"zero": zero, "scale": np.float32(0.01), "floats": normal(19, 1, 3, 3), "codes": codes}
+    model = parse(f"({zero.dtype}[2, 19, 5, w] x) => (y) {{ {nodes} }}", **constants)
+    assert has_depthwise_kernel(model)
+    for width in 1, 11:
+        Checked(model, atol=1e-4).run(
+            {"x": np.random.default_rng(0).integers(-128, 256, (2, 19, 5, width)).astype(zero.dtype)}
+        )

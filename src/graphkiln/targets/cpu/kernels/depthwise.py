@@ -48,7 +48,7 @@ MAX_RUN = 8
 """So many sums hide the latency of an addition."""
 MAX_UNROLLED_TAPS = 32
 """A longer row of a window stays a loop."""
-MAX_STEP_NODES = 6
+MAX_STEP_NODES = 16
 """In nodes. With more work for each element than this, loads are not what takes the time."""
 MAX_DEPTH = 16
 LISTED_VECTORS = 256
