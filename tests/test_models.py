@@ -139,6 +139,6 @@ def test_a_layer_of_the_encoder_is_seven_kernels():
 
 
 def test_the_blocks_of_the_resnet_are_nothing_but_convolutions():
-    """But for the copy of a narrow image into its padding."""
-    found, block = kinds(planned(small_resnet())), ["conv", "pointwise", "conv", "conv"]
-    assert found[found.index("reduce") + 1 :][:9] == [*block, "conv", *block]
+    """But for the copy of a narrow image into its padding, which Winograd's method has no need of."""
+    found, padded = kinds(planned(small_resnet())), ["conv", "pointwise", "conv", "conv"]
+    assert found[found.index("reduce") + 1 :][:8] == [*padded, "conv", "conv", "bands", "conv"]

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, bounds, ceil_div, floor_div, product
-from graphkiln.ir.types import FLOAT32, INT8, UINT8, extremes, is_integer
+from graphkiln.ir.types import FLOAT32, extremes, is_integer
 from graphkiln.ops import (
     Attention,
     Cast,
@@ -130,19 +130,23 @@ def _as_reduction(b: Rewriter, value: Value, conv: Conv) -> Value:
     return b.reshape(summed, value.shape)
 
 
-def _padded(b: Rewriter, x: Value, padding: Pad) -> Value:
+def _padded(b: Rewriter, x: Value, padding: Pad, fill: int = 0) -> Value:
     """Codes are padded with their zero point, and widened afterwards. That spares each tap a selection."""
     match x:
-        case Value(Map("mul"), [codes, scale]) if 0 < (factor := scalar_of(scale) or 0) < math.inf:
-            if isinstance(codes.op, Cast) and is_integer(codes.args[0].dtype):
+        case Value(Map("mul"), [Value(Cast(), [whole]) as codes, scale]) if is_integer(whole.dtype):
+            if fill == 0 < (factor := scalar_of(scale) or 0) < math.inf:
                 return b.mul(_padded(b, codes, padding), factor)
-        case Value(Cast(dtype), [codes]) if is_integer(codes.dtype):
-            return b.cast(_padded(b, codes, padding), dtype)
-        case Value(Map("sub"), [Value(Cast(dtype), [codes]), zero_point]) if codes.dtype in (INT8, UINT8):
-            low, high = extremes(codes.dtype)
-            if (zero := scalar_of(zero_point)) in range(int(low), int(high) + 1):
-                return b.sub(b.cast(b.pad(codes, padding.before, padding.shape, zero), dtype), zero)
-    return b.pad(x, padding.before, padding.shape)
+        case Value(Cast(dtype), [codes]) if is_integer(codes.dtype) and _fits(fill, codes):
+            return b.cast(_padded(b, codes, padding, fill), dtype)
+        case Value(Map("sub"), [codes, zero_point]) if is_integer(x.dtype):
+            if (zero := scalar_of(zero_point)) is not None and _fits(fill + zero, codes):
+                return b.sub(_padded(b, codes, padding, fill + zero), zero)
+    return b.pad(x, padding.before, padding.shape, fill)
+
+
+def _fits(number: int, value: Value) -> bool:
+    low, high = extremes(value.dtype)
+    return low <= number <= high
 
 
 def split_reduction(b: Rewriter, value: Value) -> Value | None:

@@ -78,7 +78,8 @@ def schedule(
         if buffer is not None:
             builder.destinations.setdefault(value, buffer)
     epilogues = find_epilogues(module)
-    wanted, needs = wanted_layouts(module), layout_needs(module)
+    wanted = wanted_layouts(module)
+    needs = layout_needs(module) if builder.machine.transposes_tiles else {}
     stored = stored_values(module, epilogues, needs)
     builder.shares |= _shares(module)
     for instruction in module.instructions:

@@ -100,6 +100,11 @@ class Machine(Protocol):
     """What the planner asks of a target."""
 
     @property
+    def transposes_tiles(self) -> bool:
+        """Whether a transposition by itself is quicker than accesses that jump from lane to lane."""
+        ...
+
+    @property
     def always_packs(self) -> bool:
         """Whether an rhs that is not constant must be packed too, by a kernel in each run."""
         ...

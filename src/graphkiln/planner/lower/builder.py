@@ -85,8 +85,8 @@ class PlanBuilder:
 
         A kernel insists if it would have to store a lane at a time. Its result is then transposed afterwards.
         """
-        is_transposed = insisting and value.dtype == FLOAT32 and crosses_rows(value.shape, strides)
-        if value in self.destinations and not is_transposed:
+        may_transpose = insisting and self.machine.transposes_tiles and value.dtype == FLOAT32
+        if value in self.destinations and not (may_transpose and crosses_rows(value.shape, strides)):
             return BufferView(
                 self.reserve(self.destinations[value], value.type.count), strides_for(value.shape)
             )

@@ -34,6 +34,7 @@ class Arch:
     attention_tiles: tuple[Tile, ...]
     has_tf32: bool = True
 
+    transposes_tiles: ClassVar[bool] = False
     always_packs: ClassVar[bool] = False
     max_decode_rows: ClassVar[int] = 0
     max_padded_channels: ClassVar[int] = 0

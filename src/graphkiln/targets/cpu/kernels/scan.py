@@ -1,12 +1,10 @@
 """The kernel for cumulative sums and products."""
 
-from graphkiln.ir.size import bounds
 from graphkiln.ops.reductions import identity_of
 from graphkiln.planner.ir.kernels import Scan
 from graphkiln.targets.cpu.codegen.arithmetic import apply
 from graphkiln.targets.cpu.codegen.conversions import register_type, rounded
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
-from graphkiln.targets.cpu.codegen.lockstep import CHAINS
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.loop_nest import each_row
 from graphkiln.targets.cpu.kernels.sequential import STEP_WORK, code_for, lanes_for
@@ -15,8 +13,6 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 def emit_scan(kernel: Scan, target: CpuTarget) -> EmittedKernel:
     root, lanes, store = VectorScope(Frame(kernel, target)), lanes_for(kernel, target), kernel.store
-    if lanes > 1 and bounds(kernel.rows[-1].extent)[0] >= 2 * CHAINS * lanes:
-        lanes *= CHAINS  # A step waits for the last, and would use only a part of a cache line.
     identity = root.fn.constant(identity_of(kernel.combine, store.dtype), register_type(store.dtype))
     for row in each_row(root, kernel.rows, lanes):
         total = root.fn.variable(identity.splat(lanes))

@@ -169,6 +169,7 @@ class CpuMachine:
     """Answers the planner from the table."""
 
     target: CpuTarget
+    transposes_tiles: ClassVar[bool] = True
     always_packs: ClassVar[bool] = True
     max_padded_channels: ClassVar[int] = 32
 

@@ -118,7 +118,7 @@ def predict(
     combine: Combiner = "min" if aggregate == "MIN" else "max" if aggregate == "MAX" else "add"
     nothing = identity_of(combine, rows.dtype)
 
-    def reached_votes(forest: Forest, columns: Array | int, width: int) -> Value:
+    def reached_votes(forest: Forest, columns: Array, width: int) -> Value:
         require_memory(max(forest.leaves, 1) * width * rows.dtype.itemsize)
         table = np.full((forest.leaves, width), nothing, rows.dtype)
         combiner = {"min": np.minimum, "max": np.maximum, "add": np.add}[combine]
@@ -128,7 +128,9 @@ def predict(
     if (rounds := _boosting_rounds(forest, votes, targets)) is None:
         reached = reached_votes(forest, votes.targets, targets)
     else:
-        reached = reached_votes(replace(forest, roots=rounds.clip(0).ravel()), 0, 1)
+        reached = reached_votes(
+            replace(forest, roots=rounds.clip(0).ravel()), np.zeros_like(votes.targets), 1
+        )
         reached = b.reshape(reached, (rows.shape[0], *rounds.shape))
         reached = b.select(b.constant(rounds >= 0), reached, nothing)
     # Forests often tie. In float32, the order in which vectors add equal votes would pick the winner.
