@@ -28,6 +28,20 @@ class Determinant(Op):
 
 
 @dataclass(frozen=True)
+class Inverse(Op):
+    """Of each matrix in a stack. A singular one gives NaN throughout."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        Determinant().infer(x)
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        wide = x.astype(FLOAT64)
+        wide[np.linalg.slogdet(wide).sign == 0] = np.nan
+        return np.linalg.inv(wide).astype(x.dtype)
+
+
+@dataclass(frozen=True)
 class DistinctRows(Op):
     """Groups the equal rows of a matrix, and numbers the `count` groups in ascending order.
 

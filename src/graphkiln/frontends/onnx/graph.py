@@ -17,7 +17,13 @@ from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.frontends.onnx.registry import Node, Subgraph, canonical_domain, find_operator
 from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source
-from graphkiln.frontends.onnx.support import check_nesting, count_nodes, node_name, opsets_of
+from graphkiln.frontends.onnx.support import (
+    check_nesting,
+    count_nodes,
+    meaningful_attributes,
+    node_name,
+    opsets_of,
+)
 from graphkiln.ir.module import Origin, Value
 from graphkiln.ir.shape_env import ShapeRefusal, SizeConflict
 from graphkiln.ir.signature import TensorSpec
@@ -51,7 +57,7 @@ class GraphScope:
         """The node's attributes, with references to those of the enclosing function followed."""
         found = {
             a.name: self.attributes.get(a.ref_attr_name) if a.ref_attr_name else (a, self)
-            for a in node.attribute
+            for a in meaningful_attributes(node)
         }
         return {name: (_renamed(given[0], name), given[1]) for name, given in found.items() if given}
 

@@ -10,6 +10,7 @@ from functools import cache
 from itertools import groupby
 
 from graphkiln.errors import UnsupportedError
+from graphkiln.ops.tokens import LongestMatch
 
 _POSIX = {
     "alnum": "0-9A-Za-z",
@@ -40,6 +41,12 @@ def compile_re2(pattern: str) -> re.Pattern[str]:
         return re.compile(re.sub(rf"(?s){_SET}|{_ESCAPE}|\(\?<(?=\w)", _translate, pattern))
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise UnsupportedError(f"the pattern {pattern!r} cannot be read: {error}") from None
+
+
+def longest_match(pattern: str) -> LongestMatch:
+    """With no alternatives and a single, greedy repetition, Python tries the longest match first."""
+    skeleton = re.sub(rf"(?s){_SET}|{_ESCAPE}|\(\?", "a", pattern)
+    return LongestMatch(compile_re2(pattern), "|" not in skeleton and sum(map(skeleton.count, "*+?{")) <= 1)
 
 
 def _translate(match: re.Match[str]) -> str:

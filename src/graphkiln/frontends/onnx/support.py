@@ -52,6 +52,11 @@ def check_supported(model: onnx.ModelProto) -> None:
         raise UnsupportedError("the model uses what graphkiln does not support:" + "".join(lines))
 
 
+def meaningful_attributes(node: onnx.NodeProto) -> list[onnx.AttributeProto]:
+    """ONNX's checker lets tools leave notes on a node, under names that start with two underscores."""
+    return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
+
+
 class _Survey:
     def __init__(self, functions: LocalFunctions) -> None:
         self.missing: dict[str, list[str]] = {}
@@ -99,6 +104,10 @@ class _Survey:
         else:
             return [f"the operator {name!r}"]
         return [
-            *(f"the attribute {a.name!r} of {name}" for a in node.attribute if a.name not in attributes),
+            *(
+                f"the attribute {a.name!r} of {name}"
+                for a in meaningful_attributes(node)
+                if a.name not in attributes
+            ),
             *(f"input {n} of {name}" for n, given in enumerate(node.input) if given and n >= most_inputs),
         ]

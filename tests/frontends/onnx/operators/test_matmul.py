@@ -70,3 +70,10 @@ def test_det(target):
 def test_refusals(op_type, inputs, message):
     with pytest.raises(gk.ModelError, match=f"{op_type} 'node'.*{message}"):
         gk.compile(node_model(op_type, *inputs)[0])
+
+
+def test_inverse(target):
+    x = np.float32([[[2, 1], [1, 1]], [[1, 2], [2, 4]], [[0, 4], [2, 0]]])
+    expected = np.float32([[[1, -1], [-1, 2]], np.full((2, 2), np.nan), [[0, 0.5], [0.25, 0]]])
+    assert_close(run_node(target, "Inverse", x, domain="com.microsoft", symbolic=True), expected)
+    assert_close(run_node(target, "Inverse", x[1], domain="com.microsoft"), expected[1])

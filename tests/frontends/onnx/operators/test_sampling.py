@@ -115,3 +115,14 @@ def test_a_window_may_be_larger_than_the_image_but_not_than_its_padding(target, 
     assert_close(model.run(feeds)["y0"], *onnxruntime_outputs(proto, feeds))
     with pytest.raises(gk.InputError, match=f"{op_type} 'node': the window .* is larger than the padded"):
         model.run(node_model(op_type, *operands(1), **attributes)[1])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("size", [(4, 5), (1, 3)])
+def test_crop_and_resize(target, mode, size):
+    boxes = np.float32([[0, 0, 1, 1], [0.1, 0.9, 0.7, 0.2], [-0.3, 0.4, 0.6, 1.3], [np.nan, 0, 1, 1]])
+    inputs = normal(2, 3, 7, 9), boxes, np.int32([1, 0, 1, 0]), np.int32(size)
+    proto, feeds = node_model(
+        "CropAndResize", *inputs, domain="com.microsoft", symbolic=True, mode=mode, extrapolation_value=7.0
+    )
+    assert_close(*run(proto, feeds, target), *onnxruntime_outputs(proto, feeds))

@@ -114,3 +114,18 @@ def test_space_to_depth_is_undone_in_the_same_mode(target):
 def test_refusals(op_type, inputs, attributes, message):
     with pytest.raises(gk.ModelError, match=f"{op_type} 'node'.*{message}"):
         run_node("ref", op_type, *inputs, **attributes)
+
+
+def test_concat_ignores_an_empty_operand_of_other_sizes_but_no_other(target):
+    model = gk.compile(
+        parse("(float[n, c] some, float[m, 4] x) => (y) { y = Concat<axis = 0>(some, x) }"), target=target
+    )
+    x = normal(2, 4)
+    assert_close(model.run({"some": normal(0, 0), "x": x})["y"], x)
+    assert_close(model.run({"some": x, "x": x})["y"], np.tile(x, (2, 1)))
+    with pytest.raises(gk.InputError, match="cannot be joined"):
+        model.run({"some": normal(1, 3), "x": x})
+
+
+def test_a_tools_notes_on_a_node_are_ignored(target):
+    assert_close(run_node(target, "Identity", normal(3), __note="any"), normal(3))

@@ -78,3 +78,32 @@ def test_a_pool_that_ends_within_an_n_gram_is_refused():
     attributes = {"mode": "TF", "max_skip_count": 0, "min_gram_length": 1, "pool_int64s": POOL[:-1], **GRAMS}
     with pytest.raises(gk.ModelError, match="whole 3-grams"):
         run_node("ref", "TfIdfVectorizer", np.arange(3), **attributes)
+
+
+SENTENCES = text(["The kiln, ab abc; né 12x", ""], ["a\nb  c--d", "aab"])
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+"},
+        {"tokenexp": r"\b\w\w+\b", "mark": 1},
+        {"tokenexp": "[a-z]*", "mincharnum": 2},
+        {"tokenexp": "a|ab|abc"},
+        {"tokenexp": "(?i)a?(ab)?|t"},
+        {"tokenexp": "."},
+        {"tokenexp": "none", "mark": 1},
+        {"separators": [""], "mark": 1},
+        {"separators": [" ", "-|--", "[,;]"], "mincharnum": 2},
+    ],
+)
+def test_tokenizer(target, attributes):
+    defaults = {"mark": 0, "mincharnum": 1, "pad_value": "#"}
+    check(target, "Tokenizer", SENTENCES, domain="com.microsoft", **defaults | attributes)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"positive": 0, "seed": 2**32 - 5}])
+def test_murmur_hash(target, attributes):
+    numbers = np.array([[0, -3], [7, 2**20]])
+    for x in text("", "a", "kiln", "größe", "abc", "a\0", "eleven long"), *map(numbers.astype, "iIlfd"):
+        check(target, "MurmurHash3", x, domain="com.microsoft", **attributes)

@@ -5,7 +5,7 @@ from graphkiln.frontends.onnx.registry import Node, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, is_float
 from graphkiln.ops import Builder
-from graphkiln.ops.host import Determinant
+from graphkiln.ops.host import Determinant, Inverse
 from graphkiln.ops.rules import expect, expect_same_dtype
 
 
@@ -78,8 +78,17 @@ def grouped_matmul(
     return b.cast(result, x.dtype)
 
 
-@operator("Det", host="always")
-def det(b: Builder, x: Value) -> Value:
+def _square_matrices(b: Builder, x: Value) -> Value:
     complaint = f"the input must hold square matrices, but is {x.type}"
     expect(x.rank >= 2, complaint)
-    return b.emit(Determinant(), b.conform(x, (*x.shape[:-1], x.shape[-2]), complaint))
+    return b.conform(x, (*x.shape[:-1], x.shape[-2]), complaint)
+
+
+@operator("Det", host="always")
+def det(b: Builder, x: Value) -> Value:
+    return b.emit(Determinant(), _square_matrices(b, x))
+
+
+@operator("Inverse", domain="com.microsoft", host="always")
+def inverse(b: Builder, x: Value) -> Value:
+    return b.emit(Inverse(), _square_matrices(b, x))

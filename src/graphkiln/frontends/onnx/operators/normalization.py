@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.convolution import per_channel
 from graphkiln.frontends.onnx.operators.reductions import lp_norm, position_of
-from graphkiln.frontends.onnx.registry import Floats, Ints, Node, operator
+from graphkiln.frontends.onnx.registry import Ints, Node, operator
 from graphkiln.frontends.onnx.source import dtype_of
 from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Value
@@ -224,11 +224,3 @@ def lrn(
     nearby = b.move_axis(b.emit(Windows((channels,), (size,), (1,), (1,)), squares), -2, 1)
     energy = b.squeeze(b.reduce("add", nearby, [-1]), -1)
     return b.cast(b.mul(wide, b.map("pow", b.add(b.mul(energy, alpha / size), bias), -beta)), x.dtype)
-
-
-@operator("ImageScaler")
-def image_scaler(b: Builder, x: Value, *, bias: Floats = (), scale: float = 1.0) -> Value:
-    """An experimental operator that ONNX dropped, and that early image models still have."""
-    wide = wide_float(b, x)
-    shift = per_channel(b, b.constant(bias, wide.dtype), x, "'bias'") if bias else None
-    return b.cast(scale_and_shift(b, wide, b.scalar(scale, wide.dtype), shift), x.dtype)

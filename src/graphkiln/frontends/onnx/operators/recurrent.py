@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.operators import activations as standard
 from graphkiln.frontends.onnx.operators.control import element_at, flipped
+from graphkiln.frontends.onnx.operators.experimental import affine, scaled_tanh
 from graphkiln.frontends.onnx.operators.quantized.matmul import dynamic_quantize_matmul
 from graphkiln.frontends.onnx.registry import Floats, Strings, operator
 from graphkiln.ir.module import Value
@@ -21,22 +22,14 @@ Activation: TypeAlias = Callable[[Builder, Value], Value]
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 
 
-def _affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return b.add(b.mul(x, alpha), beta)
-
-
-def _scaled_tanh(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return b.mul(b.map("tanh", b.mul(x, beta)), alpha)
-
-
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "relu": standard.relu,
     "tanh": lambda b, x: b.map("tanh", x),
     "sigmoid": lambda b, x: b.map("sigmoid", x),
-    "affine": _affine,
+    "affine": affine,
     "leakyrelu": standard.leaky_relu,
     "thresholdedrelu": standard.thresholded_relu,
-    "scaledtanh": _scaled_tanh,
+    "scaledtanh": scaled_tanh,
     "hardsigmoid": standard.hard_sigmoid,
     "elu": standard.elu,
     "softsign": standard.softsign,

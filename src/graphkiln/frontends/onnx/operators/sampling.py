@@ -165,6 +165,40 @@ def roi_align(
     return b.cast(pool(b, *columns) if sampling_ratio else _region_by_region(b, columns, pool), x.dtype)
 
 
+@operator("CropAndResize", domain="com.microsoft")
+def crop_and_resize(
+    b: Builder,
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    crop_size: Value,
+    *,
+    extrapolation_value: float = 0.0,
+    mode: Literal["bilinear", "nearest"] = "bilinear",
+) -> Value:
+    """A region's corners are shares of the image, and its outermost samples lie exactly on them."""
+    top, left, bottom, right = _region_columns(b, x, rois, 4)
+    batch = b.reshape(b.conform(b.index(batch_indices), top.shape[:1]), top.shape)
+    counts = b.sizes(
+        b.conform(crop_size, [2], f"'crop_size' is {crop_size.type}, not two numbers"), 1, MAX_AXIS_LENGTH
+    )
+    taps, inside = [], []
+    for axis, count, start, end in zip((2, 3), map(b.named, counts), (top, left), (bottom, right)):
+        last, steps = x.shape[axis] - 1, b.iota(count, axis, 4)
+        stride = b.div(b.mul(b.sub(end, start), last), maximum(count - 1, 1))
+        points = b.add(b.mul(start, last), b.mul(b.cast(steps, stride.dtype), stride))
+        middle = b.mul(b.mul(b.add(start, end), 0.5), last)
+        points = b.select(b.eq(steps, count - 1), b.select(b.eq(steps, 0), middle, b.mul(end, last)), points)
+        inside.append(within(b, points, 0, last))
+        if mode == "nearest":
+            positions = b.unsqueeze(_round_away(b, points), 0)
+            taps.append(Taps(positions, b.full(positions.shape, 1, points.dtype)))
+        else:
+            taps.append(Taps.around(b, points, triangle, 1))
+    crops = sample(b, wide_float(b, x), taps, batch)
+    return b.cast(b.select(b.map("and", *inside), crops, extrapolation_value), x.dtype)
+
+
 @operator("MaxRoiPool")
 def max_roi_pool(
     b: Builder, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0

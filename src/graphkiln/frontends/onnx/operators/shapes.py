@@ -12,6 +12,7 @@ from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, floor_div, maximum, 
 from graphkiln.ir.types import INT64, show
 from graphkiln.ops import Builder, Constant, Scatter, Sizes
 from graphkiln.ops.rules import expect
+from graphkiln.ops.views import replaced
 
 _FAR = MAX_AXIS_LENGTH + 1
 
@@ -153,7 +154,21 @@ def expand(b: Builder, x: Value, shape: Value) -> Value:
 def concat(b: Builder, *inputs: Value, axis: int) -> Value:
     if not inputs:
         raise ModelError("there must be at least one input")
-    return b.concat(inputs, axis)
+    return b.concat(_without_empty_misfits(b, inputs, axis), axis)
+
+
+def _without_empty_misfits(b: Builder, parts: Sequence[Value], axis: int) -> Sequence[Value]:
+    """ONNX Runtime ignores an empty operand whose other sizes differ, as for a class with no boxes."""
+    if b.parent or any(part.rank != parts[0].rank for part in parts):
+        return parts  # A branch that is not taken must not cost a compilation.
+    first, *others = (replaced(part.shape, b.axis(axis, part.rank)) for part in parts)
+    fits = (equal(size, usual) for shape in others for size, usual in zip(shape, first) if size != usual)
+    if all(not b.can_decide(condition) or b.decide(condition) for condition in fits):
+        return parts
+    is_empty = [equal(part.type.count, 0) for part in parts]
+    return [
+        part for part, empty in zip(parts, is_empty) if not (b.can_decide(empty) and b.decide(empty))
+    ] or parts
 
 
 def _image_and_block(x: Value, blocksize: int) -> Shape:

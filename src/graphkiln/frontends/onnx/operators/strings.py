@@ -6,14 +6,16 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.frontends.onnx.regex import compile_re2
+from graphkiln.frontends.onnx.regex import compile_re2, longest_match
 from graphkiln.frontends.onnx.registry import Floats, Ints, Strings, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
-from graphkiln.ir.types import FLOAT32, STRING, is_integer
+from graphkiln.ir.types import FLOAT32, INT32, STRING, is_integer
 from graphkiln.ops import Builder
+from graphkiln.ops.hashing import MurmurHash
 from graphkiln.ops.rules import expect
 from graphkiln.ops.text import CountGrams, JoinText, Matches, NormalizeText, SplitText
+from graphkiln.ops.tokens import Tokenize
 from graphkiln.system.memory import require_memory
 
 
@@ -26,6 +28,35 @@ def string_concat(b: Builder, x: Value, y: Value) -> Value:
 @operator("StringSplit")
 def string_split(b: Builder, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Sequence[Value]:
     return b.emit_all(SplitText(delimiter or None, maxsplit, b.fresh_symbol()), x)
+
+
+@operator("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    b: Builder,
+    x: Value,
+    *,
+    mark: bool,
+    mincharnum: int,
+    pad_value: str,
+    separators: Strings | None = None,
+    tokenexp: str = "",
+) -> Value:
+    expect(x.rank in (1, 2), f"the input must have one or two axes, but is {x.type}")
+    expect(mincharnum > 0, "'mincharnum' must be positive")
+    patterns = (tokenexp,) if separators is None else separators
+    expect(bool(tokenexp if separators is None else separators), "'separators' or 'tokenexp' must be given")
+    if by_character := patterns == ((".",) if separators is None else ("",)):
+        expect(mincharnum == 1, "'mincharnum' must be 1 where each character is a token")
+        patterns = ("(?s).",)
+    are_separators = separators is not None and not by_character
+    finders = tuple(map(longest_match, patterns))
+    return b.emit(Tokenize(finders, are_separators, mincharnum, mark, pad_value, b.fresh_symbol()), x)
+
+
+@operator("MurmurHash3", domain="com.microsoft", host="always")
+def murmur_hash(b: Builder, x: Value, *, positive: bool = True, seed: int = 0) -> Value:
+    hashes = b.emit(MurmurHash(seed), x)
+    return hashes if positive else b.bitcast(hashes, INT32)
 
 
 @operator("RegexFullMatch")

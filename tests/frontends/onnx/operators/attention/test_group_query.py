@@ -241,3 +241,31 @@ def test_lengths_that_cannot_be(target):
 def test_refusals(layer, error, complaint):
     with pytest.raises(error, match=complaint):
         gk.compile(layer.model(), target="ref").run(layer.feeds([1], 1, 0))
+
+
+def with_stand_ins(layer, stand_in):
+    """The layer's model, with one constant for both its key and its value."""
+    model = layer.model()
+    model.graph.initializer.append(numpy_helper.from_array(stand_in, "stand_in"))
+    model.graph.node[0].input[1:3] = ["stand_in"] * 2
+    model.graph.input.sort(key=lambda given: given.name in ("key", "value"))
+    del model.graph.input[len(model.graph.input) - 2 * (not layer.packed) :]
+    return model
+
+
+@pytest.mark.parametrize(("lengths", "tokens"), [([5, 5], 5), ([7, 4], 1), ([9, 9], 3)])
+def test_a_layer_with_no_new_keys_attends_to_the_cache_of_another(target, lengths, tokens):
+    layer = Layer(pairs=8, attributes={"local_window_size": 3})
+    feeds = layer.feeds(lengths, tokens, 12)
+    y, *caches = gk.compile(layer.model(), target=target).run(feeds).values()
+    borrower = gk.compile(with_stand_ins(layer, normal(2, 0, 32)), target=target)
+    given = {name: feeds[name] for name in ("query", "seqlens_k", "total")}
+    found = borrower.run(given | dict(zip(("past_key", "past_value"), caches)))
+    for actual, expected in zip(found.values(), (y, *caches), strict=True):
+        assert_close(actual, expected)
+
+
+def test_placeholders_for_the_keys_and_values_of_a_packed_query(target):
+    layer = Layer(packed=True)
+    feeds = layer.feeds([6, 4], 1, 8)
+    layer.check(feeds, [*gk.compile(with_stand_ins(layer, normal(1)), target=target).run(feeds).values()])

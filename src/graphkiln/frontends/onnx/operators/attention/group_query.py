@@ -77,7 +77,10 @@ def group_query_attention(
         bool(causal) or not (window or query_seqlens), "a window and 'query_seqlens' need causal attention"
     )
 
-    queries, keys, values = _unpack(b, query, key, value, num_heads, kv_num_heads)
+    borrows = key is not None and key.rank == query.rank == 3 and key.shape[1] == 0 != query.shape[1]
+    if borrows and (past_key is None or sliding_window_cache):
+        raise UnsupportedError("with no new keys, there must be a cache of all the earlier ones")
+    queries, keys, values = _unpack(b, query, key, value, num_heads, kv_num_heads, borrows)
     past_key = past_like(b, "past_key", past_key or b.narrow(keys, 2, 0, 0), keys)
     past_value = past_like(b, "past_value", past_value or b.narrow(values, 2, 0, 0), values)
     past_value = shaped(b, "past_value", past_value, *past_key.shape)
@@ -92,10 +95,18 @@ def group_query_attention(
         if cos_cache is None or sin_cache is None:
             raise ModelError("'do_rotary' needs both 'cos_cache' and 'sin_cache'")
         cos, sin = angles_at(b, cos_cache, sin_cache, step.rotary_positions(b, position_ids))
-        queries, keys = (rotate(b, x, cos, sin, rotary_interleaved) for x in (queries, keys))
+        queries = rotate(b, queries, cos, sin, rotary_interleaved)
+        keys = keys if borrows else rotate(b, keys, cos, sin, rotary_interleaved)
 
     stop = b.min(b.add(step.positions(b), 1), step.after) if causal else step.after
-    if sliding_window_cache:
+    if borrows:  # Another layer has already put the new tokens into this cache.
+        longest = largest(b, step.after)
+        b.require(
+            less_equal(longest, past_key.shape[2]), f"the cache {past_key.type} lacks some of {longest} keys"
+        )
+        keys = present_key = b.pad(past_key, [0] * 4, replaced(past_key.shape, 2, capacity))
+        values = present_value = b.pad(past_value, [0] * 4, replaced(past_value.shape, 2, capacity))
+    elif sliding_window_cache:
         if window is None:
             raise ModelError("'sliding_window_cache' needs a 'local_window_size'")
         keys, present_key = _slide(b, step, past_key, keys, window)
@@ -120,20 +131,24 @@ def group_query_attention(
 
 
 def _unpack(
-    b: Builder, query: Value, key: Value | None, value: Value | None, num_heads: int, kv_num_heads: int
+    b: Builder,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    num_heads: int,
+    kv_num_heads: int,
+    borrows: bool,
 ) -> tuple[Value, Value, Value]:
     group_size(num_heads, kv_num_heads)
     expect(is_float(query.dtype), f"'query' must hold floats, but is {query.type}")
     expect_paired(key=key, value=value)
-    if key is None or value is None:
+    if key is None or value is None or key.shape == value.shape == (1,):  # MIGraphX writes placeholders.
         packed = split_heads(b, "query", query, num_heads + 2 * kv_num_heads)
         keys, values = (b.narrow(packed, 1, num_heads + n * kv_num_heads, kv_num_heads) for n in range(2))
         return b.narrow(packed, 1, 0, num_heads), keys, values
     expect_same_dtype(query.type, key.type, value.type)
     queries = split_heads(b, "query", query, num_heads)
-    if key.rank == 3 and key.shape[1] == 0 != query.shape[1]:
-        raise UnsupportedError("attending to another layer's cache, with no new keys, is not supported")
-    shape = *query.shape[:2], kv_num_heads * queries.shape[3]
+    shape = query.shape[0], 0 if borrows else query.shape[1], kv_num_heads * queries.shape[3]
     keys = split_heads(b, "key", shaped(b, "key", key, *shape), kv_num_heads)
     return queries, keys, split_heads(b, "value", shaped(b, "value", value, *shape), kv_num_heads)
 
