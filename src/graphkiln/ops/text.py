@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import repeat
 from typing import Literal
 
 import numpy as np
@@ -109,12 +111,21 @@ class CountGrams(Op):
         return TensorType(FLOAT32, (tokens.shape[0], self.width))
 
     def evaluate(self, tokens: Array) -> Array:
-        counts = np.zeros((len(tokens), self.width), FLOAT32)
-        lengths = set(map(len, self.columns))
-        for row, found in zip(tokens.tolist(), counts):
-            for length in lengths:
-                for step in range(1, min(self.most_skips + 2, len(row)) if length > 1 else 2):
-                    for gram in zip(*(row[n * step :] for n in range(length))):
-                        if (column := self.columns.get(gram)) is not None:
-                            found[column] += 1
+        """All rows are looked up as one list. An n-gram that runs on into the next row is then dropped."""
+        counts, flat, row_length = (
+            np.zeros((len(tokens), self.width), FLOAT32),
+            tokens.ravel().tolist(),
+            tokens.shape[1],
+        )
+        for length in self._lengths:
+            for step in range(1, min(self.most_skips + 2, row_length) if length > 1 else 2):
+                grams = zip(*(flat[n * step :] for n in range(length)))
+                columns = np.fromiter(map(self.columns.get, grams, repeat(-1)), INT64)
+                (found,) = (columns >= 0).nonzero()
+                found = found[found % row_length < row_length - (length - 1) * step]
+                np.add.at(counts.ravel(), found // row_length * self.width + columns[found], np.float32(1))
         return counts
+
+    @cached_property
+    def _lengths(self) -> set[int]:
+        return set(map(len, self.columns))

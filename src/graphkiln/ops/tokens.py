@@ -66,7 +66,10 @@ class Tokenize(Op):
 
     def _tokens(self, text: str) -> list[str]:
         if not self.are_separators:
-            return list(self._matches(self.patterns[0], text))
+            (only,) = self.patterns
+            if only.first_is_longest and self.shortest == 1 and not only.pattern.groups:
+                return [*filter(None, only.pattern.findall(text))]
+            return [*self._matches(only, text)]
         tokens = [text]
         for separator in self.patterns:
             pieces = (piece for token in tokens for piece in _between(separator, token))

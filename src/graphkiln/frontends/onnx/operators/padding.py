@@ -1,12 +1,13 @@
 """Operators that extend a tensor, or blank out a part of it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from graphkiln.frontends.onnx.operators.shapes import as_scalar, lengths_from, sizes_from, spread
 from graphkiln.frontends.onnx.registry import Ints, operator
 from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import Size, maximum, minimum
+from graphkiln.ir.size import Size, maximum, minimum, never_negative
 from graphkiln.ir.types import INT64, STRING, DType, show
 from graphkiln.ops import Builder, Gather
 from graphkiln.ops.rules import expect, expect_same_dtype
@@ -50,10 +51,26 @@ def pad(
                 less_equal(minimum(shape[axis], 1), kept), f"nothing is left of {data.type} to pad with"
             )
             position = b.sub(b.iota(shape[axis], axis, data.rank), maximum(first, 0))
-            source = b.sub(_fold_into(b, position, kept, mode), minimum(first, 0))
-            sources[axis] = b.broadcast(source, shape)
+            sources[axis] = b.sub(_fold_into(b, position, kept, mode), minimum(first, 0))
+    columns = data.rank - 1
+    if columns not in sources or not (never_negative(before[-1]) and never_negative(after[-1])):
+        return _gathered(b, data, sources, shape)
+
+    def margin(start: Size, width: Size) -> Value:
+        part = {**sources, columns: b.narrow(sources[columns], columns, start, width)}
+        return _gathered(b, data, part, (*shape[:-1], width))
+
+    # Between its margins a row is copied, which is far quicker than gathering it.
+    rows = {axis: source for axis, source in sources.items() if axis != columns}
+    middle = _gathered(b, data, rows, (*shape[:-1], data.shape[-1]))
+    return b.concat([margin(0, before[-1]), middle, margin(before[-1] + data.shape[-1], after[-1])], columns)
+
+
+def _gathered(b: Builder, data: Value, sources: Mapping[int, Value], shape: Sequence[Size]) -> Value:
     routes = tuple(None if axis in sources else axis for axis in range(data.rank))
-    return b.emit(Gather(routes), data, *sources.values()) if sources else data
+    return (
+        b.emit(Gather(routes), data, *(b.broadcast(x, shape) for x in sources.values())) if sources else data
+    )
 
 
 def _fold_into(b: Builder, position: Value, length: Size, mode: str) -> Value:
