@@ -32,3 +32,13 @@ def test_every_bit_of_a_nan_is_kept(isa):
 def test_a_short_axis_is_not_worth_a_tile():
     model = parse("(float[3, n] x) => (y) { y = Transpose(x) }")
     assert not crossing_loads(launches(planned(model))[-1].kernel)
+
+
+def test_a_tile_whose_later_lanes_all_lie_in_the_padding(isa):
+    graph = "(float[w, 4, 8] x) => (y) { t = Transpose<perm = [1, 2, 0]>(x) y = Pad(t, pads) }"
+    Checked(parse(graph, pads=np.array([0, -1, 1, 0, 2, 0]))).sweep(w=[7, 20])
+
+
+def test_a_wide_vector_whose_later_lanes_all_lie_in_the_padding(isa):
+    graph = "(float[h, 7] x) => (y) { p = Pad(x, pads) y = Exp(p) }"
+    Checked(parse(graph, pads=np.array([1, 0, 1, 25]))).sweep(h=[1, 3])

@@ -161,7 +161,7 @@ class _DepthwiseEmitter:
         across, along = (step_of(nest.image.offset, loop) for loop in (nest.pixel, nest.window[-1]))
         for reader in sorted(pairs(range(self.length), taps), key=lambda at: across * at[0] + along * at[1]):
             found.setdefault(self._image_at(*reader), []).append(reader)
-        return list(found.values())
+        return [sorted(readers) for readers in found.values()]
 
     def _image_at(self, number: int, tap: int) -> Load:
         """What a tap of one of the run's windows reads first."""

@@ -97,6 +97,10 @@ def emit_reduction(scope: VectorScope, reduction: Reduction, kept: Store | None 
 
     *outer, last = reduction.loops
     lanes = 1 if rows > 1 else reduction_lanes(last, reduction, target=scope.target)
+    nested = {loop for node in walk(reduction.value) if isinstance(node, Reduction) for loop in node.loops}
+    stream = leading_load(
+        *(n for n in walk(reduction) if isinstance(n, Load) and nested.isdisjoint(n.symbols))
+    )
     may_drift = reduction.combine == "add" and reduction.dtype == FLOAT32 and steps > SUM_BLOCK
     total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
     for line in scope.nest(outer):
@@ -105,8 +109,8 @@ def emit_reduction(scope: VectorScope, reduction: Reduction, kept: Store | None 
         for start in fn.range(0, vectors, block):
             partial = fn.variable(fn.constant(identity, type_.times(rows * lanes)))
             for step in wide_vectors(line, last, lanes, start, (start + block).min(vectors)):
-                if lanes > 1 and steps > LONG_ROW and (load := leading_load(reduction)) and not load.indirect:
-                    step.prefetch_ahead(load)
+                if lanes > 1 and steps > LONG_ROW and stream and not stream.indirect:
+                    step.prefetch_ahead(stream)
                 result = combined(step, reduction, partial.value)
                 if kept:
                     step.write(kept)

@@ -16,6 +16,7 @@ from typing import TypeVar
 from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, Int, Pointer, Reg, RegOrNumber, Type
 
 ZERO_BYTES = 1 << 14
+ZEROS = f"@zeros = external constant [{ZERO_BYTES} x i8], align 64"
 
 Case = TypeVar("Case", bound=int)
 
@@ -74,7 +75,7 @@ class Function:
         return [x.splat(common.lanes) if isinstance(x, Reg) else self.constant(x, common) for x in operands]
 
     def zeros(self) -> Reg:
-        self._declarations[f"@zeros = external constant [{ZERO_BYTES} x i8], align 64"] = None
+        self._declarations[ZEROS] = None
         return Reg(self, PTR, "@zeros")
 
     def array(self, element: Type, count: int) -> Pointer:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,14 @@ from graphkiln.storage import cache
 from graphkiln.system.forks import delaying_forks, hold_during_forks
 from graphkiln.system.parallel import in_parallel
 from graphkiln.system.topology import host_triple
-from graphkiln.targets.cpu.llvm.function import Function
+from graphkiln.targets.cpu.llvm.function import ZEROS, Function
 from graphkiln.targets.cpu.target import CpuTarget
 
 MAX_COMPILERS = 8
+_MASKED_LOAD = re.compile(
+    r"(?P<call>(?P<name>%v\d+) = call .* @llvm\.masked\.load\.v(?P<lanes>\d+)[if](?P<bits>\d+).* x i1> )"
+    r"(?P<mask>%v\d+)"
+)
 
 hold_during_forks(ffi.lib._lock._lock)  # llvmlite takes it around each short call.
 
@@ -101,7 +106,7 @@ def _compile(function: Function, target: CpuTarget, binary: bool) -> bytes:
             cpu=target.isa.llvm_cpu, features=features, opt=2, reloc="pic", codemodel="small"
         ) as machine,
         llvm.create_context() as context,
-        llvm.parse_assembly(str(function), context) as module,
+        llvm.parse_assembly(_with_opaque_masks(str(function), target), context) as module,
     ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
@@ -112,6 +117,28 @@ def _compile(function: Function, target: CpuTarget, binary: bool) -> bytes:
     code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
     ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
+
+
+def _with_opaque_masks(text: str, target: CpuTarget) -> str:
+    """LLVM 22 splits a masked load that is wider than an AVX2 register. If it then finds that a part wants no
+    lane, it may load that part whole, or abort. So each such mask is joined with a false that it cannot see.
+    """
+
+    def hidden(load: re.Match[str]) -> str:
+        name, lanes, bits = load["name"], int(load["lanes"]), int(load["bits"])
+        if bits < 32 or lanes * bits <= 8 * target.isa.vector_bytes:
+            return load[0]
+        mask = f"<{lanes} x i1>"
+        return (
+            f"{name}.byte = load i8, ptr @zeros, !invariant.load !{{}}\n"
+            f"{name}.false = icmp ne i8 {name}.byte, 0\n"
+            f"{name}.mask = select i1 {name}.false, {mask} splat (i1 true), {mask} {load['mask']}\n"
+            f"{load['call']}{name}.mask"
+        )
+
+    if target.isa.name != "avx2" or (changed := _MASKED_LOAD.sub(hidden, text)) == text:
+        return text
+    return changed if ZEROS in text else f"{ZEROS}\n{changed}"
 
 
 def _optimize(module: Any, machine: Any) -> None:
