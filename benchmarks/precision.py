@@ -142,6 +142,7 @@ def our_int8(threads: int, rounds: int) -> Race:
             for label, run in files.items()
         ),
     )
+    print()
     return race("our int8 of resnet50", model, "int8", peers, "resnet50", threads, rounds)
 
 
