@@ -101,3 +101,9 @@ def test_scaled_terms_are_rounded_before_they_are_summed(isa):
 def test_a_softmax_that_leaves_its_terms_in_its_result(isa, axis):
     graph = f"(float[a, b, c] x) => (y) {{ s = Softmax<axis = {axis}>(x) y = Mul(s, x) }}"
     Checked(parse(graph)).sweep(a=[0, 1, 5], b=[3], c=[1, 7, 70])
+
+
+def test_a_long_sum_of_terms_that_hold_a_larger_sum():
+    graph = """(float[6, 32, 17] x, float[32, n] z) => (y) {
+        s = ReduceSum(x, last)  p = Mul(z, s)  y = ReduceSum(p, last) }"""
+    Checked(parse(graph, last=np.array([-1])), atol=1e-4).sweep(n=[3, 40])
