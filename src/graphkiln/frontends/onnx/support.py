@@ -54,7 +54,8 @@ def check_supported(model: onnx.ModelProto) -> None:
 
 def meaningful_attributes(node: onnx.NodeProto) -> list[onnx.AttributeProto]:
     """ONNX's checker lets tools leave notes on a node, under names that start with two underscores."""
-    return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
+    # protobuf gives a name that is not UTF-8 as bytes, on which `startswith` would raise.
+    return [attribute for attribute in node.attribute if attribute.name[:2] != "__"]
 
 
 class _Survey:
