@@ -15,15 +15,19 @@ from graphkiln.ops.rules import expect, expect_same_shape
 from graphkiln.system.memory import require_memory
 
 
-def _expect_text(*types: TensorType) -> None:
+def expect_text(*types: TensorType) -> None:
     for type_ in types:
         expect(type_.dtype == STRING, f"the input must hold strings, but is {type_}")
+
+
+def padded_rows(rows: list[list[str]], width: int, filler: str) -> Array:
+    return np.array([row + [filler] * (width - len(row)) for row in rows], STRING)
 
 
 @dataclass(frozen=True)
 class JoinText(Op):
     def infer(self, left: TensorType, right: TensorType) -> TensorType:
-        _expect_text(left, right)
+        expect_text(left, right)
         expect_same_shape(left, right)
         return left
 
@@ -41,7 +45,7 @@ class Matches(Op):
     pattern: re.Pattern[str]
 
     def infer(self, x: TensorType) -> TensorType:
-        _expect_text(x)
+        expect_text(x)
         return TensorType(BOOL, x.shape)
 
     def evaluate(self, x: Array) -> Array:
@@ -57,13 +61,13 @@ class SplitText(Op):
     width: Symbol
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        _expect_text(x)
+        expect_text(x)
         return x.with_shape((*x.shape, self.width)), TensorType(INT64, x.shape)
 
     def evaluate(self, x: Array) -> tuple[Array, ...]:
         rows = [text.split(self.delimiter, self.most_splits) for text in x.flat]
         width = max(map(len, rows), default=0)
-        parts = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
+        parts = padded_rows(rows, width, "")
         return parts.reshape(*x.shape, width), np.array([*map(len, rows)], INT64).reshape(x.shape)
 
     @property
@@ -81,7 +85,7 @@ class NormalizeText(Op):
     count: Symbol
 
     def infer(self, x: TensorType) -> TensorType:
-        _expect_text(x)
+        expect_text(x)
         return x.with_shape([self.count])
 
     def evaluate(self, x: Array) -> Array:

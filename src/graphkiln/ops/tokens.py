@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import STRING, Array, TensorType
-from graphkiln.ops.rules import expect
+from graphkiln.ops.text import expect_text, padded_rows
 from graphkiln.system.memory import require_memory
 
 
@@ -51,7 +49,7 @@ class Tokenize(Op):
     width: Symbol
 
     def infer(self, x: TensorType) -> TensorType:
-        expect(x.dtype == STRING, f"the input must hold strings, but is {x}")
+        expect_text(x)
         return x.with_shape((*x.shape, self.width))
 
     def evaluate(self, x: Array) -> Array:
@@ -60,9 +58,7 @@ class Tokenize(Op):
             rows = [["\x02", *row, "\x03"] for row in rows]
         width = max(map(len, rows), default=0)
         require_memory(len(rows) * width * STRING.itemsize)
-        return np.array([row + [self.filler] * (width - len(row)) for row in rows], STRING).reshape(
-            *x.shape, width
-        )
+        return padded_rows(rows, width, self.filler).reshape(*x.shape, width)
 
     def _tokens(self, text: str) -> list[str]:
         if not self.are_separators:

@@ -108,10 +108,12 @@ class Dispatcher:
         specs = fed_inputs(self.signature, feeds)
         for spec, array in zip(specs, arrays):
             check_shape(spec, array.shape)
-        to_convert = [(n, spec) for n, spec in enumerate(specs) if arrays[n] is not feeds.get(spec.name)]
-        texts = [
-            each for each in enumerate(specs) if each not in to_convert and arrays[each[0]].dtype == STRING
-        ]
+        to_convert, texts = [], []
+        for position, (spec, x) in enumerate(zip(specs, arrays)):
+            if x is not feeds.get(spec.name):
+                to_convert.append((position, spec))
+            elif x.dtype == STRING:
+                texts.append((position, spec))
         before = self.variants.count
         variant, sizes = self.variants.select(specs, arrays)
         may_speculate = not (variant.is_random or self.options.donations)

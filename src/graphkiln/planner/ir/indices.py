@@ -1,5 +1,7 @@
 """Makes the loops over a tensor, and says how an access moves with them."""
 
+from collections.abc import Iterable
+
 from graphkiln import ops
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate, index_symbol, symbols_of, typical
 from graphkiln.ops.views import Index
@@ -42,7 +44,11 @@ def step_through(load: Load | Store, loop: Symbol) -> float:
 
 def leading_load(*roots: ScalarExpr) -> Load | None:
     """The load that reads the most elements, whose layout the loops should follow."""
-    loads = [node for node in walk(*roots) if isinstance(node, Load)]
+    return largest_load(walk(*roots))
+
+
+def largest_load(nodes: Iterable[ScalarExpr]) -> Load | None:
+    loads = (node for node in nodes if isinstance(node, Load))
     return max(loads, key=lambda load: typical(volume(*loops_of(*load.symbols))), default=None)
 
 

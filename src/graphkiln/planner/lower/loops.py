@@ -14,8 +14,8 @@ from graphkiln.ir.size import (
     typical,
 )
 from graphkiln.planner.ir.expressions import Load, Reduction, ScalarExpr, Store, rebuild, walk
-from graphkiln.planner.ir.indices import leading_load, loops_of, step_of, step_through
-from graphkiln.planner.ir.kernels import LoopNest, volume
+from graphkiln.planner.ir.indices import largest_load, leading_load, loops_of, step_of, step_through
+from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.layout import ordered_axes
 
 N = TypeVar("N", bound=ScalarExpr)
@@ -103,9 +103,7 @@ def _arrange_reductions(store: Store) -> Store:
     done: dict[ScalarExpr, ScalarExpr] = {}
     for reduction in (node for node in walk(store) if isinstance(node, Reduction)):
         value, loops = split_loops(rebuild(reduction.value, {}, done), reduction.loops)
-        varying = [node for node in walk(value, using=frozenset(loops)) if isinstance(node, Load)]
-        load = max(varying, key=lambda load: typical(volume(*loops_of(*load.symbols))), default=None)
-        value, merged = _arranged(value, loops, load)
+        value, merged = _arranged(value, loops, largest_load(walk(value, using=frozenset(loops))))
         done[reduction] = Reduction(reduction.dtype, reduction.combine, merged, value)
     return rebuild(store, {}, done)
 

@@ -64,6 +64,12 @@ class Taps:
         distance = b.map("abs", b.sub(positions, points))
         return cls(positions, weight_at(b, b.div(distance, stretch) if stretch else distance))
 
+    @classmethod
+    def at(cls, b: Builder, positions: Value) -> "Taps":
+        """Just the element at each of these whole positions."""
+        positions = b.unsqueeze(positions, 0)
+        return cls(positions, b.full(positions.shape, 1, positions.dtype))
+
     def where(self, b: Builder, counted: Value) -> "Taps":
         return Taps(self.positions, b.select(counted, self.weights, 0))
 

@@ -63,8 +63,7 @@ def _grid_taps(
     if padding == "border":
         points = b.clamp(points, -2, length + 1)  # No further tap differs, and infinity has no fraction.
     if mode == "nearest":
-        positions = b.unsqueeze(b.map("round", points), 0)
-        taps = Taps(positions, b.full(positions.shape, 1, points.dtype))
+        taps = Taps.at(b, b.map("round", points))
     else:
         taps = Taps.around(b, points, cubic, 2) if "cubic" in mode else Taps.around(b, points, triangle, 1)
     if padding != "reflection":
@@ -191,8 +190,7 @@ def crop_and_resize(
         points = b.select(b.eq(steps, count - 1), b.select(b.eq(steps, 0), middle, b.mul(end, last)), points)
         inside.append(within(b, points, 0, last))
         if mode == "nearest":
-            positions = b.unsqueeze(_round_away(b, points), 0)
-            taps.append(Taps(positions, b.full(positions.shape, 1, points.dtype)))
+            taps.append(Taps.at(b, _round_away(b, points)))
         else:
             taps.append(Taps.around(b, points, triangle, 1))
     crops = sample(b, wide_float(b, x), taps, batch)

@@ -1,7 +1,7 @@
 """Evaluates a body for several vectors at once, one operation after another.
 
 An exponential is a long chain of instructions, each of which waits for the one before. A core looks only a
-chain or two ahead, so left to itself it would use a third of its arithmetic units.
+chain or two ahead, so left to itself it would leave arithmetic units idle.
 """
 
 from collections.abc import Sequence

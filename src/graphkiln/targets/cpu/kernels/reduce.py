@@ -7,7 +7,7 @@ from graphkiln.ir.size import Expr, Symbol, binaries_of, bounds, ceil_div, strid
 from graphkiln.ir.types import FLOAT32, is_float
 from graphkiln.ops.reductions import identity_of
 from graphkiln.planner.ir.expressions import Load, Reduction, ScalarExpr, Store, walk
-from graphkiln.planner.ir.indices import leading_load
+from graphkiln.planner.ir.indices import largest_load
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.cpu.codegen.arithmetic import apply, reduce_lanes
 from graphkiln.targets.cpu.codegen.conversions import register_type
@@ -98,9 +98,7 @@ def emit_reduction(scope: VectorScope, reduction: Reduction, kept: Store | None 
     *outer, last = reduction.loops
     lanes = 1 if rows > 1 else reduction_lanes(last, reduction, target=scope.target)
     nested = {loop for node in walk(reduction.value) if isinstance(node, Reduction) for loop in node.loops}
-    stream = leading_load(
-        *(n for n in walk(reduction) if isinstance(n, Load) and nested.isdisjoint(n.symbols))
-    )
+    stream = largest_load(node for node in walk(reduction) if nested.isdisjoint(node.symbols))
     may_drift = reduction.combine == "add" and reduction.dtype == FLOAT32 and steps > SUM_BLOCK
     total = fn.variable(fn.constant(identity, (F64 if may_drift else type_).times(rows)))
     for line in scope.nest(outer):
