@@ -79,7 +79,7 @@ _LAYER = """
 
 def decoder(path: Path, device: str, tiny: bool) -> Network:
     """One step of a model like SmolLM2-135M, which fills the last place in its cache."""
-    layers, size, inner, words, length = (1, 8, 32, 50, 5) if tiny else (30, 64, 1536, 49152, 128)
+    layers, size, inner, words, length = (1, 16, 32, 50, 5) if tiny else (30, 64, 1536, 49152, 128)
     width, random = HEADS * size, np.random.default_rng(0)
     shapes = {"qkv": (width, width + 2 * SHARED_HEADS * size), "out": (width, width)}
     shapes |= {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}

@@ -14,7 +14,7 @@ def fused(nodes, outputs="y", shape="b, 4, 4, 4", element="float", **keywords):
     inputs = ", ".join(f"{element}[{shape}] {name}" for name in "qkv")
     graph = f"({inputs}, {element}[4, 4] mask, {element}[4] by_key) => ({outputs}) {{ {nodes} }}"
     constants = {
-        "zero": np.float32(0),
+        "zero": np.array(0, "f2" if element == "float16" else "f4"),
         "third": np.float32(1 / 3),
         "flat": [-1, 4, 4],
         "heads": [-1, 4, 4, 4],
@@ -36,6 +36,11 @@ def fused(nodes, outputs="y", shape="b, 4, 4, 4", element="float", **keywords):
 def test_each_spelling_becomes_attention(nodes):
     found = fused(nodes)
     assert (len(found.values(Attention)), found.values(MatMul)) == (1, [])
+
+
+def test_a_float16_model_that_zeroes_nan_becomes_attention():
+    found = fused(ZEROING_NAN, element="float16", rtol=1e-2, atol=1e-2)
+    assert [value.op.zero_rows for value in found.values(Attention)] == ["undefined"]
 
 
 def test_a_scale_from_before_the_heads_were_split_joins_the_attention():

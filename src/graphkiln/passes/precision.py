@@ -43,6 +43,8 @@ def widen_halves(b: Rewriter, value: Value) -> Value | None:
         return None
     if value.op == Cast(FLOAT32):
         return args[0].args[0]
+    if value.op == Map("eq") and args[0] is args[1]:  # This asks for NaN, which rounding does not make.
+        return b.eq(args[0].args[0], args[0].args[0])
     if not isinstance(value.op, Map | View | Pad | Concat) or value.dtype != FLOAT16:
         return None
     wide = (x.args[0] if _is_implicit_rounding(x) else b.widen(x) if x.dtype == FLOAT16 else x for x in args)
