@@ -42,7 +42,7 @@ def target(request):
 def no_gpu(monkeypatch):
     """A machine with the vendors' bindings missing, whatever it really has."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr("graphkiln.targets.gpu.runtime.device._device", None)
+    monkeypatch.setattr("graphkiln.targets.gpu.runtime.device._devices", {})
     for name in "cuda.bindings", "hip":
         monkeypatch.setitem(sys.modules, name, None)
 
@@ -54,7 +54,7 @@ def gpu(request, monkeypatch):
         import triton  # noqa: F401  Once it has been imported with the variable set, it cannot compile.
 
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        monkeypatch.setattr("graphkiln.targets.gpu.runtime.device._device", None)
+        monkeypatch.setattr("graphkiln.targets.gpu.runtime.device._devices", {})
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def test_a_file_for_a_gpu_that_is_not_here_holds_its_code_objects(graphkiln, no_
     model = gk.compile("model.onnx", target="gpu", precision="fp16", arch=arch)
     programs = dispatcher_of(model).variants.latest.artifact.code.binary.candidates
     assert len(programs) >= 2
-    for (program,) in programs.values():
+    for program in chain(*programs.values()):
         image = build(program.code, arch_named(arch)).contents
         assert image.startswith(b"\x7fELF") and image in Path("m.kiln").read_bytes()
     assert graphkiln("params m.kiln").status == 0
@@ -52,7 +53,7 @@ def test_generate(graphkiln, gpu, tmp_path):
     folder = write_folder(tmp_path)
     expected = "".join(token.text for token in gk.Generator(folder).stream("a", max_tokens=2))
     assert graphkiln("generate . a --raw --max-tokens 2 --gpu")[:2] == (0, expected + "\n")
-    assert device._device is not None
+    assert device._devices
 
 
 def test_only_compiling_for_a_gpu_needs_triton(graphkiln):

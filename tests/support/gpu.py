@@ -1,18 +1,20 @@
 """Holds the GPU's kernels to the reference target, and looks at what they compile to."""
 
 import re
+from functools import partial
 
 import numpy as np
 
 import graphkiln as gk
 from graphkiln.planner.scheduler import make_plan
+from graphkiln.targets.gpu.codegen.scope import Flavour
 from graphkiln.targets.gpu.compile import lower
-from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.source import CodeObject
 from graphkiln.targets.gpu.target import ARCHS
-from graphkiln.targets.gpu.toolchain.build import assembly, best
+from graphkiln.targets.gpu.toolchain.build import assembly, build
+from graphkiln.targets.gpu.versions import versions_of
 from support import assert_close
 from support.native import Checked
-from support.plans import launches
 from support.rewrites import imported
 
 MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "gfx942": "v_mfma"}
@@ -42,17 +44,34 @@ def gpu_plan(model, precision="fp32", arch="sm_90"):
     return make_plan(lower(imported(model), precision), ARCHS[arch])
 
 
+def versions(kernel, arch="sm_90", precision="fp32"):
+    """As they are compiled for a model."""
+    return versions_of(kernel, Flavour(ARCHS[arch], precision), partial(build, arch=ARCHS[arch]))
+
+
+def unbuilt(kernel, precision="fp32"):
+    """The versions that would be compiled, if all of them fit."""
+    return versions_of(kernel, Flavour(ARCHS["sm_90"], precision), lambda _: CodeObject("", b"", 1, 0, 0))
+
+
 def compiled(plan, arch, precision="fp32"):
-    """Each distinct kernel with its assembly. Whatever is chosen must fit the GPU, without spills."""
+    """Each distinct kernel, with the assembly of each version. All must fit the GPU, without spills."""
     found = {}
-    for kernel in dict.fromkeys(launch.kernel for launch in launches(plan)):
-        code, built = best(emit(kernel, ARCHS[arch], precision), ARCHS[arch])
-        assert built.contents.startswith(b"\x7fELF")
-        assert built.stack_bytes == 0 and built.shared_bytes <= ARCHS[arch].shared_bytes, code.source
-        found[kernel] = assembly(code, ARCHS[arch])
+    for kernel in plan.kernels:
+        found[kernel] = {}
+        for version in versions(kernel, arch, precision):
+            _, code, built = version
+            assert built.contents.startswith(b"\x7fELF")
+            assert built.stack_bytes == 0 and built.shared_bytes <= ARCHS[arch].shared_bytes, code.source
+            found[kernel][version] = assembly(code, ARCHS[arch])
     return found
 
 
 def assert_on_matrix_units(kernels, arch):
-    products = [text for kernel, text in kernels.items() if kernel.kind in ("matmul", "conv", "attention")]
-    assert products and all(re.search(MATRIX_INSTRUCTIONS[arch], text) for text in products)
+    """The tallest tile of each has the best instruction, and only a single row has none."""
+    products = [texts for kernel, texts in kernels.items() if kernel.kind in ("matmul", "conv", "attention")]
+    assert products
+    for texts in products:
+        heights = {text: version.schedule.tile.rows for version, text in texts.items()}
+        assert all(bool(re.search("mma|mfma", text)) == (rows > 1) for text, rows in heights.items())
+        assert all(MATRIX_INSTRUCTIONS[arch] in text for text, rows in heights.items() if rows >= 64)

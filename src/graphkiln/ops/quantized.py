@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from graphkiln.ir.module import Value
-from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array, TensorType, extremes
+from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array, TensorType, extremes, is_float
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.matmul import MatMul
@@ -38,7 +38,7 @@ class BlockMatMul(Composite, MatMul):
 
     | operand             | type                                            |
     |---------------------|-------------------------------------------------|
-    | x                   | float32[M, B * size]                            |
+    | x                   | float32[M, B * size], or for a GPU 16-bit floats |
     | codes               | uint8[N, B, size * bits / 8], as `pack` has it   |
     | zero points, scales | float32[N, B]                                   |
     """
@@ -51,11 +51,12 @@ class BlockMatMul(Composite, MatMul):
 
     def infer(self, *args: TensorType) -> TensorType:
         x, codes, _, _ = args
-        expect(x.dtype == FLOAT32 and codes.dtype == UINT8, f"{x} cannot be multiplied by {codes}")
-        return x.with_shape((x.shape[0], codes.shape[0]))
+        fits = is_float(x.dtype) and x.dtype.itemsize <= 4 and codes.dtype == UINT8
+        expect(fits, f"{x} cannot be multiplied by {codes}")
+        return TensorType(FLOAT32, (x.shape[0], codes.shape[0]))
 
     def decompose(self, b: Builder, *args: Value) -> Value:
-        x, codes, zero_points, scales = args
+        x, codes, zero_points, scales = b.widen(args[0]), *args[1:]
         columns, blocks, _ = codes.shape
         fields = b.map("shr", b.unsqueeze(codes, 3), b.constant(range(0, 8, self.bits), UINT8))
         fields = b.reshape(b.map("and", fields, 2**self.bits - 1), (columns, blocks, self.size))

@@ -32,7 +32,6 @@ from graphkiln.passes.driver import Rewrite, Rewriter
 from graphkiln.passes.patterns import is_wide_gemm
 
 MAX_HEAD_SIZE = 1024
-MAX_GPU_HEAD_SIZE = 256
 MAX_SMALL_GROUP = 8
 MAX_SMALL_WINDOW = 49
 FEW_ROWS = 8
@@ -60,20 +59,6 @@ def decompose(b: Rewriter, value: Value) -> Value | None:
     if isinstance(value.op, TreeWalk | Suppress):
         return None
     return value.op.decompose(b, *value.args) if isinstance(value.op, Composite) else None
-
-
-def searches(b: Rewriter, value: Value) -> Value | None:
-    """These kernels branch on their data, which suits only a CPU."""
-    return value.op.decompose(b, *value.args) if isinstance(value.op, TreeWalk | Suppress) else None
-
-
-def large_heads(b: Rewriter, value: Value) -> Value | None:
-    """A GPU keeps whole heads in its registers."""
-    if isinstance(value.op, Attention):
-        sizes = value.args[0].shape[-1], value.shape[-1]
-        if any(bounds(size)[1] > MAX_GPU_HEAD_SIZE for size in sizes):
-            return value.op.decompose(b, *value.args)
-    return None
 
 
 def thin_matmul(b: Rewriter, value: Value) -> Value | None:

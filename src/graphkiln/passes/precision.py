@@ -21,6 +21,7 @@ from graphkiln.ops import (
     beneath_views,
     constant_of,
 )
+from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.passes.driver import Rewrite, Rewriter
 from graphkiln.passes.patterns import is_wide_gemm, with_whole_words
 
@@ -145,6 +146,8 @@ def _narrowable(value: Value, dtype: DType) -> list[int]:
         sources = [beneath_views(arg) for arg in value.args[:3]]
         is_cache = [not x.args or isinstance(x.op, Scatter | Concat) for x in sources]
         return [0, *(n for n in (1, 2) if not is_cache[n])]
+    if isinstance(value.op, BlockMatMul):
+        return [0]
     if type(value.op) not in (MatMul, Conv) or value.args[0].dtype != FLOAT32:
         return []
     constants = (constant_of(beneath_views(arg)) for arg in value.args if dtype == FLOAT16)

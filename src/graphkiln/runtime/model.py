@@ -151,14 +151,16 @@ def compile(
     seed: int | None = None,
     arch: str | None = None,
     tune: bool = False,
+    device: int | None = None,
 ) -> Model:
     """Compile a model, given as a path, bytes, a `ModelProto` or a `Program`, for every input shape.
 
     `threads` defaults to the cores that this process may use. `dims` fixes named sizes, and `seed` makes
     the random operators repeatable. `arch` compiles for a GPU that need not be there. `tune` times a few
-    schedules, once for a CPU or for each kernel on a GPU, and keeps the fastest in the cache.
+    schedules, once for a CPU or for each kernel on a GPU, and keeps the fastest in the cache. `device` is the
+    number of the GPU to run on.
     """
-    options = Options(target, threads, precision, {} if dims is None else dims, seed, arch, tune)
+    options = Options(target, threads, precision, {} if dims is None else dims, seed, arch, tune, device)
     with new_lock(), needs_memory("reading the model"):
         files = _open(source)
     return Model(files, options)
@@ -173,11 +175,11 @@ def _open(source: OnnxSource | Program) -> ModelFiles:
     return ModelFiles.open(source)
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+def load(path: str | os.PathLike[str], *, threads: int | None = None, device: int | None = None) -> Model:
     """Open a file that `Model.save` wrote. It holds native code, so trust it as you would a program.
 
     If that code is for another processor or from another release, this warns, and compiles the model again.
     """
     with new_lock(), needs_memory("loading the model"):
-        files, options, variants = read_saved(path, threads)
+        files, options, variants = read_saved(path, threads, device=device)
     return Model(files, options, variants)

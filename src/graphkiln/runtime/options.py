@@ -14,7 +14,7 @@ PRECISIONS = tuple(dict.fromkeys(precision for entry in TARGETS.values() for pre
 
 @dataclass(frozen=True)
 class Options:
-    """The first seven are the arguments of `gk.compile`. The others are for use inside the package."""
+    """The first eight are the arguments of `gk.compile`. The others are for use inside the package."""
 
     target: str = "cpu"
     threads: int | None = None
@@ -23,6 +23,7 @@ class Options:
     seed: int | None = None
     arch: str | None = None
     tune: bool = False
+    device: int | None = None
 
     donations: Mapping[str, str] = field(default_factory=dict)
     """For some outputs, an input that the run may overwrite and return as that output, to save a copy."""
@@ -39,7 +40,11 @@ class Options:
             if value not in choices:
                 raise UnsupportedError(f"the {name} {value!r} is not supported; choose from {list(choices)}")
         if self.arch is not None:
-            self._require_target("an architecture", lambda entry: entry.has_architectures)
+            self._require_target("an architecture", lambda entry: entry.has_devices)
+        if self.device is not None:
+            self._require_target("a device", lambda entry: entry.has_devices)
+            if not isinstance(self.device, Integral) or not 0 <= self.device < 2**31:
+                raise InputError(f"device must be the number of a GPU, from 0 on, not {self.device!r}")
         self._require_target(
             f"the precision {self.precision!r}", lambda entry: self.precision in entry.precisions
         )

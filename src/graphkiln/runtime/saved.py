@@ -72,7 +72,7 @@ def _add_compiled(writer: Writer, compiled: SavedVariants, backend: Backend) -> 
 
 
 def read_saved(
-    path: str | os.PathLike[str], threads: int | None, with_code: bool = True
+    path: str | os.PathLike[str], threads: int | None, with_code: bool = True, device: int | None = None
 ) -> tuple[ModelFiles, Options, SavedVariants | None]:
     description, options = f"'{path}'", Options(threads=threads)
     reader = Reader(open_file(_to_path(path), description), description, options.thread_count)
@@ -84,7 +84,9 @@ def read_saved(
         }:
             opened = {location: reader.section(span) for location, span in data.items()}
             files = ModelFiles(reader.section(model), ExternalData(None, opened), description)
-            options = replace(options, target=target, precision=precision, dims=dims, seed=seed)
+            options = replace(
+                options, target=target, precision=precision, dims=dims, seed=seed, device=device
+            )
         case _:
             raise reader.damage("its index does not describe a model")
     match reader.index.get("compiled") if with_code else None:

@@ -52,7 +52,9 @@ class ArtifactStore:
         """This comes before any `get` or `put`. `read_manifest` is called only if the cache lacks it."""
         if not self._is_enabled:
             return read_manifest().signature
-        options = replace(self._options, dims=dict(self._options.dims), threads=1, seed=0, progress=None)
+        options = replace(
+            self._options, dims=dict(self._options.dims), threads=1, seed=0, device=None, progress=None
+        )
         identity = [release(), _dependencies(), options, self._files.model.digest]
         name = cache.name_for("manifest", identity)
         manifest: Manifest | None = _read(name)

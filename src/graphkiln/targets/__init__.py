@@ -10,7 +10,7 @@ class TargetEntry(NamedTuple):
     module: str
     backend: str
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
-    has_architectures: bool = False
+    has_devices: bool = False
 
 
 TARGETS = {
@@ -19,7 +19,7 @@ TARGETS = {
         "graphkiln.targets.gpu.backend",
         "GpuBackend",
         ("fp32", "bf16", "fp16", "tf32"),
-        has_architectures=True,
+        has_devices=True,
     ),
     "ref": TargetEntry("graphkiln.targets.ref", "ReferenceBackend"),
 }

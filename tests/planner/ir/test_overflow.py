@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support import assert_close, normal, parse
-from support.gpu import gpu_plan
+from support.gpu import gpu_plan, unbuilt
 from support.plans import kinds, launches, planned
 
 import graphkiln as gk
@@ -16,8 +16,6 @@ from graphkiln.planner.ir.expressions import Load, Store
 from graphkiln.planner.ir.kernels import LoopNest
 from graphkiln.planner.ir.overflow import INDEX_LIMIT, MAX_ELEMENTS, launch_bounds
 from graphkiln.planner.lower import builder
-from graphkiln.targets.gpu.kernels import emit
-from graphkiln.targets.gpu.target import ARCHS
 
 READERS = {
     "Identity(v)": lambda v: v,
@@ -76,9 +74,8 @@ def test_a_launch_that_would_overflow_is_refused_even_if_the_planner_lets_it_thr
 
 @pytest.mark.parametrize("length", [3_000_003, 30_000_003, 3_000_000_003])
 def test_a_gpu_is_given_no_constant_beyond_64_bits(length):
-    sources = [
-        emit(kernel, ARCHS["sm_90"])[0].source for kernel in gpu_plan(shuffles(5, length=length)).kernels
-    ]
+    kernels = gpu_plan(shuffles(5, length=length)).kernels
+    sources = [version.code.source for kernel in kernels for version in unbuilt(kernel)]
     assert max(int(number) for number in re.findall(r"\d+", "".join(sources))) <= 2**63
 
 

@@ -46,9 +46,9 @@ def is_composable(value: Value, index: Index) -> bool:
     if max(map(_nested_divisions, source), default=0) > MAX_NESTED_DIVISIONS:
         return False
     loops = volume(*loops_of(*index))
-    elements = _magnitude(value.type.count + loops)
+    elements = magnitude(value.type.count + loops)
     operands = (operand for at in source for operand in _exact_operands(at) if not _is_uniform(operand))
-    return all(_stays_in_proportion(_magnitude(operand), elements) for operand in operands)
+    return all(_stays_in_proportion(magnitude(operand), elements) for operand in operands)
 
 
 def launch_bounds(kernel: Kernel) -> list[Size]:
@@ -56,7 +56,7 @@ def launch_bounds(kernel: Kernel) -> list[Size]:
     found: list[Size] = []
     for node in walk(*kernel.roots):
         for size in node.sizes:
-            found += [x if _is_uniform(x) else _magnitude(x) for x in _exact_operands(size)]
+            found += [x if _is_uniform(x) else magnitude(x) for x in _exact_operands(size)]
         exact = node.mask if isinstance(node, Load | Store) else node.sizes
         found += map(_uniform_part, exact)
     return [size for size in dict.fromkeys(found) if max(map(abs, bounds(size))) >= INDEX_LIMIT]
@@ -88,7 +88,7 @@ def _nested_divisions(size: Size) -> int:
 
 
 @lru_cache(maxsize=1 << 12)
-def _magnitude(size: Size) -> Size:
+def magnitude(size: Size) -> Size:
     """A bound on the absolute value over all the steps of the loops, as a size that mentions none of them.
 
     No term is taken to cancel another. So it still holds after a target has split or merged the loops.
@@ -104,10 +104,10 @@ def _atom_magnitude(atom: Atom) -> Size:
         return maximum(atom.extent, 0)
     assert isinstance(atom, BinaryOp)
     if atom.operation != "//":
-        return _magnitude(atom.left) + _magnitude(atom.right)
+        return magnitude(atom.left) + magnitude(atom.right)
     if not _is_uniform(atom.right):
-        return _magnitude(atom.left)
-    return BinaryOp("//", _magnitude(atom.left), maximum(atom.right, -atom.right)) + 1
+        return magnitude(atom.left)
+    return BinaryOp("//", magnitude(atom.left), maximum(atom.right, -atom.right)) + 1
 
 
 def _stays_in_proportion(bound: Size, elements: Size) -> bool:

@@ -13,18 +13,20 @@ from graphkiln.targets.gpu.runtime.arrays import DeviceArray, borrow, to_device
 from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.gpu.runtime.executable import GpuExecutable
+from graphkiln.targets.gpu.runtime.resident import SharedWeights
 from graphkiln.targets.gpu.target import Arch, arch_named
 
 
 class GpuBackend(Backend):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._ordinal = settings, int(settings.device or 0)
+        self._shared = SharedWeights()
 
     @cached_property
     def arch(self) -> Arch:
         """Asking for a GPU where there is none fails here."""
         name = self._settings.arch
-        return arch_named(open_device().driver.arch if name is None else name)
+        return arch_named(open_device(self._ordinal).driver.arch if name is None else name)
 
     def describe(self) -> str:
         return f"{self.arch.name}, interpreted" if is_interpreted() else self.arch.name
@@ -40,10 +42,12 @@ class GpuBackend(Backend):
         return compile_module(lowered, self.arch, job, self._settings.precision, self._settings.tune)
 
     def load(self, code: NativeCode) -> GpuExecutable:
-        return GpuExecutable(code.binary, code.weights, code.donated)
+        return GpuExecutable(code.binary, code.weights, code.donated, self._ordinal, self._shared)
 
     def borrow_feeds(self, feeds: Any) -> Any:
-        return {name: borrow(name, x) for name, x in feeds.items()} if isinstance(feeds, Mapping) else feeds
+        if not isinstance(feeds, Mapping):
+            return feeds
+        return {name: borrow(name, x, self._ordinal) for name, x in feeds.items()}
 
     def is_on_device(self, spec: TensorSpec, feed: Any) -> bool:
         if not isinstance(feed, DeviceArray) or spec.containers:
@@ -57,4 +61,4 @@ class GpuBackend(Backend):
         return True
 
     def to_device(self, array: Array) -> DeviceArray:
-        return to_device(array)
+        return to_device(array, self._ordinal)

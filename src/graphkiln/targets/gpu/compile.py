@@ -1,25 +1,26 @@
 """From a module to a binary."""
 
-from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from graphkiln.errors import needs_extra
 from graphkiln.ir.module import Module
 from graphkiln.ir.types import UINT8
-from graphkiln.passes import OPTIMISATIONS, lowering
+from graphkiln.passes import OPTIMISATIONS, gpu, integers, lowering
 from graphkiln.passes.driver import Pass, run_passes
 from graphkiln.passes.precision import HALVES, half_weights, narrow_operands
+from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer
 from graphkiln.planner.scheduler import make_plan
 from graphkiln.system.parallel import in_parallel
 from graphkiln.targets.base import CompileJob, NativeCode
-from graphkiln.targets.gpu.kernels import emit
+from graphkiln.targets.gpu.codegen.scope import Flavour
 from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.gpu.source import CodeObject, TritonSource
 from graphkiln.targets.gpu.target import Arch
+from graphkiln.targets.gpu.versions import Version, versions_of
 from graphkiln.targets.weights import Weights
 
 
@@ -27,8 +28,9 @@ def lower(module: Module, precision_name: str = "fp32") -> Module:
     """Matrix units leave Winograd's method nothing to gain, and take both of their operands narrow."""
     decompositions = (
         lowering.decompose,
-        lowering.large_heads,
-        lowering.searches,
+        gpu.large_heads,
+        gpu.searches,
+        gpu.unrounded_blocks,
         lowering.thin_matmul,
         lowering.thin_convolution,
     )
@@ -36,8 +38,10 @@ def lower(module: Module, precision_name: str = "fp32") -> Module:
     narrowing = half_weights(may_round=False) if dtype is None else narrow_operands(dtype)
     lowerings = (
         Pass("decompose", decompositions, optional=False),
+        Pass("bytes", (integers.two_activations,), repeat=False),
         Pass("halves", survey=narrowing, repeat=False),
-        Pass("split", (lowering.split_reduction,), repeat=False),
+        Pass("channels", (gpu.whole_pixels,), repeat=False),
+        Pass("split", (lowering.split_reduction, gpu.tournament), repeat=False),
     )
     return run_passes(module, OPTIMISATIONS + lowerings)
 
@@ -45,34 +49,33 @@ def lower(module: Module, precision_name: str = "fp32") -> Module:
 def compile_module(lowered: Module, arch: Arch, job: CompileJob, precision: str, tune: bool) -> NativeCode:
     plan = make_plan(lowered, arch, job.donations)
     plan.detach()
-    sources = {kernel: tuple(emit(kernel, arch, precision)) for kernel in plan.kernels}
-    distinct, built = set(sources.values()), {}
+    kernels, build = plan.kernels, cache(partial(_build, arch=arch))
+    versions: dict[Kernel, list[Version]] = {}
 
-    def build(codes: tuple[TritonSource, ...]) -> None:
-        built[codes] = _candidates(codes, arch, tune)
+    def compile_kernel(kernel: Kernel) -> None:
+        versions[kernel] = versions_of(kernel, Flavour(arch, precision), build, tune)
         if job.progress:
-            job.progress(len(built), len(distinct))
+            job.progress(len(versions), len(kernels))
 
-    in_parallel([partial(build, codes) for codes in distinct], job.threads)
-    candidates = {kernel: built[codes] for kernel, codes in sources.items()}
+    in_parallel([partial(compile_kernel, kernel) for kernel in kernels], job.threads)
+    candidate = cache(_candidate)
+    candidates = {kernel: [*map(candidate, versions[kernel])] for kernel in kernels}
     buffers = [*(b for step in plan.steps for b in step.buffers), *(b for b, _ in plan.outputs)]
-    buffers += [each.code_object for found in candidates.values() for each in found if each.code_object]
+    buffers += [each.code_object for found in candidates.values() for each in found]
     weights = Weights(buffers)
-    binary = GpuBinary(arch.name, plan, candidates, weights.offsets, weights.extents)
+    binary = GpuBinary(arch.name, plan, candidates, weights.offsets, weights.extents, tune)
     return NativeCode(binary, job.weight_sink(weights), list(job.donations))
 
 
-def _candidates(codes: Sequence[TritonSource], arch: Arch, tune: bool) -> list[Candidate]:
+def _build(code: TritonSource, arch: Arch) -> CodeObject:
     if is_interpreted():
-        return [Candidate(code) for code in (codes if tune else codes[:1])]
+        return CodeObject(code.name, b"", threads=1, shared_bytes=0, stack_bytes=0)
     with needs_extra("gpu", "compiling for a GPU"):
-        from graphkiln.targets.gpu.toolchain.build import best, build
-    default, built = best(codes, arch)
-    others = [(code, build(code, arch)) for code in codes if tune and code != default]
-    fitting = [pair for pair in others if pair[1].shared_bytes <= arch.shared_bytes]
-    return [_candidate(*pair) for pair in ((default, built), *fitting)]
+        from graphkiln.targets.gpu.toolchain import build
+    return build.build(code, arch)
 
 
-def _candidate(code: TritonSource, built: CodeObject) -> Candidate:
+def _candidate(version: Version) -> Candidate:
+    schedule, code, built = version
     code_object = Buffer("constant", UINT8, len(built.contents), np.frombuffer(built.contents, UINT8))
-    return Candidate(code, built.name, built.threads, built.shared_bytes, code_object)
+    return Candidate(code, schedule, built.name, built.threads, built.shared_bytes, code_object)

@@ -4,13 +4,19 @@ from dataclasses import dataclass
 
 from graphkiln.ir.size import Size
 
+SCRATCH_BYTES = 16 << 20
+"""Where programs that share a sum leave their parts. All the launches of a call use it in turn."""
+SCRATCH_COUNTERS = 4096
+"""The scratch memory starts with so many int32, which are zero between launches."""
+
 
 @dataclass(frozen=True)
 class TritonSource:
     """A Triton function. Programs are numbered along one axis, and every pointer is aligned to 16 bytes.
 
-    Its arguments are `kernel.symbols` as int64, a pointer for each of `slots`, and a pointer to three int64,
-    which start as zeros. The first fault leaves its check plus one, its index and its length there.
+    Its arguments are `kernel.symbols` as int64, a pointer for each of `slots`, a pointer to the scratch
+    memory, and a pointer to three int64, which start as zeros. The first fault leaves its check plus one, its
+    index and its length there.
     """
 
     name: str
@@ -22,11 +28,16 @@ class TritonSource:
     programs: Size
     warps: int
     stages: int
+    may_start_early: bool
+    """Whether it waits by itself for the launch before it."""
+    uses_scratch: bool
+    assumptions: tuple[Size, ...]
+    """It is right only where none of these is negative."""
 
 
 @dataclass(frozen=True)
 class CodeObject:
-    """Triton gives the function two more parameters, for scratch memory. These kernels use none."""
+    """Triton gives the function two more parameters, for memory of its own. These kernels use none."""
 
     name: str
     contents: bytes

@@ -1,7 +1,7 @@
 """One description of each kind of GPU. All that differs between their kernels follows from it."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.size import Size
@@ -9,8 +9,10 @@ from graphkiln.ir.types import UINT32, Array, DType
 from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     rows: int
+    """With one row, a GEMM is a matrix-vector product, and leaves the matrix units alone."""
     columns: int
     """In attention, these are keys."""
     k: int
@@ -29,10 +31,13 @@ class Arch:
     """The most that one program may use."""
     sms: int
     """How many programs it takes to keep a typical GPU of this kind busy."""
+    matrix_rate: int
+    """The multiplications of 16-bit floats that an SM makes in a cycle."""
     gemm_tiles: tuple[Tile, ...]
-    """The largest first, here and for attention."""
     attention_tiles: tuple[Tile, ...]
     has_tf32: bool = True
+    overlaps_launches: bool = False
+    """Whether it has programmatic dependent launch."""
 
     transposes_tiles: ClassVar[bool] = False
     always_packs: ClassVar[bool] = False
@@ -47,8 +52,8 @@ class Arch:
         return Packing(rhs, nr=1)
 
     def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
-        """Codes share their words along K, so here the columns run along memory."""
-        return Packing(UINT32, nr=64, blocks=replace(blocks, per_step=1))
+        """Codes share their words along K, so here a vector's worth of columns runs along memory."""
+        return Packing(UINT32, nr=4, blocks=replace(blocks, per_step=1))
 
 
 _NVIDIA = Arch(
@@ -57,13 +62,21 @@ _NVIDIA = Arch(
     warp_size=32,
     shared_bytes=227 << 10,
     sms=132,
+    matrix_rate=2048,
     gemm_tiles=(
+        Tile(128, 256, 64, 8, 3),
         Tile(128, 128, 64, 8, 3),
+        Tile(128, 64, 64, 4, 3),
         Tile(64, 128, 64, 4, 4),
         Tile(64, 64, 64, 4, 4),
-        Tile(64, 32, 64, 4, 4),
-        Tile(16, 32, 64, 4, 3),
+        Tile(64, 32, 128, 4, 4),
+        Tile(32, 32, 128, 4, 4),
+        Tile(16, 32, 128, 4, 4),
+        Tile(16, 16, 256, 4, 3),
+        Tile(1, 16, 256, 4, 1),
+        Tile(1, 4, 1024, 4, 1),
     ),
+    overlaps_launches=True,
     attention_tiles=(
         Tile(64, 64, 0, 4, 2),
         Tile(64, 32, 0, 4, 2),
@@ -77,12 +90,15 @@ _AMD = Arch(
     warp_size=64,
     shared_bytes=64 << 10,
     sms=304,
+    matrix_rate=1024,
     gemm_tiles=(
         Tile(128, 128, 64, 8, 2),
         Tile(64, 128, 64, 4, 2),
         Tile(64, 64, 64, 4, 2),
         Tile(32, 32, 64, 4, 2),
         Tile(16, 32, 64, 2, 2),
+        Tile(1, 16, 256, 4, 1),
+        Tile(1, 4, 1024, 4, 1),
     ),
     attention_tiles=(
         Tile(64, 64, 0, 4, 1),
@@ -95,9 +111,15 @@ _AMD = Arch(
 ARCHS = {
     arch.name: arch
     for arch in (
-        replace(_NVIDIA, name="sm_80", shared_bytes=163 << 10, sms=108),
-        replace(_NVIDIA, name="sm_86", shared_bytes=99 << 10, sms=72),
-        replace(_NVIDIA, name="sm_89", shared_bytes=99 << 10, sms=128),
+        replace(
+            _NVIDIA, name="sm_80", shared_bytes=163 << 10, sms=108, matrix_rate=1024, overlaps_launches=False
+        ),
+        replace(
+            _NVIDIA, name="sm_86", shared_bytes=99 << 10, sms=72, matrix_rate=512, overlaps_launches=False
+        ),
+        replace(
+            _NVIDIA, name="sm_89", shared_bytes=99 << 10, sms=128, matrix_rate=512, overlaps_launches=False
+        ),
         _NVIDIA,
         replace(_NVIDIA, name="sm_100", sms=148),
         replace(_NVIDIA, name="sm_120", shared_bytes=99 << 10, sms=170),

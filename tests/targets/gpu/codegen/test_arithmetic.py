@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gpu import ARCHS, MATRIX_INSTRUCTIONS, best, emit
+from support.gpu import ARCHS, MATRIX_INSTRUCTIONS, versions
 from support.native import IN_MEMORY
 from support.plans import launches
 from targets.cpu.codegen.test_arithmetic import (
@@ -26,6 +26,7 @@ from graphkiln.planner.scheduler import make_plan
 from graphkiln.targets.gpu.compile import compile_module
 from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.executable import GpuExecutable
+from graphkiln.targets.gpu.runtime.resident import SharedWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 
@@ -50,7 +51,7 @@ def results(write, x, y):
     b, values = written(write, x.dtype)
     module, arch = b.finish(list(values.values())), ARCHS[open_device().driver.arch]
     code = compile_module(module, arch, replace(IN_MEMORY, threads=8), "fp32", tune=False)
-    executable = GpuExecutable(code.binary, code.weights, ())
+    executable = GpuExecutable(code.binary, code.weights, (), 0, SharedWeights())
     job = [np.arange(len(x)) % 3 == 0, x, y], {"n": len(x)}
     assert executable.host_steps == 0
     return zip(values, executable.run(*job, [None] * len(values)), interpret(module, *job))
@@ -89,4 +90,4 @@ def test_all_of_them_compile(arch, dtype):
     for x in bits[1:]:
         total = b.add(total, b.cast(x, UINT64))
     for launch in launches(make_plan(b.finish([total]), ARCHS[arch])):
-        assert best(emit(launch.kernel, ARCHS[arch]), ARCHS[arch])[1].contents.startswith(b"\x7fELF")
+        assert versions(launch.kernel, arch)[0].built.contents.startswith(b"\x7fELF")

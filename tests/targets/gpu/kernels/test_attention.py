@@ -5,6 +5,8 @@ from support.gpu import OnGpu, gpu_plan
 from support.plans import kinds, launches
 from targets.cpu.kernels.test_attention import spelt_out, with_boolean_mask, with_cache
 
+from graphkiln.targets.gpu.target import Tile
+
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
@@ -35,8 +37,22 @@ def test_causal_heads_that_share_their_keys_and_a_query_that_sees_none():
     assert y.any(axis=(0, 1, 3)).tolist() == mask[:, 0].tolist()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_window_and_sinks_over_a_cache_whose_unused_end_is_nan(precision):
+@pytest.mark.parametrize("parts", [4, 16])
+def test_programs_that_share_the_keys(parts, only_schedules):
+    only_schedules(Tile(16, 16, 0, 4, 2), parts)
+    mask = normal(1, 1, 4, 70)
+    mask[..., 0, :-1], mask[..., 1, :], mask[..., 2, 40] = -np.inf, -np.inf, np.nan
+    model = OnGpu(spelt_out(19, 35), atol=1e-4)
+    y = model.at({"mask": mask}, b=1, q=4, k=70)["y"]
+    assert np.isnan(y).any(axis=(0, 1, 3)).tolist() == [False, True, True, False]
+    model.sweep(b=[1], q=[17], k=[0, 1])
+    assert only_schedules.launched == {parts}
+
+
+@pytest.mark.parametrize(("precision", "parts"), [("fp32", None), ("fp16", None), ("fp32", 4)])
+def test_a_window_and_sinks_over_a_cache_whose_unused_end_is_nan(precision, parts, only_schedules):
+    if parts:
+        only_schedules(Tile(16, 16, 0, 4, 2), parts)
     model = OnGpu(with_cache(70), precision)
     for past, tokens in [(0, 1), (0, 37), (140, 1), (100, 35)]:
         total, cache = past + tokens, normal(1, 2, 150, 8)

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 from support import assert_close, normal, parse
-from support.gpu import OnGpu, gpu_plan
+from support.gpu import OnGpu, gpu_plan, unbuilt
 from support.plans import kinds, launches
 from support.quantized import nbits_model, random_codes, relative_error, residual_network
 from targets.cpu.kernels.test_gemm import CONVOLUTIONS, TRANSPOSED
 
 import graphkiln as gk
-from graphkiln.targets.gpu import compile as compiler
+from graphkiln.targets.gpu.codegen import partials
+from graphkiln.targets.gpu.target import ARCHS, Tile
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -31,11 +32,47 @@ def test_packed_weights_with_an_epilogue(precision, depth, columns):
     OnGpu(parse(graph, w=normal(depth, columns), c=normal(columns)), precision).sweep(m=[0, 1, 67])
 
 
-@pytest.mark.parametrize("number", range(1, 5))
-def test_every_other_tile(number, monkeypatch, empty_cache):
-    emit = compiler.emit
-    monkeypatch.setattr(compiler, "emit", lambda *args: emit(*args)[number:] or emit(*args))
-    OnGpu(product_of(), "fp16").sweep(m=[131], k=[67], n=[133])
+@pytest.mark.parametrize("tile", ARCHS["sm_90"].gemm_tiles, ids=str)
+def test_every_tile(tile, only_schedules):
+    only_schedules(tile)
+    OnGpu(product_of(), "fp16").sweep(m=[tile.rows + 1], k=[tile.k + 3], n=[tile.columns + 5])
+    OnGpu(product_of(), "fp16").sweep(m=[2], k=[24], n=[16])
+
+
+@pytest.mark.parametrize("tile", [Tile(16, 16, 16, 4, 2), Tile(1, 4, 16, 4, 1)], ids=str)
+@pytest.mark.parametrize("parts", [2, 8])
+def test_programs_that_share_k(tile, parts, only_schedules):
+    """With 40 elements, some programs get no step at all."""
+    only_schedules(tile, parts)
+    graph = "(float[m, k] x, float[k, n] w, float[n] c) => (y) { p = Gemm(x, w, c) y = Relu(p) }"
+    model = OnGpu(parse(graph), atol=1e-4)
+    for k in 0, 40, 150:
+        feeds = {"x": normal(tile.rows + 1, k), "w": normal(k, 19), "c": normal(19)}
+        np.testing.assert_array_equal(model.run(feeds)["y"], model.run(feeds)["y"])
+    assert only_schedules.launched == {parts}
+
+
+def test_a_sum_with_too_many_tiles_for_the_scratch_memory_is_not_shared(only_schedules, monkeypatch):
+    only_schedules(Tile(16, 16, 16, 4, 2), 2)
+    monkeypatch.setattr(partials, "SCRATCH_BYTES", 4 * (partials.SCRATCH_COUNTERS + 2 * 2 * 16 * 16))
+    model = OnGpu(product_of(), atol=1e-4)
+    for rows, parts in (32, 2), (33, 1):
+        only_schedules.launched.clear()
+        model.at(m=rows, k=70, n=16)
+        assert only_schedules.launched == {parts}
+
+
+def test_each_launch_takes_a_tile_that_suits_its_rows():
+    arch, source = (
+        ARCHS["sm_90"],
+        parse("(float[m, 2048] x) => (y) { y = MatMul(x, w) }", w=normal(2048, 1024)),
+    )
+    schedules = [
+        version.schedule for version in unbuilt(launches(gpu_plan(source, "fp16"))[-1].kernel, "fp16")
+    ]
+    few = min(schedules, key=lambda each: each.cycles(arch, lambda _: 1))
+    many = min(schedules, key=lambda each: each.cycles(arch, lambda _: 8192))
+    assert few.tile.rows <= 16 and many.tile.rows >= 128 and many.parts == 1
 
 
 def test_transposed_operands_are_read_where_they_lie():
@@ -74,7 +111,7 @@ def test_what_a_product_reads_is_stored_only_in_half_precision():
     plan = gpu_plan(residual_network(), "fp16")
     gemms = [launch.kernel for launch in launches(plan) if launch.kernel.kind in ("conv", "matmul")]
     assert {(kernel.lhs.dtype.name, kernel.rhs.dtype.name) for kernel in gemms} == {("float16",) * 2}
-    assert kinds(plan)[2:] == ["conv", "reduce", "conv", "conv", "reduce", "matmul"]
+    assert kinds(plan)[1:] == ["conv", "reduce", "conv", "conv", "reduce", "matmul"]
 
 
 def test_weights_beyond_the_range_of_float16_are_not_rounded():
@@ -90,6 +127,17 @@ def test_sums_of_bytes_are_exact():
     assert_close(OnGpu(source).run({"x": x})["y"], x.astype(np.int32) @ weights.astype(np.int32))
 
 
+@pytest.mark.parametrize("left", [np.uint8, np.int8])
+@pytest.mark.parametrize("right", [np.uint8, np.int8])
+def test_two_activations_multiply_as_bytes(left, right):
+    x, w = random_codes(left, 2, 19, 37), random_codes(right, 2, 37, 21)
+    inputs = f"{x.dtype}[b, m, k] x, {w.dtype}[b, k, n] w"
+    source = parse(f"({inputs}) => (y) {{ y = MatMulInteger(x, w, a, b) }}", a=left(3), b=right(100))
+    (gemm,) = (launch.kernel for launch in launches(gpu_plan(source)) if launch.kernel.kind == "matmul")
+    assert (gemm.lhs.dtype, gemm.rhs.dtype) == (np.uint8, np.int8)
+    assert_close(OnGpu(source).run({"x": x, "w": w})["y"], (np.int32(x) - 3) @ (np.int32(w) - 100))
+
+
 @pytest.mark.parametrize(
     ("K", "N", "bits", "size", "level", "zeros"),
     [
@@ -99,12 +147,13 @@ def test_sums_of_bytes_are_exact():
         (256, 5, 2, 256, 1, "float"),
     ],
 )
-def test_weights_that_stay_in_blocks(K, N, bits, size, level, zeros):
-    """Whole numbers with a 127 in each block survive the rounding to bytes, so any level must be exact."""
+@pytest.mark.parametrize("tile", [Tile(16, 32, 64, 4, 2), Tile(1, 16, 64, 4, 1)], ids=str)
+def test_weights_that_stay_in_blocks(K, N, bits, size, level, zeros, tile, only_schedules):
+    """The lhs is never rounded to bytes, so any level must be exact."""
+    only_schedules(tile)
     source, weights = nbits_model(K, N, bits, size, level, zeros)
     assert launches(gpu_plan(source))[-1].kernel.blocks.bits == bits
-    x = random_codes(np.int8, 3, K).clip(-127).astype(np.float32)
-    x[:, ::size] = 127
+    x = normal(3, K)
     for precision, error in ("fp32", 1e-6), ("fp16", 1e-3):
         y = gk.compile(source, target="gpu", precision=precision).run({"x": x})["y"]
         assert relative_error(y, np.float32(x @ weights)) < error

@@ -74,3 +74,21 @@ def test_random_streams_are_those_of_the_cpu():
     ours, theirs = (run(parse(graph), {"x": normal(1031)}, target, seed=7) for target in ("gpu", "cpu"))
     np.testing.assert_array_equal(ours[0], theirs[0])
     np.testing.assert_allclose(ours[1], theirs[1], atol=1e-5)
+
+
+def test_sizes_beyond_32_bits_take_the_version_that_assumes_nothing():
+    """The same few elements are read through a view of any length."""
+    graph = """(float[1, 1] x, float[p] pattern, int64[2] shape, int64[1] step) => (y) {
+        rows = Expand(pattern, shape)  flat = Reshape(rows, all)  picked = Slice(flat, zero, end, zero, step)
+        y = Add(picked, x) }"""
+    model = gk.compile(parse(graph, all=[-1], zero=[0], end=[2**62]), target="gpu")
+    for rows in 4, 2**31:
+        step = rows * 7 // 5 + 1
+        feeds = {"x": np.float32([[0]]), "pattern": normal(7), "shape": [rows, 7], "step": [step]}
+        np.testing.assert_array_equal(model.run(feeds)["y"][0], normal(7)[np.arange(0, 7 * rows, step) % 7])
+
+
+def test_rows_that_are_whole_vectors_and_rows_that_are_not():
+    OnGpu(parse("(float[a, b, c] x, float[a, 1, c] r) => (y) { y = Add(x, r) }")).sweep(
+        a=[3], b=[5], c=[8, 6, 7]
+    )

@@ -1,6 +1,7 @@
 """The vendors' drivers, with graphs and tuning above them, against stand-ins for the bindings."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,8 @@ from support.bindings import STREAM, Amd, Nvidia, Status
 
 import graphkiln as gk
 from graphkiln.targets.gpu.runtime import launcher
+from graphkiln.targets.gpu.runtime.arrays import to_device
+from graphkiln.targets.gpu.source import SCRATCH_BYTES
 
 WEIGHTS = normal(8, 8)
 LAYERS = parse("(float[N, 8] x) => (y) { p = MatMul(x, w)  y = MatMul(p, w) }", w=WEIGHTS)
@@ -51,9 +54,12 @@ def test_a_shape_that_repeats_is_replayed(mock_gpu):
 def test_all_that_is_taken_is_given_back(mock_gpu, monkeypatch):
     monkeypatch.setattr(launcher, "MAX_GRAPHS", 2)
     model = gk.compile(LAYERS, target="gpu")
-    for rows in 4, 4, 3, 3, 2, 2, 1, 1:
+    check(model, 4)
+    waits = mock_gpu.calls["CtxSynchronize"] + mock_gpu.calls["DeviceSynchronize"]
+    for rows in 4, 3, 3, 2, 2, 1, 1:
         check(model, rows)
     assert (mock_gpu.calls["GraphDestroy"], mock_gpu.calls["GraphExecDestroy"]) == (4, 2)
+    assert mock_gpu.calls["CtxSynchronize"] + mock_gpu.calls["DeviceSynchronize"] == waits
     del model
     gc.collect()
     assert not mock_gpu.memory and mock_gpu.calls["GraphExecDestroy"] == 4
@@ -67,6 +73,90 @@ def test_the_host_waits_before_it_reads(mock_gpu):
     model = gk.compile(parse(graph), target="gpu")
     for _ in range(3):
         assert model.run({"x": [2, -1, 5, 2]})["y"].tolist() == [-2, -5]
+
+
+@pytest.mark.parametrize(
+    ("version", "arch", "edges"), [(13000, "sm_90", 1), (12020, "sm_90", 0), (13000, "sm_80", 0)]
+)
+def test_launches_overlap_where_the_gpu_and_its_driver_allow(no_gpu, monkeypatch, version, arch, edges):
+    mock_gpu = Nvidia(monkeypatch)
+    mock_gpu.version, mock_gpu.arch = version, arch
+    model = gk.compile(LAYERS, target="gpu")
+    for _ in range(3):
+        check(model, 2)
+    assert (mock_gpu.calls["GraphAddKernelNode"], mock_gpu.calls["GraphAddDependencies"]) == (2, edges)
+
+
+def test_a_model_runs_on_the_device_that_it_is_given(mock_gpu, tmp_path):
+    model = gk.compile(LAYERS, target="gpu", device=2)
+    check(model, 3)
+    assert mock_gpu.ordinals == {2}
+    assert model.run({"x": to_device(normal(1, 8), 2)})["y"].__dlpack_device__() == (mock_gpu.dlpack_type, 2)
+    model.save(tmp_path / "model.kiln")
+    check(gk.load(tmp_path / "model.kiln", device=1), 3)
+    assert mock_gpu.ordinals == {1, 2}
+    with pytest.raises(gk.InputError, match="'x' is on GPU 1, but the model runs on GPU 2"):
+        model.run({"x": to_device(normal(1, 8), 1)})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error"),
+    [
+        ({"target": "gpu", "device": -1}, gk.InputError),
+        ({"target": "gpu", "device": "0"}, gk.InputError),
+        ({"device": 0}, gk.UnsupportedError),
+    ],
+)
+def test_a_device_that_makes_no_sense(keywords, error):
+    with pytest.raises(error, match="device"):
+        gk.compile(LAYERS, **keywords)
+
+
+def test_a_caller_does_not_wait_for_another_one(mock_gpu, monkeypatch):
+    """The first one is held up in the middle of its call, until the second has its answer."""
+    model, original = gk.compile(LAYERS, target="gpu"), mock_gpu.StreamSynchronize
+    check(model, 5)
+
+    def let_another_in(stream):
+        monkeypatch.setattr(mock_gpu, "StreamSynchronize", original)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(check, model, 2, 1).result(timeout=60)
+        original(stream)
+
+    monkeypatch.setattr(mock_gpu, "StreamSynchronize", let_another_in)
+    loads = mock_gpu.calls["ModuleLoadData"]
+    check(model, 3)
+    assert len(mock_gpu.queues) == 2 and mock_gpu.calls["ModuleLoadData"] == loads
+
+
+def test_variants_share_their_weights(mock_gpu):
+    weights = normal(300, 400)
+    graph = "(float[2, 300] x, int64[N] axes) => (y) { p = MatMul(x, w)  y = Unsqueeze(p, axes) }"
+    model, x = gk.compile(parse(graph, w=weights), target="gpu"), normal(2, 300)
+    for axes in [0], [1, 3], [0]:
+        y = model.run({"x": x, "axes": np.array(axes)})["y"]
+        assert_close(y, np.expand_dims(x @ weights, axes), atol=1e-4)
+    large = [block for block in mock_gpu.memory.values() if weights.nbytes <= block.size < SCRATCH_BYTES]
+    assert model.stats.compilations == 2 and len(large) == 1
+
+
+def test_checks_of_data_share_the_one_wait_of_a_call(mock_gpu):
+    graph = """(float[1, 1, 48] x, float[1, 1, 4, 16] k, float[1, 1, 4, 16] v, int32[1] last)
+    => (y, keys, values) {
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
+            x, "", "", k, v, last, total) }"""
+    source = parse(graph, total=np.int32(4))
+    model, feeds = gk.compile(source, target="gpu"), {"x": normal(1, 1, 48), "k": normal(1, 1, 4, 16)}
+    feeds["v"] = -feeds["k"]
+    for last, complaint in (2, None), (-1, "must not be negative"), (4, "beyond the cache"), (3, None):
+        mock_gpu.calls.clear()
+        feeds["last"] = np.int32([last])
+        if complaint:
+            with pytest.raises(gk.InputError, match=complaint):
+                model.run(feeds)
+        else:
+            assert_close(model.run(feeds)["y"], gk.compile(source, target="ref").run(feeds)["y"])
+    assert (mock_gpu.calls["StreamSynchronize"], mock_gpu.calls["GraphLaunch"]) == (1, 1)
 
 
 def test_no_gpu(mock_gpu):
@@ -121,8 +211,6 @@ def test_the_model_outlives_a_refusal(mock_gpu, functions, status, error, messag
 
 
 def test_a_producer_is_told_our_stream_and_a_consumer_is_waited_for(mock_gpu):
-    from graphkiln.targets.gpu.runtime.arrays import to_device
-
     model, x = gk.compile(LAYERS, target="gpu"), to_device(normal(2, 8))
     assert x.__dlpack_device__() == (mock_gpu.dlpack_type, 0)
     feed = SimpleNamespace(

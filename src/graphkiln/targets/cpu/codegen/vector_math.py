@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphkiln.targets.cpu.llvm.values import F32, F64, I32, I64, Reg
+from graphkiln.targets.polynomials import LOG2_NORMAL_TAIL, NORMAL_TAIL_END
 
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding this leaves a float's nearest integer in the low bits of the sum, with the bias of an exponent."""
@@ -164,10 +165,8 @@ def erf(x: Reg) -> Reg:
 
 
 def gelu(x: Reg) -> Reg:
-    """Within 2e-7 times `x`. The polynomial is the logarithm of the normal distribution's tail, up to 6."""
-    terms = (-1, -1.15110922, -0.459162116, -0.0526650883, 0.00734157162, -3.69682588e-4, -8.43038142e-5)
     distance = abs(x)
-    tail = (distance < 6).select(_exp2(_polynomial(distance, (*terms, 1.73473782e-5, -9.93210847e-7))), 0)
+    tail = (distance < NORMAL_TAIL_END).select(_exp2(_polynomial(distance, LOG2_NORMAL_TAIL)), 0)
     return x * (x < 0).select(tail, 1 - tail)
 
 

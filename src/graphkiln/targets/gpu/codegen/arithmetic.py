@@ -1,11 +1,13 @@
 """Element types and the functions of `Map`, as Triton expressions. Operands are names."""
 
 import math
+from functools import reduce
 
 from graphkiln.ir.types import BOOL, FLOAT32, DType, extremes, is_float
 from graphkiln.ops.elementwise import COMPARISONS, integer_step
 from graphkiln.planner.ir.expressions import Literal
 from graphkiln.planner.ir.expressions import literal as literal_node
+from graphkiln.targets.polynomials import LOG2_NORMAL_TAIL, NORMAL_TAIL_END
 
 
 def type_name(dtype: DType) -> str:
@@ -98,5 +100,9 @@ _FLOAT = {
     "logaddexp": "device.logaddexp({}, {})",
 }
 """Every other function of floats has the same name in the vendors' libraries."""
-_FLOAT32 = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
-"""The plain ones are approximate."""
+_LOG2_TAIL = reduce("tl.fma({}, tl.abs({{0}}), {})".format, map(repr, reversed(LOG2_NORMAL_TAIL)))
+_FLOAT32 = {
+    "div": "tl.div_rn({}, {})",  # The plain ones are approximate.
+    "sqrt": "tl.sqrt_rn({})",
+    "gelu": f"device.gelu_from_tail({{0}}, {_LOG2_TAIL}, {NORMAL_TAIL_END})",
+}

@@ -3,6 +3,27 @@
 import triton.language as tl
 from triton import JITFunction as jit
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc
+
+# ---------------------------------------------------------------- other programs
+
+
+@jit
+def await_previous_launch() -> None:
+    """A launch may start while the one before it runs, if it waits here before it touches any memory."""
+    gdc.gdc_wait()
+    gdc.gdc_launch_dependents()
+
+
+@jit
+def arrives_last(counter: tl.tensor, parts: tl.constexpr) -> tl.tensor:
+    """Whether the other programs that share a counter have got here. This one then sees what they stored."""
+    tl.debug_barrier()  # One thread counts for all.
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1
+    tl.store(counter, 0, is_last)
+    tl.debug_barrier()
+    return is_last
+
 
 # ---------------------------------------------------------------- memory
 
@@ -144,6 +165,24 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @jit
 def gelu(x: tl.tensor) -> tl.tensor:
     return 0.5 * x * libdevice.erfc(x * -0.7071067811865476)
+
+
+@jit
+def gelu_from_tail(x: tl.tensor, log2_tail: tl.tensor, end: tl.constexpr) -> tl.tensor:
+    tail = tl.where(tl.abs(x) < end, tl.exp2(log2_tail), 0)
+    return x * tl.where(x < 0, tail, 1 - tail)
+
+
+@jit
+def owner_of(key: tl.tensor, owners: tl.tensor) -> tl.tensor:
+    """Fibonacci hashing, which spreads keys evenly even if they are all multiples of something."""
+    return (((key * 0x9E3779B1) & 0xFFFFFFFF) * owners) >> 32
+
+
+@jit
+def repeat_rows(x: tl.tensor, rows: tl.constexpr, times: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    spread = tl.broadcast_to(tl.broadcast_to(x, [rows, columns])[:, None, :], [rows, times, columns])
+    return tl.reshape(spread, [rows * times, columns])
 
 
 @jit

@@ -1,7 +1,7 @@
 """A place in a Triton function, at which sizes and the nodes of a body have names.
 
 Loops are spread over the lanes of blocks with two axes. Whatever depends on neither stays a scalar. Positions
-are int32 where their bounds allow, and else int64.
+are int32 where their bounds or the kernel's assumptions allow, and else int64.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import copy
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.ir.size import (
@@ -20,7 +21,6 @@ from graphkiln.ir.size import (
     bounds,
     ceil_div,
     index_symbol,
-    maximum,
     never_negative,
     product,
     symbols_of,
@@ -32,8 +32,9 @@ from graphkiln.ops.views import unflatten
 from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.planner.ir.kernels import Kernel, volume
-from graphkiln.targets.gpu.codegen import arithmetic
+from graphkiln.targets.gpu.codegen import arithmetic, assumptions
 from graphkiln.targets.gpu.source import TritonSource
+from graphkiln.targets.gpu.target import Arch
 
 HEADER = """\
 import triton.language as tl
@@ -55,25 +56,50 @@ def block_for(extent: Size, most: int, least: int = 1) -> int:
 
 
 def _is_wide(size: Size) -> bool:
-    return max(map(abs, bounds(size))) >= 2**31
+    return max(map(abs, bounds(size))) >= assumptions.INT32_LIMIT
+
+
+@dataclass(frozen=True)
+class Flavour:
+    """What a kernel is written for."""
+
+    arch: Arch
+    precision: str = "fp32"
+    is_narrow: bool = False
+    """Whether it assumes that positions fit in 32 bits."""
+    is_aligned: bool = False
+    """Whether it assumes that rows are whole vectors."""
 
 
 class BlockScope:
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, flavour: Flavour) -> None:
+        self._kernel, self.flavour = kernel, flavour
         accesses = (
             node
             for node in expressions.walk(*kernel.roots)
             if isinstance(node, expressions.Load | expressions.Store)
         )
         self._slots = dict(sorted({access.slot: access.dtype for access in accesses}.items()))
-        self._names: ChainMap[Any, str] = ChainMap({s: f"size{n}" for n, s in enumerate(kernel.symbols)})
+        self._names: ChainMap[Any, str] = ChainMap({s: f"argument{n}" for n, s in enumerate(kernel.symbols)})
         self._tails: tuple[tuple[frozenset[Symbol] | None, str], ...] = ()
         """Which lanes lie within their loops, for the loops that end in the middle of a block."""
         self._lines: list[str] = []
         self._indent = "    "
         self._numbers = itertools.count()
-        self._candidates: Size = 1
+        self._programs: Size = 1
+        self._narrowed: list[Size] = []
+        self._multiples: dict[Size, int] = {}
+        self._assumed: list[Size] = []
+        if flavour.arch.overlaps_launches:
+            self.line("device.await_previous_launch()")
+        for symbol in kernel.symbols if flavour.is_narrow else ():
+            self._narrowed.append(symbol)
+            self._names[symbol] = self.let(f"{self._names[symbol]}.to(tl.int32)", "size")
+        for size, multiple in assumptions.multiples_for_vectors(kernel).items() if flavour.is_aligned else ():
+            self.assume(-(size % multiple))
+            vectors = f"({self.size(size)} >> {multiple.bit_length() - 1})"
+            self._names[size] = self.let(f"{vectors} * {multiple}", "i")  # Triton sees that it is a multiple.
+            self._multiples[size] = multiple
 
     # ------------------------------------------------------------ text
 
@@ -88,13 +114,26 @@ class BlockScope:
         self.line(f"{name} = {text}")
         return name
 
-    def code(self, warps: int = 4, stages: int = 1) -> TritonSource:
-        sizes = {self._names[symbol]: "i64" for symbol in self._kernel.symbols}
+    def assume(self, size: Size) -> None:
+        """Have the kernel launched only where this is not negative."""
+        self._assumed.append(size)
+
+    def code(self, warps: int = 4, stages: int = 1, uses_scratch: bool = False) -> TritonSource:
+        sizes = {f"argument{n}": "i64" for n in range(len(self._kernel.symbols))}
         slots = {f"slot{n}": "*" + arithmetic.stored_name(dtype) for n, dtype in self._slots.items()}
-        parameters, name = {**sizes, **slots, "fault": "*i64"}, self._kernel.kind
-        source = f"{HEADER}def {name}({', '.join(parameters)}):\n{''.join(self._lines)}"
+        parameters, name = {**sizes, **slots, "scratch": "*i32", "fault": "*i64"}, self._kernel.kind
+        assumed = *self._assumed, *assumptions.within_int32(self._narrowed)
         return TritonSource(
-            name, source, tuple(parameters.values()), tuple(self._slots), self._candidates, warps, stages
+            name=name,
+            source=f"{HEADER}def {name}({', '.join(parameters)}):\n{''.join(self._lines)}",
+            parameters=tuple(parameters.values()),
+            slots=tuple(self._slots),
+            programs=self._programs,
+            warps=warps,
+            stages=stages,
+            may_start_early=self.flavour.arch.overlaps_launches,
+            uses_scratch=uses_scratch,
+            assumptions=tuple(size for size in assumed if not never_negative(size)),
         )
 
     # ------------------------------------------------------------ loops
@@ -109,13 +148,14 @@ class BlockScope:
         if extent == 1:
             return 0
         symbol = index_symbol(f"{hint}#{next(self._numbers)}", extent)
-        self._names[symbol] = self.let(f"tl.cast({text}, tl.int64)" if _is_wide(symbol) else text, hint)
+        is_wide = _is_wide(symbol) and not self._assume_narrow(symbol)
+        self._names[symbol] = self.let(f"tl.cast({text}, tl.int64)" if is_wide else text, hint)
         return symbol
 
     def tiles(self, *counts: Size) -> list[Size]:
         """Where this program is in a grid of this shape."""
-        self._candidates = product(counts)
-        program = self._counter("program", self._candidates, "tl.program_id(0)")
+        self._programs = product(counts)
+        program = self._counter("program", self._programs, "tl.program_id(0)")
         return [self._counter("tile", n, self.size(at)) for n, at in zip(counts, unflatten(program, counts))]
 
     def distribute(
@@ -143,21 +183,32 @@ class BlockScope:
         inner._tails += ((frozenset(loops) or None, self.let(condition, "live")),)
         return inner
 
-    def steps(
-        self, count: Size, first: str = "0", stop: str | None = None
-    ) -> Iterator[tuple[BlockScope, Size]]:
-        """A loop, or just its body if there is one step."""
-        if count == 1 and stop is None:
-            yield self.at({}), 0
-            return
-        inner, name = self.at({}), f"step{next(self._numbers)}"
-        self.line(f"for {name} in range({first}, {stop or self.size(count)}):")
+    def branch(self, condition: str) -> BlockScope:
+        """A scope whose lines run only in the programs where a scalar is true."""
+        return self._nested(f"if {condition}:")
+
+    def _nested(self, heading: str) -> BlockScope:
+        self.line(heading)
+        inner = self.at({})
         inner._indent += "    "
+        return inner
+
+    def steps(
+        self, count: Size, first: str = "0", stop: str | None = None, max_unrolled: int = 1
+    ) -> Iterator[tuple[BlockScope, Size]]:
+        """A loop, or its body for each of a few steps. All their loads can then be on their way at once."""
+        if isinstance(count, int) and 0 < count <= max_unrolled and stop is None:
+            yield from ((self.at({}), step) for step in range(count))
+            return
+        name = f"step{next(self._numbers)}"
+        inner = self._nested(f"for {name} in range({first}, {stop or self.size(count)}):")
         yield inner, inner._counter("step", count, name)
 
-    def blocks(self, loops: Sequence[Symbol], block: int, axis: int) -> Iterator[BlockScope]:
+    def blocks(
+        self, loops: Sequence[Symbol], block: int, axis: int, max_unrolled: int = 1
+    ) -> Iterator[BlockScope]:
         """Go through some loops a block at a time."""
-        for scope, step in self.steps(ceil_div(volume(*loops), block)):
+        for scope, step in self.steps(ceil_div(volume(*loops), block), max_unrolled=max_unrolled):
             yield scope.distribute(loops, block, axis, step)
 
     def within(self, loops: Sequence[Symbol], text: str, otherwise: str) -> str:
@@ -180,26 +231,47 @@ class BlockScope:
             self._names[size] = self.let(text, "i")
         return self._names[size]
 
+    def type_for(self, *sizes: Size) -> str:
+        return "tl.int32" if all(not _is_wide(x) or self._assume_narrow(x) for x in sizes) else "tl.int64"
+
+    def _assume_narrow(self, size: Size) -> bool:
+        if self.flavour.is_narrow:
+            self._narrowed.append(size)
+        return self.flavour.is_narrow
+
     def _polynomial(self, size: Expr) -> str:
         """The terms of outer loops come first, so that their sum can be hoisted."""
-        terms = [coefficient * product(monomial) for monomial, coefficient in size.terms.items()]
-        may_overflow = _is_wide(sum(max(map(abs, bounds(term))) for term in terms))
+        reach = sum(max(map(abs, bounds(c * product(monomial)))) for monomial, c in size.terms.items())
+        may_overflow = _is_wide(reach) and not self._assume_narrow(size)
         order, texts = {key: number for number, key in enumerate(self._names)}, []
-        for term in sorted(terms, key=lambda term: max(map(order.__getitem__, symbols_of(term)), default=-1)):
-            ((monomial, coefficient),) = terms_of(term).items()
-            factors = [self.size(atom) for atom in monomial]
-            if may_overflow and monomial and not _is_wide(monomial[0]):
-                factors[0] = f"tl.cast({factors[0]}, tl.int64)"
-            texts.append(" * ".join([self.size(coefficient)] * (coefficient != 1 or not monomial) + factors))
+        terms = sorted(
+            self._terms(size), key=lambda t: max(map(order.__getitem__, symbols_of(*t)), default=-1)
+        )
+        for term in terms:
+            factors = [self.size(factor) for factor in term if factor != 1] or ["1"]
+            if may_overflow and len(term) > 1:
+                factors[-1] = f"tl.cast({factors[-1]}, tl.int64)"
+            texts.append(" * ".join(reversed(factors)))
         return " + ".join(texts)
 
+    def _terms(self, size: Expr) -> Iterator[tuple[Size, ...]]:
+        """The factors of each. One that is assumed to be a multiple stays whole."""
+        for moving, factor in assumptions.factors_of(size).items():
+            if whole := next((each for each in self._multiples if factor % each == 0), None):
+                yield factor // whole, whole, *moving
+            else:
+                for monomial, coefficient in terms_of(factor).items():
+                    yield coefficient, *monomial, *moving
+
     def _binary(self, size: BinaryOp) -> str:
+        left, right = self.size(size.left), self.size(size.right)
         if size.operation != "//":
-            return f"tl.{size.operation}imum({self.size(size.left)}, {self.size(size.right)})"
+            return f"tl.{size.operation}imum({left}, {right})"
         if never_negative(size.left) and never_negative(size.right):
-            return f"{self.size(size.left)} // {self.size(maximum(size.right, 1))}"
-        left, right = (self.value(expressions.position(side)) for side in (size.left, size.right))
-        return f"device.floor_quotient({left}, {right})"
+            least = self._multiples.get(size.right, 1)  # Only where nothing is read is the divisor zero.
+            return f"{left} // {right if bounds(size.right)[0] > 0 else f'tl.maximum({right}, {least})'}"
+        integer = self.type_for(size.left, size.right)
+        return f"device.floor_quotient(tl.cast({left}, {integer}), tl.cast({right}, {integer}))"
 
     def _not_negative(self, size: Size) -> str:
         """Triton keeps accesses wide only if it sees a rising position compared with a bound."""

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
-from graphkiln.targets.gpu.kernels.attention import emit_attention
-from graphkiln.targets.gpu.kernels.gemm import emit_gemm
+from graphkiln.targets.gpu.codegen.scope import Flavour
+from graphkiln.targets.gpu.kernels.attention import attention_schedules, emit_attention
+from graphkiln.targets.gpu.kernels.gemm import emit_gemm, gemm_schedules
 from graphkiln.targets.gpu.kernels.loop_nest import emit_loop_nest
 from graphkiln.targets.gpu.kernels.sequential import emit_scan, emit_scatter, emit_sort
+from graphkiln.targets.gpu.schedule import Schedule
 from graphkiln.targets.gpu.source import TritonSource
-from graphkiln.targets.gpu.target import Arch
 
-_UNTILED: dict[type[Kernel], Callable[[Any], TritonSource]] = {
+_UNTILED: dict[type[Kernel], Callable[[Any, Flavour], TritonSource]] = {
     LoopNest: emit_loop_nest,
     ScatterUpdate: emit_scatter,
     Scan: emit_scan,
@@ -19,10 +20,19 @@ _UNTILED: dict[type[Kernel], Callable[[Any], TritonSource]] = {
 }
 
 
-def emit(kernel: Kernel, arch: Arch, precision: str = "fp32") -> list[TritonSource]:
-    """The candidates for tuning, with the likeliest first. Some may not fit the GPU: `build.best` knows."""
+def schedules(kernel: Kernel, flavour: Flavour) -> list[Schedule]:
+    """All that the architecture's tiles offer. A kernel without tiles has none to choose from."""
     if isinstance(kernel, Gemm):
-        return emit_gemm(kernel, arch, precision)
+        return list(dict.fromkeys(gemm_schedules(kernel, flavour)))
     if isinstance(kernel, TiledAttention):
-        return emit_attention(kernel, arch, precision)
-    return [_UNTILED[type(kernel)](kernel)]
+        return list(dict.fromkeys(attention_schedules(kernel, flavour)))
+    return []
+
+
+def emit(kernel: Kernel, schedule: Schedule | None, flavour: Flavour) -> TritonSource:
+    if schedule is None:
+        return _UNTILED[type(kernel)](kernel, flavour)
+    if isinstance(kernel, Gemm):
+        return emit_gemm(kernel, schedule, flavour)
+    assert isinstance(kernel, TiledAttention)
+    return emit_attention(kernel, schedule, flavour)

@@ -2,56 +2,100 @@
 
 for each block of K                 in a convolution, of the taps and the channels
   sums += left @ right              on the matrix units, while later blocks are on their way
+add the sums of the other programs  if several share K
 run the epilogue on the sums
+
+A tile of one row is a matrix-vector product. Its threads share out K, and add up their sums at the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from graphkiln.ir.narrow import BFLOAT16
-from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, evaluate, index_symbol
-from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from graphkiln.ops.matmul import sum_type
-from graphkiln.ops.views import flatten
-from graphkiln.passes.precision import HALVES
-from graphkiln.planner.ir.expressions import Accumulator, Apply, Load, ScalarExpr, literal, position
+from graphkiln.ir.size import Size, Symbol, bounds, ceil_div
+from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, UINT8, DType
+from graphkiln.planner.ir.expressions import Accumulator, ScalarExpr
 from graphkiln.planner.ir.kernels import Gemm, volume
-from graphkiln.planner.ir.packing import BlockQuantization
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
-from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
+from graphkiln.targets.gpu.codegen.partials import gather_parts, share_of
+from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
+from graphkiln.targets.gpu.kernels.operands import Operands, operands_of
+from graphkiln.targets.gpu.schedule import Schedule
 from graphkiln.targets.gpu.source import TritonSource
-from graphkiln.targets.gpu.target import Arch, Tile
+from graphkiln.targets.gpu.target import Tile
 
 MIN_TILE_SIDE = 16
 """Of a tile that the matrix units take."""
-TALL_ENOUGH = 64
-"""Hopper's fastest instructions need this many rows."""
-LIKELY_BATCH, LIKELY_ROWS = 4, 512
-"""What a symbol is taken to be, and the least that a size made of symbols is."""
+VECTOR_RATE = 64
+"""The multiplications that an SM makes in a cycle without its matrix units, once it has fed them."""
+PARTS = 1, 2, 4, 8
+MAX_UNROLLED = 4
 
 
-def emit_gemm(kernel: Gemm, arch: Arch, precision: str) -> list[TritonSource]:
-    """The default is the largest tile that gives each processor a program. Smaller ones follow it."""
-    rows, columns, batch = (
-        min(bounds(size)[1], max(evaluate(size, lambda _: LIKELY_BATCH), LIKELY_ROWS))
-        for size in (kernel.m.extent, kernel.n.extent, volume(*kernel.batch))
-    )
-    tiles = [fitted(tile, kernel.m.extent, kernel.n.extent) for tile in arch.gemm_tiles]
-    tall = [tile for tile in tiles if tile.rows >= min(tiles[0].rows, TALL_ENOUGH)]
-    busy = (t for t in tall if batch * -(-rows // t.rows) * -(-columns // t.columns) >= arch.sms)
-    first = tiles.index(next(busy, tall[-1]))
-    return [_emit(kernel, tile, arch, precision) for tile in dict.fromkeys(tiles[first:] + tiles[:first])]
+def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
+    operands, dtype = operands_of(kernel), kernel.lhs.dtype
+    for listed in flavour.arch.gemm_tiles:
+        tile = listed if listed.rows == 1 else fitted(listed, kernel.m.extent, kernel.n.extent)
+        tile = replace(tile, k=_block_depth(tile, dtype, operands, flavour))
+        counts = _tile_counts(kernel, tile)
+        steps = ceil_div(volume(*operands.k), tile.k)
+        for parts in PARTS:
+            if parts == 1 or (kernel.accumulator.itemsize == 4 and bounds(steps)[1] >= 2 * parts):
+                yield Schedule(
+                    tile=tile,
+                    parts=parts,
+                    tiles=counts[0] * counts[1] * counts[2],
+                    steps=steps,
+                    step_cycles=tile.rows * tile.columns * tile.k / rate_of(tile, dtype, flavour),
+                    step_bytes=tile.k * (tile.rows + tile.columns) * dtype.itemsize,
+                    result_bytes=tile.rows * tile.columns * kernel.store.dtype.itemsize,
+                )
 
 
 def fitted(tile: Tile, rows: Size, columns: Size) -> Tile:
-    return tile._replace(
+    return replace(
+        tile,
         rows=block_for(rows, tile.rows, MIN_TILE_SIDE),
         columns=block_for(columns, tile.columns, MIN_TILE_SIDE),
     )
 
 
-def dot(lhs: str, rhs: str, accumulators: str, arch: Arch, precision: str) -> str:
+def _uses_matrix_units(dtype: DType, flavour: Flavour) -> bool:
+    is_rounded = dtype == FLOAT32 and flavour.precision == "tf32" and flavour.arch.has_tf32
+    return is_rounded or dtype in (UINT8, FLOAT16, BFLOAT16)
+
+
+def rate_of(tile: Tile, dtype: DType, flavour: Flavour) -> float:
+    """The multiplications that an SM makes in a cycle."""
+    if tile.rows == 1 or not _uses_matrix_units(dtype, flavour):
+        return VECTOR_RATE
+    return flavour.arch.matrix_rate * 2 / dtype.itemsize
+
+
+def _tile_counts(kernel: Gemm, tile: Tile) -> tuple[Size, Size, Size]:
+    return (
+        volume(*kernel.batch),
+        ceil_div(kernel.m.extent, tile.rows),
+        ceil_div(kernel.n.extent, tile.columns),
+    )
+
+
+def _block_depth(tile: Tile, dtype: DType, operands: Operands, flavour: Flavour) -> int:
+    """Where it can, a block stays within one run of the last loop."""
+    k: Sequence[Symbol] = operands.k
+    if tile.rows == 1:
+        return block_for(volume(*k), tile.k, MIN_TILE_SIDE)
+    if not _uses_matrix_units(dtype, flavour):  # Each multiplication is an instruction.
+        return MIN_TILE_SIDE if dtype == FLOAT32 else 1
+    shortest = max(MIN_TILE_SIDE, 32 // dtype.itemsize)
+    longest = block_for(volume(*k), 2 * tile.k // dtype.itemsize, shortest)
+    lengths = (n for n in (longest, longest // 2) if n >= shortest and k[-1].extent % n == 0)
+    return next(lengths, longest) if operands.words is None else longest
+
+
+def dot(lhs: str, rhs: str, accumulators: str, flavour: Flavour) -> str:
     """Unless it is told otherwise, Triton rounds float32 operands to TF32."""
-    rounding = "tf32" if precision == "tf32" and arch.has_tf32 else "ieee"
+    rounding = "tf32" if _uses_matrix_units(FLOAT32, flavour) else "ieee"
     return f"tl.dot({lhs}, {rhs}, {accumulators}, input_precision={rounding!r})"
 
 
@@ -59,89 +103,44 @@ def operand(scope: BlockScope, node: ScalarExpr, dtype: DType, *shape: int) -> s
     return scope.let(f"tl.broadcast_to({scope.value_as(node, dtype)}, {list(shape)})")
 
 
-def _emit(kernel: Gemm, tile: Tile, arch: Arch, precision: str) -> TritonSource:
-    lhs, rhs, k = _unpacked(kernel, kernel.blocks) if kernel.blocks else _plain(kernel)
-    dtype = HALVES.get(precision, FLOAT32) if kernel.blocks else lhs.dtype
-    result = sum_type(lhs.dtype, rhs.dtype)
-    is_exact = dtype == FLOAT32 and precision != "tf32"  # Each multiplication may be an instruction.
-    length = MIN_TILE_SIDE if is_exact else _block_depth(tile, dtype, k)
-    root, counts = (
-        BlockScope(kernel),
-        (ceil_div(kernel.m.extent, tile.rows), ceil_div(kernel.n.extent, tile.columns)),
-    )
-    tiles = root.tiles(volume(*kernel.batch), *counts)
-    matrix = root.distribute(kernel.batch, 1, 0, tiles[0])
-    scope = matrix.distribute([kernel.m], tile.rows, 0, tiles[1]).distribute(
-        [kernel.n], tile.columns, 1, tiles[2]
-    )
+def emit_gemm(kernel: Gemm, schedule: Schedule, flavour: Flavour) -> TritonSource:
+    root, tile, result = BlockScope(kernel, flavour), schedule.tile, kernel.accumulator
+    matrix, row, column, part = root.tiles(*_tile_counts(kernel, tile), schedule.parts)
+    scope = root.distribute(kernel.batch, 1, 0, matrix).distribute([kernel.m], tile.rows, 0, row)
+    scope = scope.distribute([kernel.n], tile.columns, 1, column)
 
-    accumulators = scope.let(f"tl.full([{tile.rows}, {tile.columns}], 0, {type_name(result)})", "sums")
-    for inner, step in scope.steps(ceil_div(volume(*k), length)):
-        a = operand(inner.distribute(k, length, 1, step, summed=True), lhs, dtype, tile.rows, length)
-        along = inner.distribute(k, length, 0, step, summed=True)
-        b = operand(along, rhs, INT8 if dtype == UINT8 else dtype, length, tile.columns)
-        if length == 1:
-            inner.line(f"{accumulators} += {a} * {b}")
-        elif dtype == UINT8:
-            inner.line(f"{accumulators} = device.dot_bytes({a}, {b}, {accumulators})")
-        else:
-            inner.line(f"{accumulators} = {dot(a, b, accumulators, arch, precision)}")
-    scope.at({Accumulator(result): accumulators}).write(kernel.store)
-    return root.code(tile.warps, tile.stages)
-
-
-def _block_depth(tile: Tile, dtype: DType, k: Sequence[Symbol]) -> int:
-    """Where it can, a block stays within one run of the last loop. Types without matrix units go singly."""
-    if dtype not in (UINT8, FLOAT16, BFLOAT16, FLOAT32):
-        return 1
-    shortest = max(MIN_TILE_SIDE, 32 // dtype.itemsize)
-    longest = block_for(volume(*k), 2 * tile.k // dtype.itemsize, shortest)
-    lengths = (n for n in (longest, longest // 2) if n >= shortest and k[-1].extent % n == 0)
-    return next(lengths, longest)
-
-
-def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
-    """The offset of one of the `lines` elements that each column of the rhs has."""
-    assert kernel.packing is not None
-    nr = kernel.packing.nr
-    panel, lane = kernel.n // nr, kernel.n % nr
-    return kernel.rhs.offset + (panel * lines + line) * nr + lane
-
-
-def _plain(kernel: Gemm) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
-    rhs, k = kernel.rhs, kernel.k
-    if kernel.packing:
-        offset = _in_panels(kernel, flatten(k, tuple(loop.extent for loop in k)), volume(*k))
-        rhs = Load(rhs.dtype, rhs.slot, offset, (), ())
-    return kernel.lhs, rhs, k
-
-
-def _unpacked(kernel: Gemm, blocks: BlockQuantization) -> tuple[ScalarExpr, ScalarExpr, Sequence[Symbol]]:
-    """Bodies that dequantise the elements of both sides, which then meet in an ordinary GEMM."""
-    (block,), element = kernel.k, index_symbol("element", blocks.size)
-
-    def apply(function: str, *args: ScalarExpr) -> ScalarExpr:
-        return Apply(FLOAT32 if function == "cast" else args[0].dtype, function, args)
-
-    def row_word(dtype: DType, number: Size) -> ScalarExpr:
-        return Load(dtype, kernel.lhs.slot, kernel.lhs.offset * (4 // dtype.itemsize) + number, (), ())
-
-    def column_word(dtype: DType, number: Size) -> ScalarExpr:
-        offset = _in_panels(kernel, block * blocks.rhs_words + number, block.extent * blocks.rhs_words)
-        return Load(dtype, kernel.rhs.slot, offset, (), ())
-
-    lhs = row_word(FLOAT32, element)
-    if blocks.in_bytes:
-        lhs = apply("mul", apply("cast", row_word(INT8, element)), row_word(FLOAT32, blocks.size // 4))
-    per_word = 32 // blocks.bits
-    shift = Apply(INT32, "cast", (position(element % 4 * 8 + element % per_word // 4 * blocks.bits),))
-    field = apply("shr", column_word(INT32, element // per_word), shift)
-    code, scale = (
-        apply("and", field, literal(2**blocks.bits - 1, INT32)),
-        column_word(FLOAT32, blocks.code_words),
-    )
-    if blocks.has_zero_points:
-        rhs = apply("fma", apply("cast", code), scale, column_word(FLOAT32, blocks.code_words + 1))
+    is_vector, operands = tile.rows == 1, operands_of(kernel)
+    height = tile.k if is_vector else tile.rows
+    sums = scope.let(f"tl.full([{height}, {tile.columns}], 0, {type_name(result)})", "sums")
+    if schedule.parts > 1:
+        steps = scope.steps(
+            schedule.steps, *share_of(scope, "0", scope.size(schedule.steps), part, schedule.parts)
+        )
     else:
-        rhs = apply("mul", apply("cast", apply("sub", code, literal(2 ** (blocks.bits - 1), INT32))), scale)
-    return lhs, rhs, (block, element)
+        steps = scope.steps(schedule.steps, max_unrolled=MAX_UNROLLED if is_vector else 1)
+    for inner, step in steps:
+        inner.line(f"{sums} = {_accumulated(inner, kernel, operands, tile, step, sums)}")
+    if is_vector:
+        sums = scope.let(f"tl.reduce({sums}, 0, device.add, keep_dims=True)", "sums")
+    if schedule.parts > 1:
+        scope, parts = gather_parts(scope, schedule, part, result, {sums: tile.columns})
+        sums = scope.let(" + ".join(block for (block,) in parts), "sums")
+    scope.at({Accumulator(result): sums}).write(kernel.store)
+    return root.code(tile.warps, tile.stages, uses_scratch=schedule.parts > 1)
+
+
+def _accumulated(
+    scope: BlockScope, kernel: Gemm, operands: Operands, tile: Tile, step: Size, sums: str
+) -> str:
+    down = operands.down_rhs(scope, tile, step)
+    if tile.rows == 1:
+        a, b = (
+            operand(down, x, kernel.accumulator, tile.k, tile.columns) for x in (operands.lhs, operands.rhs)
+        )
+        return f"tl.fma({a}, {b}, {sums})" if kernel.accumulator == FLOAT32 else f"{sums} + {a} * {b}"
+    dtype, across = kernel.lhs.dtype, scope.distribute(operands.k, tile.k, 1, step, True)
+    a = operand(across, operands.lhs, dtype, tile.rows, tile.k)
+    b = operand(down, operands.rhs, INT8 if dtype == UINT8 else dtype, tile.k, tile.columns)
+    if tile.k == 1:
+        return f"{sums} + {a} * {b}"
+    return f"device.dot_bytes({a}, {b}, {sums})" if dtype == UINT8 else dot(a, b, sums, scope.flavour)

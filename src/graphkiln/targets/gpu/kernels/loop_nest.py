@@ -2,32 +2,34 @@
 of the reductions and of the inner loops.
 """
 
-from graphkiln.ir.size import Size, ceil_div, typical
+from graphkiln.ir.size import Size, bounds, ceil_div, typical
 from graphkiln.ir.types import DType
 from graphkiln.ops.reductions import Combiner, identity_of
-from graphkiln.planner.ir.expressions import Reduction
+from graphkiln.planner.ir.expressions import Reduction, walk
 from graphkiln.planner.ir.indices import leading_load, step_of
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
+from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
 from graphkiln.targets.gpu.source import TritonSource
 
 ELEMENTS = 1024
 """How many a program takes at once."""
-ROWS_ACROSS = 256
-"""Where memory runs across rows, a thread has a few of them to itself, and goes through their steps alone."""
+ROWS_ACROSS = 512
+"""Where memory runs across rows, a thread has a few of them to itself."""
+MAX_UNROLLED, MAX_UNROLLED_OPERATIONS = 32, 256
+STEPS_ACROSS = 16
+"""Across rows, a loop that is too long to unroll is shared by so many threads."""
 MIN_RUN = 32
 
 
-def emit_loop_nest(kernel: LoopNest) -> TritonSource:
+def emit_loop_nest(kernel: LoopNest, flavour: Flavour) -> TritonSource:
+    root = BlockScope(kernel, flavour)
     if not kernel.reductions and not kernel.inner:
-        return emit_pointwise(kernel, BlockScope(kernel))
-    root, lengths = (
-        BlockScope(kernel),
-        [volume(*reduction.loops) for reduction in kernel.reductions] + [volume(*kernel.inner)],
-    )
-    widths = [1 if kernel.across_rows else width_for(length) for length in lengths]
-    height = block_for(volume(*kernel.rows), ROWS_ACROSS if kernel.across_rows else ELEMENTS // max(widths))
+        return emit_pointwise(kernel, root)
+    lengths = [volume(*reduction.loops) for reduction in kernel.reductions] + [volume(*kernel.inner)]
+    widths = [_width_across(length) if kernel.across_rows else width_for(length) for length in lengths]
+    most = min(ELEMENTS // max(widths), ROWS_ACROSS if kernel.across_rows else ELEMENTS)
+    height = block_for(volume(*kernel.rows), most)
     tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
     rows = root.distribute(kernel.rows, height, 0, tiles[0])
     for reduction, width in zip(kernel.reductions, widths):
@@ -36,6 +38,10 @@ def emit_loop_nest(kernel: LoopNest) -> TritonSource:
         for store in kernel.roots:
             elements.write(store)
     return root.code()
+
+
+def _width_across(length: Size) -> int:
+    return 1 if bounds(length)[1] <= MAX_UNROLLED else STEPS_ACROSS
 
 
 def width_for(length: Size) -> int:
@@ -68,7 +74,9 @@ def _reduce(rows: BlockScope, reduction: Reduction, height: int, width: int) -> 
     """Each lane combines its own steps, and the lanes are combined once, at the end."""
     dtype = arithmetic.working_type(reduction.dtype)
     identity, total = start_reduction(rows, reduction.combine, dtype, height, width)
-    for steps in rows.blocks(reduction.loops, width, 1):
+    operations = len(walk(reduction.value, using=frozenset(reduction.loops)))
+    unrolled = max(min(MAX_UNROLLED if width == 1 else 4, MAX_UNROLLED_OPERATIONS // max(operations, 1)), 1)
+    for steps in rows.blocks(reduction.loops, width, 1, unrolled):
         value = steps.within(reduction.loops, steps.value_as(reduction.value, dtype), identity)
         steps.line(f"{total} = device.{reduction.combine}({total}, {value})")
     result = f"tl.reduce({total}, 1, device.{reduction.combine}, keep_dims=True)" if width > 1 else total

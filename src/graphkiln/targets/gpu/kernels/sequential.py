@@ -1,12 +1,12 @@
 """Kernels whose steps have an order: scatters, scans and sorts."""
 
-from graphkiln.ir.size import ceil_div, index_symbol, stride_of
+from graphkiln.ir.size import ceil_div, index_symbol, maximum, minimum, stride_of
 from graphkiln.ir.types import INT64
-from graphkiln.planner.ir.expressions import rebuild
+from graphkiln.planner.ir.expressions import Store, rebuild
 from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sort, volume
 from graphkiln.planner.lower.loops import make_loop_nest
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
+from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
 from graphkiln.targets.gpu.kernels.loop_nest import (
     ELEMENTS,
     ROWS_ACROSS,
@@ -16,26 +16,55 @@ from graphkiln.targets.gpu.kernels.loop_nest import (
 )
 from graphkiln.targets.gpu.source import TritonSource
 
+MIN_UPDATES, OWNERS_PER_SM = 16, 8
 RIVALS = 32
 """With how many others a sort compares an element at once."""
 
 
-def emit_scatter(kernel: ScatterUpdate) -> TritonSource:
-    """Updates that combine are taken in order. Plain ones are made at once: ONNX forbids them to collide."""
-    root, store = BlockScope(kernel), kernel.store
+def emit_scatter(kernel: ScatterUpdate, flavour: Flavour) -> TritonSource:
+    """Plain updates are made at once, since ONNX forbids them to collide.
+
+    Of those that combine, each target has one program that owns it. That goes through all the indices, and
+    makes its own updates in order. So a sum has the same bits in every run, which atomics would not give.
+    """
+    root, store, steps = BlockScope(kernel, flavour), kernel.store, volume(*kernel.steps)
     if kernel.combine is None:
         return emit_pointwise(make_loop_nest(store, kernel.loops), root)
-    height = block_for(volume(*kernel.rows), ROWS_ACROSS)
-    tiles = root.tiles(ceil_div(volume(*kernel.rows), height))
-    for step in root.distribute(kernel.rows, height, 0, tiles[0]).blocks(kernel.steps, 1, 1):
-        old = step.read(store, *step.in_range_conditions(store))
-        step.write(store, arithmetic.apply(kernel.combine, store.dtype, old, step.value(store.value)))
-        step.line("tl.debug_barrier()")  # Triton may give an element's load and its store to two threads.
+    by_row = any(not index.symbols.isdisjoint(kernel.rows) for _, index in store.indirect)
+    height = block_for(
+        volume(*kernel.rows), max(ELEMENTS // block_for(steps, ELEMENTS), 16) if by_row else 256
+    )
+    width = block_for(steps, ELEMENTS // height if by_row else ELEMENTS)
+    tiles = ceil_div(volume(*kernel.rows), height)
+    owners = maximum(minimum(steps // MIN_UPDATES, OWNERS_PER_SM * flavour.arch.sms // maximum(tiles, 1)), 1)
+    tile, owner = root.tiles(tiles, owners)
+    lane, shape = index_symbol("lane", width), [height if by_row else 1, width]
+    for scope, block in root.distribute(kernel.rows, height, 0, tile).steps(ceil_div(steps, width)):
+        lanes = scope.distribute(kernel.steps, width, 1, block)
+        is_ours = f"device.owner_of({_target_key(lanes, store)}, {scope.size(owners)}) == {scope.size(owner)}"
+        ours = lanes.within(kernel.loops if by_row else kernel.steps, f"({is_ours}).to(tl.int32)", "0")
+        ranks = scope.let(f"tl.associative_scan(tl.broadcast_to({ours}, {shape}), 1, device.add)", "ranks")
+        for inner, rank in scope.steps(width, stop=f"tl.reduce({ranks}, None, device.max)"):
+            earlier = f"({ranks} <= {inner.size(rank)}).to(tl.int32)"
+            found = inner.let(f"tl.reduce({earlier}, 1, device.add, keep_dims=True)", "found")
+            step = inner.only_where(f"{found} < {width}").at({lane: found})
+            step = step.distribute(kernel.steps, 1, 1, block * width + lane)
+            old = step.read(store, *step.in_range_conditions(store))
+            step.write(store, arithmetic.apply(kernel.combine, store.dtype, old, step.value(store.value)))
+            step.line("tl.debug_barrier()")  # Triton may give an element's load and its store to two threads.
     return root.code()
 
 
-def emit_scan(kernel: Scan) -> TritonSource:
-    root, store, combine = BlockScope(kernel), kernel.store, f"device.{kernel.combine}"
+def _target_key(scope: BlockScope, store: Store) -> str:
+    """An int64 that is the same for the updates of a row that collide."""
+    key = arithmetic.constant(0, INT64)
+    for symbol, index in store.indirect:
+        key = f"({key}) * {scope.size(symbol.extent)} + {scope.value(index)}"
+    return key
+
+
+def emit_scan(kernel: Scan, flavour: Flavour) -> TritonSource:
+    root, store, combine = BlockScope(kernel, flavour), kernel.store, f"device.{kernel.combine}"
     dtype = arithmetic.working_type(store.dtype)
     across_rows = bool(kernel.rows) and stride_of(store.offset, kernel.rows[-1]) == 1
     width = 1 if across_rows else width_for(volume(*kernel.steps))
@@ -50,9 +79,13 @@ def emit_scan(kernel: Scan) -> TritonSource:
     return root.code()
 
 
-def emit_sort(kernel: Sort) -> TritonSource:
+def emit_sort(kernel: Sort, flavour: Flavour) -> TritonSource:
     """Each step goes where the count of those that precede it says. That is quadratic, but all parallel."""
-    root, (step,), dtype = BlockScope(kernel), kernel.steps, arithmetic.working_type(kernel.keys.dtype)
+    root, (step,), dtype = (
+        BlockScope(kernel, flavour),
+        kernel.steps,
+        arithmetic.working_type(kernel.keys.dtype),
+    )
     other, width = index_symbol("other", step.extent), block_for(step.extent, RIVALS)
     height = block_for(volume(*kernel.loops), ELEMENTS // width)
     (tile,) = root.tiles(ceil_div(volume(*kernel.loops), height))

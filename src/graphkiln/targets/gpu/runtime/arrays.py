@@ -65,7 +65,7 @@ class DeviceArray:
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on the GPU cannot come to the host without a copy")
-        with self.device.turn():
+        with self.device.entered():
             array = self.device.download(self.address, self.shape, self.dtype)
             self.device.wait()
         return np.asarray(array, dtype)
@@ -97,27 +97,29 @@ class DeviceArray:
         return capsule
 
 
-def to_device(array: Array) -> DeviceArray:
-    device = open_device()
-    with device.turn():
+def to_device(array: Array, ordinal: int = 0) -> DeviceArray:
+    device = open_device(ordinal)
+    with device.entered():
         memory = device.allocate(array.nbytes)
         device.upload(memory.address, np.require(array, requirements="C"))
         device.wait()
     return DeviceArray(array.shape, array.dtype, memory.address, device, memory)
 
 
-def borrow(name: str, feed: Any) -> Any:
+def borrow(name: str, feed: Any, ordinal: int = 0) -> Any:
     """Another library's array on the GPU as one of ours. Any other feed is returned as it is."""
-    if isinstance(feed, np.ndarray | DeviceArray) or not hasattr(feed, "__dlpack_device__"):
+    if isinstance(feed, np.ndarray) or not hasattr(feed, "__dlpack_device__"):
         return feed
-    device = open_device()
+    device = open_device(ordinal)
+    if isinstance(feed, DeviceArray) and feed.device is device:
+        return feed
     where, driver = tuple(map(int, feed.__dlpack_device__())), device.driver
     if where != driver.dlpack_device:
         if where[0] == driver.dlpack_device[0]:
-            raise InputError(f"the input {name!r} is on GPU {where[1]}, but models run on GPU 0")
+            raise InputError(f"the input {name!r} is on GPU {where[1]}, but the model runs on GPU {ordinal}")
         return feed
     try:
-        with device.turn():  # The other library makes our stream wait for the work that fills the array.
+        with device.entered():  # The other library makes our stream wait for the work that fills the array.
             capsule = feed.__dlpack__(stream=driver.dlpack_stream)
     except (BufferError, RuntimeError) as error:
         raise InputError(f"the input {name!r} cannot be shared through DLPack: {error}") from None

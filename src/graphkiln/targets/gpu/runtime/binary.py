@@ -4,18 +4,20 @@ from dataclasses import dataclass
 
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer, Plan
+from graphkiln.targets.gpu.schedule import Schedule
 from graphkiln.targets.gpu.source import TritonSource
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One way to run a kernel. The interpreter needs only its code."""
+    """One way to run a kernel."""
 
     code: TritonSource
-    entry: str = ""
-    threads: int = 1
-    shared_bytes: int = 0
-    code_object: Buffer | None = None
+    schedule: Schedule | None
+    entry: str
+    threads: int
+    shared_bytes: int
+    code_object: Buffer
     """The cubin or hsaco. It lies among the weights, so a saved file holds its very bytes."""
 
 
@@ -24,7 +26,9 @@ class GpuBinary:
     arch: str
     plan: Plan
     candidates: dict[Kernel, list[Candidate]]
-    """The default comes first. There are others only if tuning was asked for."""
+    """Of those that share a schedule, the fastest comes first."""
     offsets: dict[Buffer, int]
     """Where each constant and packed buffer lies among the weights."""
     extents: dict[Buffer, tuple[int, int]]
+    tunes: bool
+    """Whether schedules are chosen by timing them, and not by their estimates."""

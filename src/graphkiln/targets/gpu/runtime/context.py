@@ -1,18 +1,17 @@
 """Walks a plan. The host works out sizes and addresses and takes the branches, and the GPU does the rest."""
 
-import itertools
 import math
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from graphkiln.errors import InputError
 from graphkiln.ir.size import Shape, Size, Symbol, evaluate
-from graphkiln.ir.types import INT64, Array
+from graphkiln.ir.types import Array
 from graphkiln.ops.interpreter import execute
 from graphkiln.planner.ir.plan import (
     Assign,
@@ -30,50 +29,45 @@ from graphkiln.planner.ir.plan import (
 from graphkiln.planner.native import NATIVE_TYPES
 from graphkiln.targets.execution import check_sizes, for_kernels, grown_capacity, handed_over, owned
 from graphkiln.targets.gpu.runtime.arrays import DeviceArray
-from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.gpu.runtime.device import ALIGNMENT, Device, Memory
-from graphkiln.targets.gpu.runtime.launcher import Launcher, LaunchGroup, group_launches, stored_slots
+from graphkiln.targets.gpu.runtime.groups import LaunchGroup, group_launches
+from graphkiln.targets.gpu.runtime.launcher import Launcher
+from graphkiln.targets.gpu.runtime.reports import Reports
+from graphkiln.targets.gpu.runtime.resident import Resident
 
 KERNEL_ALIGNMENT = 16
 """Kernels count on every pointer being a multiple of this."""
-FAULT_WORDS = 4
-"""A check's number plus 1, the index, the length, and padding."""
 MAX_SPARES = 3
 """For each buffer. A caller who holds on to one result while it asks for the next needs two."""
+MAX_PLACEMENTS = 1024
 
 
 class GpuContext:
-    """The memory of one executable, which its calls use in turn. It must be used inside the device's turn."""
+    """The memory of one call at a time. It must be used inside `Device.entered`."""
 
-    def __init__(self, device: Device, binary: GpuBinary, weights: Array, donated: Collection[int]) -> None:
-        self._device, self._binary, self._weights = device, binary, weights
-        self._plan = plan = binary.plan
-        self._steps = group_launches(binary)
+    def __init__(self, device: Device, resident: Resident, donated: Collection[int]) -> None:
+        self._device, self._binary, self._weights = device, resident.binary, resident.weights
+        self._plan = plan = resident.binary.plan
+        self._steps = group_launches(plan)
         self._labels = {step: n for n, step in enumerate(self._steps) if isinstance(step, Label)}
         launches = [step for step in plan.steps if isinstance(step, Launch)]
         self._slots = {buffer for launch in launches for buffer in launch.slots}
-        self._written = {launch.slots[slot] for launch in launches for slot in stored_slots(launch.kernel)}
+        self._written = {launch.slots[store.slot] for launch in launches for store in launch.kernel.stores}
         self._handed_over = handed_over(plan, donated)
 
-        self._uploaded = device.allocate(weights.nbytes)
-        device.upload(self._uploaded.address, weights)
-        self._addresses = dict.fromkeys(plan.blocks, 0)  # A loop that makes no trip reserves nothing.
-        self._addresses |= {b: self._uploaded.address + offset for b, offset in binary.offsets.items()}
         self._sizes: dict[str, int] = defaultdict(int)
+        self._reports, self._has_failed = Reports(device, plan, self._steps, self._sizes), True
+        self._addresses = dict.fromkeys(plan.blocks, 0)  # A loop that makes no trip reserves nothing.
+        self._addresses |= resident.addresses
         self._arena, self.arena_bytes = device.allocate(0), 0
+        self._placements: dict[tuple[tuple[str, int], ...], dict[Buffer, int]] = {}
         self._placed_for: Mapping[str, int] | None = None
         self._blocks: dict[int, Memory] = {}
         self._spares: dict[Buffer, list[tuple[weakref.ref[DeviceArray], Memory]]] = defaultdict(list)
         self._on_device: dict[Buffer, DeviceArray] = {}
         self._on_host: dict[Buffer, Array] = {}
         """This call's inputs and outputs, and the results of its host steps. Some are on both sides."""
-
-        # Nothing stops at a fault, so each launch reports in a row of its own, and the first is to blame.
-        self._checking = [launch for launch in launches if launch.checks]
-        self._no_faults = np.zeros((len(self._checking), FAULT_WORDS), INT64)
-        self._faults, self._has_failed = device.allocate(self._no_faults.nbytes), True
-        rows = dict(zip(self._checking, itertools.count(self._faults.address, 8 * FAULT_WORDS)))
-        self._launcher = Launcher(device, binary, weights, self._sizes, self._addresses, rows)
+        self._launcher = Launcher(device, resident, self._sizes, self._addresses, self._reports.rows)
 
     def call(
         self,
@@ -84,7 +78,7 @@ class GpuContext:
     ) -> list[Any]:
         """The results stay on the device if any input is there. With `seconds`, each step is timed."""
         if self._has_failed:
-            self._device.upload(self._faults.address, self._no_faults)
+            self._reports.clear()
         self._has_failed = True
         try:
             self._sizes.update(sizes)
@@ -98,7 +92,7 @@ class GpuContext:
             self._walk(seconds)
             stays = any(isinstance(array, DeviceArray) for array in inputs)
             results = [self._result(tensor, stays, offer) for tensor, offer in zip(self._plan.outputs, into)]
-            self._wait()
+            self._reports.wait_and_check()
             self._has_failed = False
         finally:
             if self._has_failed:
@@ -121,11 +115,13 @@ class GpuContext:
         position = 0
         while position < len(self._steps):
             match step := self._steps[position]:
-                case LaunchGroup() if seconds is not None:
-                    for launch in step.launches:
-                        seconds[launch].append(self._launcher.timed(launch))
                 case LaunchGroup():
-                    self._launcher.issue(step)
+                    self._reports.pending += step.deferred
+                    if seconds is None:
+                        self._launcher.issue(step)
+                    else:
+                        for launch in step.launches:
+                            seconds[launch].append(self._launcher.timed(launch))
                 case HostStep():
                     start = time.perf_counter()
                     self._host_step(step)
@@ -151,33 +147,39 @@ class GpuContext:
 
     def _host_step(self, step: HostStep) -> None:
         args = [self._fetch(buffer, self._shape(type_.shape)) for buffer, type_ in step.args]
-        self._wait()
+        self._reports.wait_and_check()
         for buffer, result in zip(step.results, execute(step.instruction, args, self._sizes)):
             self._provide(buffer, for_kernels(result))
-
-    def _wait(self) -> None:
-        """Whatever comes from the device is believed only after this."""
-        faults = self._device.download(self._faults.address, self._no_faults.shape, INT64)
-        self._device.wait()
-        if faults.any():
-            row = int(np.flatnonzero(faults[:, 0])[0])
-            check, index, length, _ = faults[row].tolist()
-            raise InputError(self._checking[row].complaint(check, index, length))
 
     # ------------------------------------------------------------ memory
 
     def _place_arena(self, sizes: Mapping[str, int]) -> None:
+        self._placed_for, key = None, tuple(sizes.items())
+        if key not in self._placements:
+            placement = self._new_placement()
+            if len(self._placements) == MAX_PLACEMENTS:
+                del self._placements[next(iter(self._placements))]
+            self._placements[key] = placement
+        self._addresses.update(self._placements[key])
+        self._placed_for = dict(sizes)
+
+    def _new_placement(self) -> dict[Buffer, int]:
         """Each buffer starts where the highest of those beneath it ends."""
-        self._placed_for, starts, ends = None, {}, dict[Buffer, int]()
+        starts, ends, value = {}, dict[Buffer, int](), cache(self._value)
         for buffer, beneath in self._plan.arena.items():
             starts[buffer] = start = max((ends[other] for other in beneath), default=0)
-            ends[buffer] = start + max(-(-self._value(buffer.bytes) // ALIGNMENT), 0) * ALIGNMENT
+            ends[buffer] = (
+                start + max(-(-value(buffer.count) * buffer.dtype.itemsize // ALIGNMENT), 0) * ALIGNMENT
+            )
         needed = max(ends.values(), default=0)
         if needed > self._arena.size:
+            self._placements.clear()
             self._arena = self._device.allocate(0)  # The two need not fit side by side.
             self._arena = self._device.allocate(needed)
-        self._addresses.update({buffer: self._arena.address + start for buffer, start in starts.items()})
-        self._placed_for, self.arena_bytes = dict(sizes), max(self.arena_bytes, needed)
+        self.arena_bytes = max(self.arena_bytes, needed)
+        return {
+            buffer: self._arena.address + start for buffer, start in starts.items()
+        } | self._reports.addresses
 
     def _reserve(self, buffer: Buffer, count: int) -> None:
         number = self._plan.blocks[buffer]
@@ -195,7 +197,7 @@ class GpuContext:
         position = next((n for n, (user, _) in enumerate(spares) if user() is None), len(spares))
         memory = spares[position][1] if spares[position:] else self._device.allocate(count)
         if memory.is_shared:
-            self._device.wait(all_streams=True)
+            self._device.wait_for_all_streams()
             memory.is_shared = False
         array = DeviceArray(shape, buffer.dtype, memory.address, self._device, memory)
         spares[position : position + 1] = [(weakref.ref(array), memory)]
@@ -223,7 +225,7 @@ class GpuContext:
         return array
 
     def _fetch(self, buffer: Buffer, shape: tuple[int, ...], into: Array | None = None) -> Array:
-        """What a buffer holds, once `_wait` has returned."""
+        """What a buffer holds, once the host has waited."""
         if buffer in self._binary.offsets:
             return np.ndarray(shape, buffer.dtype, self._weights, self._binary.offsets[buffer])
         if (array := self._on_host.get(buffer, buffer.contents)) is not None:
@@ -232,7 +234,7 @@ class GpuContext:
 
     def _read(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
         array = self._fetch(buffer, shape)
-        self._wait()
+        self._reports.wait_and_check()
         return array
 
     def _result(self, tensor: Tensor, stays: bool, into: Array | None) -> Array | DeviceArray:

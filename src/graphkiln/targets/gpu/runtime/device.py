@@ -1,4 +1,4 @@
-"""The GPU as the process shares it: who may use it now, and when its resources go back."""
+"""The GPU as the process shares it: its memory and its graphs, and when they go back."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,24 +23,29 @@ ALIGNMENT = 256
 """Both vendors allocate at multiples of this."""
 
 
+class _InFlight(threading.local):
+    def __init__(self) -> None:
+        self.held: list[object] = []
+        """What this thread's queue may still need: the host's side of copies, and graphs."""
+
+
 class Device:
-    """Calls take turns on its one stream. Everything else here needs a turn."""
+    """Each thread has a stream of its own, so calls overlap. All else here must be inside `entered`."""
 
     def __init__(self, driver: Driver) -> None:
-        self.driver = driver
-        self._lock, self._process = threading.Lock(), os.getpid()
-        self._releases: deque[Callable[[], None]] = deque()
-        self._in_flight: list[Array] = []
-        """The host's side of the copies that may still be in the queue."""
+        self.driver, self._process, self._in_flight = driver, os.getpid(), _InFlight()
+        self._releases: deque[tuple[Callable[[], None], bool]] = deque()
+        self._exclusive = threading.Lock()
+        """Nothing may wait for the whole GPU while a stream is being captured."""
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def entered(self) -> Iterator[None]:
         if os.getpid() != self._process:
             raise UnsupportedError(
                 "a process that was forked after its parent had used the GPU cannot use it. "
                 "Start workers with multiprocessing's 'spawn'"
             )
-        with self._lock, self.driver.current():
+        with self.driver.current():
             try:
                 yield
             except OutOfMemory as error:
@@ -47,24 +53,31 @@ class Device:
             finally:
                 self._release()
 
-    def own(self, owner: object, release: Callable[[Any], None], resource: object) -> None:
-        """Give a resource back when its owner dies. That can happen in any thread, even inside a capture."""
-        weakref.finalize(owner, self._release_soon, partial(release, resource)).atexit = False
+    def own(
+        self, owner: object, release: Callable[[Any], None], resource: object, is_idle: bool = False
+    ) -> None:
+        """Give a resource back when its owner dies. That can happen in any thread, even inside a capture.
 
-    def _release_soon(self, release: Callable[[], None]) -> None:
-        self._releases.append(release)
-        if os.getpid() == self._process and self._lock.acquire(blocking=False):
+        Unless it is sure to be idle by then, a kernel may still be using it, and perhaps another library's.
+        """
+        weakref.finalize(owner, self._release_soon, partial(release, resource), is_idle).atexit = False
+
+    def _release_soon(self, release: Callable[[], None], is_idle: bool) -> None:
+        self._releases.append((release, is_idle))
+        if os.getpid() == self._process:
+            with suppress(Error), self.driver.current():
+                self._release(blocking=False)
+
+    def _release(self, blocking: bool = True) -> None:
+        if self._releases and self._exclusive.acquire(blocking):
             try:
-                with suppress(Error), self.driver.current():
-                    self._release()
+                due = [self._releases.popleft() for _ in range(len(self._releases))]
+                if not all(is_idle for _, is_idle in due):
+                    self.driver.wait(all_streams=True)
+                for release, _ in due:
+                    release()
             finally:
-                self._lock.release()
-
-    def _release(self) -> None:
-        if self._releases:
-            self.wait(all_streams=True)  # A kernel may still be reading, and it may be another library's.
-        while self._releases:
-            self._releases.popleft()()
+                self._exclusive.release()
 
     def allocate(self, count: int) -> Memory:
         self._release()
@@ -74,7 +87,7 @@ class Device:
         raise OutOfMemory(f"{self.driver.name} has no room for another {count:,} bytes")
 
     def upload(self, address: int, array: Array) -> None:
-        self._in_flight.append(array)
+        self._in_flight.held.append(array)
         self.copy(address, address_of(array), array.nbytes)
 
     def download(self, address: int, shape: Sequence[int], dtype: DType, into: Array | None = None) -> Array:
@@ -82,7 +95,7 @@ class Device:
         if into is None or (into.shape, into.dtype) != (tuple(shape), dtype):
             into = allocate(shape, dtype)
             require_memory(into.nbytes)
-        self._in_flight.append(into)
+        self._in_flight.held.append(into)
         self.copy(address_of(into), address, into.nbytes)
         return into
 
@@ -90,9 +103,23 @@ class Device:
         if count:
             self.driver.copy(destination, source, count)
 
-    def wait(self, all_streams: bool = False) -> None:
-        self.driver.wait(all_streams)
-        self._in_flight.clear()
+    def make_graph(self, calls: Sequence[Call]) -> Graph:
+        with self._exclusive:
+            graph = Graph(self.driver.make_graph(calls))
+        self.own(graph, self.driver.discard, graph.handle, is_idle=True)
+        return graph
+
+    def replay(self, graph: Graph) -> None:
+        self._in_flight.held.append(graph)
+        self.driver.replay(graph.handle)
+
+    def wait(self) -> None:
+        self.driver.wait()
+        self._in_flight.held.clear()
+
+    def wait_for_all_streams(self) -> None:
+        with self._exclusive:
+            self.driver.wait(all_streams=True)
 
 
 class Memory:
@@ -103,22 +130,19 @@ class Memory:
         device.own(self, device.driver.free, self.address)
 
 
+@dataclass(eq=False)
 class Graph:
     """Launches that the driver has recorded, and can start again with one call."""
 
-    def __init__(self, device: Device, calls: Sequence[Call]) -> None:
-        handle = device.driver.capture(calls)
-        self.replay = partial(device.driver.replay, handle)
-        device.own(self, device.driver.discard, handle)
+    handle: Any
 
 
 _opening = threading.Lock()
-_device: Device | None = None
+_devices: dict[int, Device] = {}
 
 
-def open_device() -> Device:
-    global _device
-    if _device is None:
+def open_device(ordinal: int = 0) -> Device:
+    if ordinal not in _devices:
         with _opening:
-            _device = _device or Device(open_driver())
-    return _device
+            _devices[ordinal] = _devices.get(ordinal) or Device(open_driver(ordinal))
+    return _devices[ordinal]

@@ -1,63 +1,58 @@
-"""Turns launches into calls to the driver: their arguments, the choice among tiles, and captured graphs."""
+"""Turns launches into calls to the driver: the choice among versions, their arguments, and graphs."""
 
-import itertools
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from operator import itemgetter
-from typing import Any
+
+import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.ir.size import Size, evaluate
-from graphkiln.ir.types import Array
-from graphkiln.planner.ir.expressions import Load, Store, walk
+from graphkiln.ir.size import Size, Symbol, evaluate
+from graphkiln.ir.types import INT32
+from graphkiln.planner.ir.expressions import Load, walk
 from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
 from graphkiln.planner.ir.overflow import launch_bounds
-from graphkiln.planner.ir.plan import Buffer, Launch, Step
-from graphkiln.storage import cache
+from graphkiln.planner.ir.plan import Buffer, Launch
+from graphkiln.storage import cache as disk
 from graphkiln.targets.execution import overflow_error
-from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
+from graphkiln.targets.gpu.runtime.binary import Candidate
 from graphkiln.targets.gpu.runtime.device import Device, Graph
 from graphkiln.targets.gpu.runtime.drivers import Call
+from graphkiln.targets.gpu.runtime.groups import LaunchGroup
+from graphkiln.targets.gpu.runtime.resident import Resident
+from graphkiln.targets.gpu.source import SCRATCH_BYTES, SCRATCH_COUNTERS
+from graphkiln.targets.gpu.target import ARCHS
 
-MAX_GRAPHS = 32
-"""Of one launch group. It drops the one that it has not needed for longest."""
+MAX_RECORDED = 1 << 15
+"""The launches in all the graphs of one group. It drops the graph that it has not needed for longest."""
+MIN_GRAPHS, MAX_GRAPHS = 32, 1024
 MAX_THREADS = 2**32 - 1
 """In one launch. This is AMD's limit, and within it NVIDIA's limit on programs holds too."""
 REPEATS, TRIALS = 20, 3
 
-
-def stored_slots(kernel: Kernel) -> set[int]:
-    return {root.slot for root in kernel.roots if isinstance(root, Store)}
+_Choice = tuple[Candidate, int, tuple[int, ...]]
+"""A version of a kernel, the number of its programs, and the values of its symbols."""
 
 
 def _is_repeatable(kernel: Kernel) -> bool:
     """Whether it does no harm to run it twice."""
     read = {node.slot for node in walk(*kernel.roots) if isinstance(node, Load)}
-    return not isinstance(kernel, ScatterUpdate) and read.isdisjoint(stored_slots(kernel))
+    return not isinstance(kernel, ScatterUpdate) and read.isdisjoint(store.slot for store in kernel.stores)
 
 
-class LaunchGroup:
-    """Launches between which the host has nothing to do or to decide."""
+class _Recordings:
+    """The calls of one group, by all the sizes and addresses that decide them. The latest comes last."""
 
-    def __init__(self, launches: Sequence[Launch], binary: GpuBinary) -> None:
-        self.launches = launches
-        kernels = {launch.kernel for launch in launches}
-        self.symbols = list({symbol.name for kernel in kernels for symbol in kernel.symbols})
-        moving = {
-            buffer: None for launch in launches for buffer in launch.slots if buffer not in binary.offsets
-        }
+    def __init__(self, group: LaunchGroup, constants: Mapping[Buffer, int]) -> None:
+        firsts: dict[Kernel, Launch] = {}
+        self.models = [firsts.setdefault(launch.kernel, launch) for launch in group.launches]
+        """For each launch, the first one with the same kernel."""
+        self.symbols = list({symbol.name for kernel in firsts for symbol in kernel.symbols})
+        moving = {buffer for launch in group.launches for buffer in launch.slots if buffer not in constants}
         self.addresses_among = itemgetter(*moving)
+        self.capacity = min(max(MAX_RECORDED // len(group.launches), MIN_GRAPHS), MAX_GRAPHS)
         self.recent: dict[object, list[Call] | Graph] = {}
-        """By all the sizes and addresses that decide the calls. The latest comes last."""
-
-
-def group_launches(binary: GpuBinary) -> list[Step | LaunchGroup]:
-    steps: list[Step | LaunchGroup] = []
-    for _, run in itertools.groupby(binary.plan.steps, type):
-        alike = list(run)
-        launches = [step for step in alike if isinstance(step, Launch)]
-        steps += [LaunchGroup(launches, binary)] if launches else alike
-    return steps
 
 
 class Launcher:
@@ -66,86 +61,107 @@ class Launcher:
     def __init__(
         self,
         device: Device,
-        binary: GpuBinary,
-        weights: Array,
+        resident: Resident,
         sizes: Mapping[str, int],
         addresses: Mapping[Buffer, int],
         faults: Mapping[Launch, int],
     ) -> None:
-        self._device, self._binary = device, binary
+        self._device, self._binary, self._functions = device, resident.binary, resident.functions
         self._sizes, self._addresses, self._faults = sizes, addresses, faults
-        self._checked = {kernel: [*kernel.symbols, *launch_bounds(kernel)] for kernel in binary.candidates}
-        self._choices: dict[object, int] = {}
-        self._functions: dict[Candidate, Any] = {}
-        for candidate in dict.fromkeys(itertools.chain(*binary.candidates.values())):
-            start, stop = binary.extents[candidate.code_object] if candidate.code_object else (0, 0)
-            module, self._functions[candidate] = device.driver.load(candidate, weights[start:stop].tobytes())
-            device.own(self, device.driver.unload, module)
+        self._checked = {k: [*k.symbols, *launch_bounds(k)] for k in self._binary.candidates}
+        self._recordings = cache(lambda group: _Recordings(group, resident.addresses))
+        self._tuned: dict[object, Candidate] = {}
+        uses_scratch = any(candidate.code.uses_scratch for candidate in self._functions)
+        self._scratch = device.allocate(SCRATCH_BYTES if uses_scratch else 0)
+        if uses_scratch:
+            device.upload(self._scratch.address, np.zeros(SCRATCH_COUNTERS, INT32))
 
     def issue(self, group: LaunchGroup) -> None:
-        """Calls that come a second time are captured, and from then on replayed."""
-        key = *map(self._sizes.__getitem__, group.symbols), group.addresses_among(self._addresses)
-        known = group.recent.pop(key, None)
+        """Calls that come a second time are made into a graph, and from then on replayed."""
+        if not group.launches:
+            return
+        recordings = self._recordings(group)
+        key = *map(self._sizes.__getitem__, recordings.symbols), recordings.addresses_among(self._addresses)
+        known = recordings.recent.pop(key, None)
         if known is None:
-            known = [call for launch in group.launches if (call := self._launch(launch))]
+            known = self._launch_each(group.launches, recordings.models)
         elif known:
-            known = known if isinstance(known, Graph) else Graph(self._device, known)
-            known.replay()
-        group.recent[key] = known
-        if len(group.recent) > MAX_GRAPHS:
-            del group.recent[next(iter(group.recent))]
+            known = known if isinstance(known, Graph) else self._device.make_graph(known)
+            self._device.replay(known)
+        recordings.recent[key] = known
+        if len(recordings.recent) > recordings.capacity:
+            del recordings.recent[next(iter(recordings.recent))]
 
     def timed(self, launch: Launch) -> float:
         """Run it, and return its seconds."""
-        call = self._choose(launch)
-        return self._seconds(call, _is_repeatable(launch.kernel)) if call.count else 0.0
+        call = self._call(launch, self._choose(launch))
+        return self._seconds(call, _is_repeatable(launch.kernel)) if call.programs else 0.0
 
-    def _launch(self, launch: Launch) -> Call | None:
-        call = self._choose(launch)
-        if not call.count:
-            return None
-        self._device.driver.launch(call)
-        return call
+    def _launch_each(self, launches: Sequence[Launch], models: Sequence[Launch]) -> list[Call]:
+        calls, choices = [], dict[Launch, _Choice]()
+        for launch, model in zip(launches, models):
+            if launch is model:
+                choices[model] = self._choose(model)
+            if (call := self._call(launch, choices[model])).programs:
+                self._device.driver.launch(call)
+                calls.append(call)
+        return calls
+
+    def _value_of(self, symbol: Symbol) -> int:
+        return self._sizes[symbol.name]
 
     def _value(self, size: Size) -> int:
-        return evaluate(size, lambda symbol: self._sizes[symbol.name])
+        return evaluate(size, self._value_of)
 
-    def _call(self, launch: Launch, candidate: Candidate) -> Call:
-        kernel, count = launch.kernel, max(self._value(candidate.code.programs), 0)
+    def _call(self, launch: Launch, choice: _Choice) -> Call:
+        candidate, programs, sizes = choice
+        addresses = [self._addresses[launch.slots[slot]] for slot in candidate.code.slots]
+        arguments = *sizes, *addresses, self._scratch.address, self._faults.get(launch, 0)
+        return Call(self._functions[candidate], candidate, programs, arguments)
+
+    # ------------------------------------------------------------ versions
+
+    def _choose(self, launch: Launch) -> _Choice:
+        """The steps before this one must have been issued, since tuning runs it."""
+        kernel, arch = launch.kernel, ARCHS[self._binary.arch]
         if any(abs(self._value(size)) >= 2**63 for size in self._checked[kernel]):
             raise overflow_error()
+        candidates = self._binary.candidates[kernel]
+        fit = [each for each in candidates if all(self._value(size) >= 0 for size in each.code.assumptions)]
+        best = min(fit, key=lambda each: each.schedule.cycles(arch, self._value_of) if each.schedule else 0)
+        choice = self._choice(kernel, best)
+        if self._binary.tunes and best.schedule and fit[1:] and choice[1] and _is_repeatable(kernel):
+            return self._choice(kernel, self._fastest(launch, fit))
+        return choice
+
+    def _choice(self, kernel: Kernel, candidate: Candidate) -> _Choice:
+        count = max(self._value(candidate.code.programs), 0)
         if count * candidate.threads > MAX_THREADS:
             raise InputError(f"with these feeds, a kernel needs {count:,} programs, too many for one launch")
-        addresses = (self._addresses[launch.slots[slot]] for slot in candidate.code.slots)
-        arguments = *map(self._value, kernel.symbols), *addresses, self._faults.get(launch, 0)
-        return Call(self._functions[candidate], candidate, count, arguments)
+        return candidate, count, tuple(map(self._value_of, kernel.symbols))
 
-    # ------------------------------------------------------------ tuning
-
-    def _choose(self, launch: Launch) -> Call:
-        """Sizes within a factor of two share a choice. The steps before this one must have been issued."""
-        kernel, candidates = launch.kernel, self._binary.candidates[launch.kernel]
-        default = self._call(launch, candidates[0])
-        if len(candidates) == 1 or not default.count or not _is_repeatable(kernel):
-            return default
-        scale = tuple(self._value(loop.extent).bit_length() for loop in kernel.loops)
-        if (kernel, scale) not in self._choices:
-            codes = [candidate.code for candidate in candidates]
-            name = cache.name_for("tuning", self._device.driver.name, codes, scale)
-            if (entry := cache.read(name)) is None:
-                seconds = [self._seconds(self._call(launch, candidate), True) for candidate in candidates]
-                cache.write(name, entry := b"%d" % seconds.index(min(seconds)))
-            self._choices[kernel, scale] = int(entry)
-        return self._call(launch, candidates[self._choices[kernel, scale]])
+    def _fastest(self, launch: Launch, candidates: Sequence[Candidate]) -> Candidate:
+        """Sizes within a factor of two share a choice."""
+        scale = tuple(self._value(loop.extent).bit_length() for loop in launch.kernel.loops)
+        if (key := (*candidates, scale)) not in self._tuned:
+            name = disk.name_for(
+                "tuning", self._device.driver.name, [each.code for each in candidates], scale
+            )
+            if (entry := disk.read(name)) is None:
+                calls = (self._call(launch, self._choice(launch.kernel, each)) for each in candidates)
+                seconds = [self._seconds(call, True) for call in calls]
+                disk.write(name, entry := b"%d" % seconds.index(min(seconds)))
+            self._tuned[key] = candidates[int(entry)]
+        return self._tuned[key]
 
     def _seconds(self, call: Call, is_repeatable: bool) -> float:
         """Most kernels take less time than it does to start one and wait, so a graph repeats them."""
         repeats, trials = (REPEATS, TRIALS) if is_repeatable else (1, 1)
-        graph, times = Graph(self._device, [call] * repeats), []
+        graph, times = self._device.make_graph([call] * repeats), []
         for _ in range(trials):
             self._device.wait()
             start = time.perf_counter()
-            graph.replay()
+            self._device.replay(graph)
             self._device.wait()
             times.append(time.perf_counter() - start)
         return min(times) / repeats

@@ -5,14 +5,12 @@ import linecache
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from graphkiln.errors import UnsupportedError
 from graphkiln.targets.gpu.source import CodeObject, TritonSource
 from graphkiln.targets.gpu.target import Arch
 
@@ -49,19 +47,6 @@ def build(code: TritonSource, arch: Arch) -> CodeObject:
     facts = kernel.metadata
     assert not getattr(facts, "global_scratch_size", 0) and not facts.profile_scratch_size
     return CodeObject(facts.name, kernel.kernel, facts.num_warps * arch.warp_size, facts.shared, stack)
-
-
-def best(candidates: Sequence[TritonSource], arch: Arch) -> tuple[TritonSource, CodeObject]:
-    """The first candidate that fits the GPU's shared memory and does not spill, or that spills least."""
-    fitting = []
-    for code in candidates:
-        if (built := build(code, arch)).shared_bytes <= arch.shared_bytes:
-            fitting.append((code, built))
-            if not built.stack_bytes:
-                break
-    if not fitting:
-        raise UnsupportedError(f"a {candidates[0].name} kernel needs more shared memory than {arch.name} has")
-    return min(fitting, key=lambda pair: pair[1].stack_bytes)
 
 
 def assembly(code: TritonSource, arch: Arch) -> str:

@@ -17,6 +17,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
 
 from graphkiln.ir.narrow import BFLOAT16
@@ -66,6 +67,8 @@ def _patched(function: Any) -> Iterator[None]:
         patches.set_attr(_builder, "create_fma", _fma)
         patches.set_attr(_builder, "binary_op", partial(_binary, _builder.binary_op))
         patches.set_attr(_builder, "get_all_ones_value", _all_ones)
+        patches.set_attr(gdc, "gdc_wait", _nothing)
+        patches.set_attr(gdc, "gdc_launch_dependents", _nothing)
         patches.set_attr(tl, "reduce", _reduce)
         patches.set_attr(tl, "associative_scan", _scan)
         for name, meaning in _LIBRARY.items():
@@ -73,6 +76,10 @@ def _patched(function: Any) -> Iterator[None]:
         yield
     finally:
         patches.restore()
+
+
+def _nothing() -> None:
+    """Here a launch has ended before the next one starts."""
 
 
 def _tensor(array: Array, dtype: Any, shape: Sequence[int] = ()) -> Any:

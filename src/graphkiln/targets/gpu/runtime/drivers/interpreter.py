@@ -15,9 +15,10 @@ from graphkiln.targets.memory import address_of, aligned_bytes
 
 class Interpreter(Driver):
     name, arch = "Triton's interpreter", "sm_90"
-    dlpack_device, dlpack_stream = (1, 0), None
+    dlpack_stream = None
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int) -> None:
+        self.dlpack_device = 1, ordinal
         with needs_extra("gpu", "Triton's interpreter"):
             from graphkiln.targets.gpu.toolchain.interpret import interpreted
         self._interpreted = interpreted
@@ -53,9 +54,9 @@ class Interpreter(Driver):
         """There is no module."""
 
     def launch(self, call: Call) -> None:
-        call.function(call.count, call.arguments)
+        call.function(call.programs, call.arguments)
 
-    def capture(self, calls: Sequence[Call]) -> Any:
+    def make_graph(self, calls: Sequence[Call]) -> Any:
         return list(calls)
 
     def replay(self, graph: Any) -> None:

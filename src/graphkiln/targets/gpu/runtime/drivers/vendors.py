@@ -1,6 +1,9 @@
 """NVIDIA's and AMD's drivers, through the vendors' own bindings."""
 
 import ctypes
+import struct
+import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +15,27 @@ from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
 OUT_OF_MEMORY = 2
 NON_BLOCKING = 1
 """Such a stream does not wait for the default one. Both vendors give these two the same numbers."""
+HIDDEN_ARGUMENTS = 0, 0
+"""Triton gives each kernel two more pointers, to memory that ours do not use."""
+MAX_ARGUMENTS = 4096
+PROGRAMMATIC_EDGES_SINCE = 12030
+"""CUDA 12.3."""
+
+
+class _Queue:
+    """A thread's stream, and the memory in which it lays out the arguments of a launch."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self._values = stream, (ctypes.c_int64 * MAX_ARGUMENTS)()
+        start = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(start, start + 8 * MAX_ARGUMENTS, 8))
+
+    def lay_out(self, arguments: Sequence[int]) -> int:
+        """Where the address of each one is, which is how both vendors take them. They copy them at once."""
+        struct.pack_into(
+            f"{len(arguments) + len(HIDDEN_ARGUMENTS)}q", self._values, 0, *arguments, *HIDDEN_ARGUMENTS
+        )
+        return ctypes.addressof(self._pointers)
 
 
 class _Vendor(Driver):
@@ -20,11 +44,29 @@ class _Vendor(Driver):
     maker: str
     _prefix: str
     _api: Any
-    _stream: Any
-    _capture_mode: Any
-    """The relaxed one, in which other threads may go on using the GPU."""
     _launch_name: str
-    _instantiate_name: str
+    _new_stream_name: str
+
+    def __init__(self) -> None:
+        self._of_thread = threading.local()
+        self._spare_streams: list[Any] = []
+        """Those of threads that have ended."""
+
+    @property
+    def _queue(self) -> _Queue:
+        if not hasattr(self._of_thread, "queue"):
+            try:
+                stream = self._spare_streams.pop()
+            except IndexError:
+                stream = self._call(self._new_stream_name, NON_BLOCKING)
+            self._of_thread.queue = _Queue(stream)
+            weakref.finalize(self._of_thread.queue, self._spare_streams.append, stream)
+        queue: _Queue = self._of_thread.queue
+        return queue
+
+    @property
+    def dlpack_stream(self) -> int:
+        return int(self._queue.stream)
 
     def _call(self, name: str, *args: object) -> Any:
         """Each function of the bindings returns a status, and then its result if it has one."""
@@ -42,23 +84,14 @@ class _Vendor(Driver):
         self._call("ModuleUnload", module)
 
     def launch(self, call: Call) -> None:
-        shape = call.count, 1, 1, call.candidate.threads, 1, 1, call.candidate.shared_bytes
-        self._call(self._launch_name, call.function, *shape, self._stream, ctypes.addressof(call.pointers), 0)
-
-    def capture(self, calls: Sequence[Call]) -> Any:
-        self._call("StreamBeginCapture", self._stream, self._capture_mode)
-        try:
-            for call in calls:
-                self.launch(call)
-        finally:
-            recording = self._call("StreamEndCapture", self._stream)
-        try:
-            return self._call(self._instantiate_name, recording, 0)
-        finally:
-            self._call("GraphDestroy", recording)
+        queue, shape = (
+            self._queue,
+            (call.programs, 1, 1, call.candidate.threads, 1, 1, call.candidate.shared_bytes),
+        )
+        self._call(self._launch_name, call.function, *shape, queue.stream, queue.lay_out(call.arguments), 0)
 
     def replay(self, graph: Any) -> None:
-        self._call("GraphLaunch", graph, self._stream)
+        self._call("GraphLaunch", graph, self._queue.stream)
 
     def discard(self, graph: Any) -> None:
         self._call("GraphExecDestroy", graph)
@@ -66,22 +99,22 @@ class _Vendor(Driver):
 
 class Cuda(_Vendor):
     maker, _prefix = "NVIDIA", "cu"
-    _launch_name, _instantiate_name = "LaunchKernel", "GraphInstantiate"
+    _launch_name, _new_stream_name = "LaunchKernel", "StreamCreate"
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        super().__init__()
         with needs_extra("gpu", "its driver"):
             from cuda.bindings import driver
-        self._api, self._capture_mode = driver, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._api = driver
         self._call("Init", 0)
-        ordinal, ask = self._call("DeviceGet", 0), driver.CUdevice_attribute
+        ordinal, ask = self._call("DeviceGet", number), driver.CUdevice_attribute
         major = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal)
         minor = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)
         self.name = self._call("DeviceGetName", 256, ordinal).partition(b"\0")[0].decode()
         self.arch = f"sm_{major}{minor}"
         self._context = self._call("DevicePrimaryCtxRetain", ordinal)  # PyTorch's and CuPy's memory is in it.
-        with self.current():
-            self._stream = self._call("StreamCreate", NON_BLOCKING)
-        self.dlpack_device, self.dlpack_stream = (2, 0), int(self._stream)
+        self._has_programmatic_edges = self._call("DriverGetVersion") >= PROGRAMMATIC_EDGES_SINCE
+        self.dlpack_device = 2, number
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -98,10 +131,10 @@ class Cuda(_Vendor):
         self._call("MemFree", address)
 
     def copy(self, destination: int, source: int, count: int) -> None:
-        self._call("MemcpyAsync", destination, source, count, self._stream)
+        self._call("MemcpyAsync", destination, source, count, self._queue.stream)
 
     def wait(self, all_streams: bool = False) -> None:
-        self._call("CtxSynchronize") if all_streams else self._call("StreamSynchronize", self._stream)
+        self._call("CtxSynchronize") if all_streams else self._call("StreamSynchronize", self._queue.stream)
 
     def load(self, candidate: Candidate, code_object: bytes) -> tuple[Any, Any]:
         """A kernel has to ask for more than 48 KiB of shared memory."""
@@ -110,26 +143,51 @@ class Cuda(_Vendor):
         self._call("FuncSetAttribute", function, limit, candidate.shared_bytes)
         return module, function
 
+    def make_graph(self, calls: Sequence[Call]) -> Any:
+        """It is built node by node. While a stream is captured, no library may wait for the whole GPU."""
+        recording, node = self._call("GraphCreate", 0), self._api.CUDA_KERNEL_NODE_PARAMS()
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        try:
+            nodes: list[Any] = []
+            for call in calls:
+                node.func, node.kernelParams = call.function, self._queue.lay_out(call.arguments)
+                node.gridDimX, node.blockDimX = call.programs, call.candidate.threads
+                node.sharedMemBytes = call.candidate.shared_bytes
+                may_overlap = self._has_programmatic_edges and call.candidate.code.may_start_early
+                before = [] if may_overlap else nodes[-1:]
+                nodes.append(self._call("GraphAddKernelNode", recording, before, len(before), node))
+                if may_overlap and nodes[1:]:
+                    self._let_overlap(recording, *nodes[-2:])
+            return self._call("GraphInstantiate", recording, 0)
+        finally:
+            self._call("GraphDestroy", recording)
+
+    def _let_overlap(self, recording: Any, earlier: Any, later: Any) -> None:
+        edge = self._api.CUgraphEdgeData()
+        edge.from_port = self._api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = self._api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        suffix = "_v2" if hasattr(self._api, "cuGraphAddDependencies_v2") else ""  # CUDA 13 has dropped it.
+        self._call(f"GraphAddDependencies{suffix}", recording, [earlier], [later], [edge], 1)
+
 
 class Hip(_Vendor):
     maker, _prefix = "AMD", "hip"
-    _launch_name, _instantiate_name = "ModuleLaunchKernel", "GraphInstantiateWithFlags"
+    _launch_name, _new_stream_name = "ModuleLaunchKernel", "StreamCreateWithFlags"
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        super().__init__()
         with needs_extra("amd", "its driver"):
             from hip import hip
-        self._api, self._capture_mode = hip, hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        self._api, self._number = hip, number
         self._call("Init", 0)
-        ordinal = self._call("GetDeviceProperties", 0)
-        self.name, self.arch = ordinal.name, ordinal.gcnArchName.partition(":")[0]
-        with self.current():
-            self._stream = self._call("StreamCreateWithFlags", NON_BLOCKING)
-        self.dlpack_device, self.dlpack_stream = (10, 0), int(self._stream)
+        facts = self._call("GetDeviceProperties", number)
+        self.name, self.arch = facts.name, facts.gcnArchName.partition(":")[0]
+        self.dlpack_device = 10, number
 
     @contextmanager
     def current(self) -> Iterator[None]:
         before = self._call("GetDevice")
-        self._call("SetDevice", 0)
+        self._call("SetDevice", self._number)
         try:
             yield
         finally:
@@ -143,7 +201,23 @@ class Hip(_Vendor):
 
     def copy(self, destination: int, source: int, count: int) -> None:
         kind = self._api.hipMemcpyKind.hipMemcpyDefault
-        self._call("MemcpyAsync", destination, source, count, kind, self._stream)
+        self._call("MemcpyAsync", destination, source, count, kind, self._queue.stream)
 
     def wait(self, all_streams: bool = False) -> None:
-        self._call("DeviceSynchronize") if all_streams else self._call("StreamSynchronize", self._stream)
+        self._call("DeviceSynchronize") if all_streams else self._call(
+            "StreamSynchronize", self._queue.stream
+        )
+
+    def make_graph(self, calls: Sequence[Call]) -> Any:
+        """In the relaxed mode of capture, other threads may go on using the GPU."""
+        stream = self._queue.stream
+        self._call("StreamBeginCapture", stream, self._api.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        try:
+            for call in calls:
+                self.launch(call)
+        finally:
+            recording = self._call("StreamEndCapture", stream)
+        try:
+            return self._call("GraphInstantiateWithFlags", recording, 0)
+        finally:
+            self._call("GraphDestroy", recording)

@@ -1,0 +1,62 @@
+"""What kernels leave for the host to check. It comes back in one copy, whenever the host waits."""
+
+from collections.abc import MutableMapping, Sequence
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.types import INT64
+from graphkiln.planner.ir.plan import Buffer, Launch, Plan, ReadSizes, Require, Step
+from graphkiln.targets.execution import check_sizes
+from graphkiln.targets.gpu.runtime.device import Device
+from graphkiln.targets.gpu.runtime.groups import LaunchGroup
+
+FAULT_WORDS = 4
+"""A check's number plus 1, the index, the length, and padding."""
+
+
+class Reports:
+    """Nothing stops at a fault, so each launch reports in a row of its own, and the first is to blame."""
+
+    def __init__(
+        self, device: Device, plan: Plan, steps: Sequence[Step], sizes: MutableMapping[str, int]
+    ) -> None:
+        self._device, self._sizes = device, sizes
+        self._positions = {step: position for position, step in enumerate(plan.steps)}
+        self._checking = [step for step in plan.steps if isinstance(step, Launch) and step.checks]
+        self._starts: dict[Buffer, int] = {}
+        words = FAULT_WORDS * len(self._checking)
+        for step in (step for group in steps if isinstance(group, LaunchGroup) for step in group.deferred):
+            if isinstance(step, ReadSizes) and step.source not in self._starts:
+                self._starts[step.source] = words
+                words += len(step.symbols) + len(step.symbols) % 2  # Pointers are multiples of 16.
+        self._zeros = np.zeros(words, INT64)
+        self._memory = device.allocate(self._zeros.nbytes)
+        self.rows = {
+            launch: self._memory.address + 8 * FAULT_WORDS * n for n, launch in enumerate(self._checking)
+        }
+        self.addresses = {buffer: self._memory.address + 8 * start for buffer, start in self._starts.items()}
+        """The buffers of deferred checks lie here, and not in the arena."""
+        self.pending: list[ReadSizes | Require] = []
+
+    def clear(self) -> None:
+        self._device.upload(self._memory.address, self._zeros)
+        self.pending.clear()
+
+    def wait_and_check(self) -> None:
+        """Whatever comes from the device is believed only after this."""
+        words = self._device.download(self._memory.address, self._zeros.shape, INT64).data
+        self._device.wait()
+        faults = words[: FAULT_WORDS * len(self._checking) : FAULT_WORDS].tolist()
+        faulty = next((launch for launch, fault in zip(self._checking, faults) if fault), None)
+        for step in self.pending:
+            if faulty and self._positions[step] > self._positions[faulty]:
+                break
+            if isinstance(step, ReadSizes):
+                values = words[self._starts[step.source] :]
+                self._sizes.update({symbol.name: value for symbol, value in zip(step.symbols, values)})
+            check_sizes(step, lambda symbol: self._sizes[symbol.name])
+        self.pending.clear()
+        if faulty:
+            start = FAULT_WORDS * self._checking.index(faulty)
+            raise InputError(faulty.complaint(*words[start : start + 3].tolist()))

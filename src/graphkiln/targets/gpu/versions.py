@@ -1,0 +1,110 @@
+"""Chooses the few versions of a kernel to compile, so that any sizes find one that suits them."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir.size import binaries_of, bounds
+from graphkiln.ir.types import Array
+from graphkiln.planner.ir.expressions import walk
+from graphkiln.planner.ir.indices import loops_of
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, TiledAttention
+from graphkiln.targets.gpu.codegen.assumptions import multiples_for_vectors
+from graphkiln.targets.gpu.codegen.scope import Flavour
+from graphkiln.targets.gpu.kernels import emit, schedules
+from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.source import CodeObject, TritonSource
+
+SAMPLES, MAX_SAMPLED_BITS = 128, 12
+"""Schedules are compared at so many random sizes, with as many of each order of magnitude."""
+MAX_SCHEDULES, MAX_TUNED = 4, 12
+TOLERATED = 1.1
+"""No further schedule is compiled to spare a launch less than this factor."""
+SPILLING = 3
+"""How much slower a tile is taken to be once it has been seen to spill registers."""
+
+
+class Version(NamedTuple):
+    schedule: Schedule | None
+    code: TritonSource
+    built: CodeObject
+
+
+def versions_of(
+    kernel: Kernel, general: Flavour, build: Callable[[TritonSource], CodeObject], tune: bool = False
+) -> list[Version]:
+    """Of those that share a schedule, the one that assumes most comes first. One of all assumes nothing."""
+
+    @cache
+    def source(schedule: Schedule | None, flavour: Flavour) -> TritonSource:
+        return emit(kernel, schedule, flavour)
+
+    def versions(chosen: Sequence[Schedule | None], fallback: Schedule | None) -> Iterator[Version]:
+        codes = {
+            source(schedule, f): schedule for schedule in chosen for f in _usual_flavours(kernel, general)
+        }
+        if all(code.assumptions for code in codes):
+            codes[source(fallback, general)] = fallback
+        possible = (code for code in codes if all(bounds(size)[1] >= 0 for size in code.assumptions))
+        return (Version(codes[code], code, build(code)) for code in possible)
+
+    if not (offered := schedules(kernel, general)):
+        return list(versions([None], None))
+    cycles, spilling = _sampled_cycles(kernel, offered, general), set()
+    while whole := [schedule for schedule in cycles if schedule.parts == 1]:
+        found = []
+        for version in versions(_shortlist(cycles, tune), min(whole, key=lambda each: cycles[each].sum())):
+            assert version.schedule is not None
+            tile = version.schedule.tile
+            if version.built.shared_bytes > general.arch.shared_bytes:
+                cycles = {each: x for each, x in cycles.items() if each.tile != tile}
+                break
+            if version.built.stack_bytes and tile not in spilling:
+                spilling.add(tile)
+                cycles |= {each: x * SPILLING for each, x in cycles.items() if each.tile == tile}
+                break
+            found.append(version)
+        else:
+            return found
+    raise UnsupportedError(f"a {kernel.kind} kernel needs more shared memory than {general.arch.name} has")
+
+
+def _usual_flavours(kernel: Kernel, general: Flavour) -> list[Flavour]:
+    """A GPU has no instruction that divides, and takes several times as long over 64 bits as over 32."""
+    sizes = (size for node in walk(*kernel.roots) for size in node.sizes)
+    divides = any(atom.operation == "//" and loops_of(atom) for size in sizes for atom in binaries_of(size))
+    joins_loops = not isinstance(kernel, Gemm | TiledAttention) and len(kernel.loops) > 1
+    flavour = replace(general, is_narrow=divides or joins_loops)
+    may_align = isinstance(kernel, LoopNest | Gemm) and multiples_for_vectors(kernel)
+    return [replace(flavour, is_aligned=True), flavour] if may_align else [flavour]
+
+
+def _sampled_cycles(kernel: Kernel, offered: Sequence[Schedule], flavour: Flavour) -> dict[Schedule, Array]:
+    """The first sample has every size at 1, which is too common a case to leave to chance."""
+    draw = random.Random(0).uniform
+    samples = [
+        {s: min(max(int(2 ** draw(0, MAX_SAMPLED_BITS * bool(n))), s.low), s.high) for s in kernel.symbols}
+        for n in range(SAMPLES if kernel.symbols else 1)
+    ]
+    return {
+        schedule: np.array([schedule.cycles(flavour.arch, sample.__getitem__) for sample in samples])
+        for schedule in offered
+    }
+
+
+def _shortlist(cycles: Mapping[Schedule, Array], tune: bool) -> list[Schedule]:
+    """Each next one is the one that gains most, among the samples that are still served badly."""
+    least = np.min(list(cycles.values()), axis=0)
+    regrets = {schedule: np.log(x / least) for schedule, x in cycles.items()}
+    chosen: list[Schedule] = []
+    remaining = np.full(len(least), np.inf)
+    while len(chosen) < MAX_SCHEDULES and remaining.max() > np.log(TOLERATED):
+        chosen.append(min(regrets, key=lambda each: np.square(np.minimum(remaining, regrets[each])).sum()))
+        remaining = np.minimum(remaining, regrets.pop(chosen[-1]))
+    runners_up = sorted(regrets, key=lambda each: regrets[each].min()) if tune else []
+    return [*chosen, *runners_up][:MAX_TUNED]
