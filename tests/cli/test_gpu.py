@@ -4,11 +4,15 @@ import sys
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import normal
 from support.language_model import write_folder
 
 import graphkiln as gk
+from graphkiln.cli.report import ceilings
 from graphkiln.runtime.model import dispatcher_of
 from graphkiln.targets.gpu.runtime import device
 from graphkiln.targets.gpu.target import arch_named
@@ -40,7 +44,26 @@ def test_perf_shows_what_ran_on_the_host(graphkiln, gpu, monkeypatch):
     steps = json.loads(graphkiln("perf model.onnx --gpu -n 1 --json").out)["steps"]
     assert [step["kind"] for step in steps] == ["matmul", "host", "pointwise"]
     assert all(step["ms"] > 0 for step in steps) and steps[0]["gflop_per_s"] > 0
-    assert "not those of a GPU" in graphkiln("perf model.onnx --gpu --html page.html").err
+    assert "not those of a GPU" in graphkiln("perf model.onnx --gpu --trace run.json").err
+
+
+def test_the_page_of_a_gpu_has_its_own_ceilings(graphkiln, gpu, monkeypatch):
+    monkeypatch.setattr("graphkiln.targets.gpu.runtime.launcher.REPEATS", 1)
+    monkeypatch.setattr(ceilings, "GPU_GEMM_SIDE", 16)
+    monkeypatch.setattr(ceilings, "GPU_COPIED_BYTES", {"cache": 64, "memory": 256})
+    assert graphkiln("perf model.onnx --gpu --fp16 -n 1 --html page.html").status == 0
+    page = Path("page.html").read_text()
+    assert device.open_device().driver.name in page and "float16" in page and "needed from step 1" in page
+
+
+def test_batch(graphkiln, gpu):
+    x = normal(5, 3, 3)
+    pq.write_table(pa.table({"x": x.tolist()}), "rows.parquet")
+    assert graphkiln("batch model.onnx rows.parquet out --gpu --device 0").status == 0
+    expected = gk.compile("model.onnx").run({"x": x})["y"]
+    np.testing.assert_allclose(pq.read_table("out")["y"].to_pylist(), expected, 1e-4)
+    assert device._devices
+    assert "for the target 'gpu'" in graphkiln("batch model.onnx rows.parquet other --device 0").err
 
 
 @pytest.mark.parametrize("flag", ["--tf32", "--bf16", "--arch gfx942"])
@@ -52,7 +75,7 @@ def test_verify(graphkiln, gpu, flag):
 def test_generate(graphkiln, gpu, tmp_path):
     folder = write_folder(tmp_path)
     expected = "".join(token.text for token in gk.Generator(folder).stream("a", max_tokens=2))
-    assert graphkiln("generate . a --raw --max-tokens 2 --gpu")[:2] == (0, expected + "\n")
+    assert graphkiln("generate . a --raw --max-tokens 2 --gpu --tf32")[:2] == (0, expected + "\n")
     assert device._devices
 
 

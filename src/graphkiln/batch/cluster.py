@@ -32,7 +32,8 @@ def drafts_from_ray(
 ) -> list[str]:
     """`settings` are the arguments of each worker's `Predictor`."""
     with _connected(address):
-        workers = _room_for_workers(threads)
+        needs = {"CPU": threads, "GPU": 1} if settings["target"] == "gpu" else {"CPU": threads}
+        workers = _room_for_workers(needs)
         rows = -(-source.rows // (PIECES_PER_WORKER * workers))
         pieces = source.pieces(min(max(rows, MIN_ROWS), MAX_ROWS))
         numbers = ray.data.from_items(range(len(pieces)), override_num_blocks=len(pieces))
@@ -41,6 +42,7 @@ def drafts_from_ray(
             fn_constructor_args=[[ray.put((pieces, destination, settings))]],
             compute=ray.data.ActorPoolStrategy(initial_size=min(workers, len(pieces)), max_size=len(pieces)),
             num_cpus=threads,
+            num_gpus=needs.get("GPU"),
             batch_size=1,
         )
         drafts = {}
@@ -70,12 +72,15 @@ def _connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _room_for_workers(threads: int) -> int:
+def _room_for_workers(needs: Mapping[str, int]) -> int:
     """A cluster with no CPUs at all is one that will grow on demand."""
-    cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    if 0 < max(cpus) < threads:
-        raise InputError(f"no node has {threads} CPUs for a worker: the largest has {max(cpus)}")
-    return max(sum(count // threads for count in cpus), 1)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    for kind, count in needs.items():
+        most, noun = max(int(node.get(kind, 0)) for node in nodes), kind if count == 1 else f"{kind}s"
+        if most < count and any(node.get("CPU") for node in nodes):
+            raise InputError(f"no node has {count} {noun} for a worker: the largest has {most}")
+    rooms = (min(int(node.get(kind, 0)) // count for kind, count in needs.items()) for node in nodes)
+    return max(sum(rooms), 1)
 
 
 class _Worker:

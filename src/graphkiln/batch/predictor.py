@@ -39,15 +39,16 @@ class Predictor:
         fetch: Mapping[str, str] | Sequence[str] | None = None,
         batch_size: int = BATCH_SIZE,
         precision: str = "fp32",
+        target: str = "cpu",
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise InputError(f"batch_size must be a positive whole number, not {batch_size!r}")
         if not isinstance(feed, Mapping | None) or isinstance(fetch, str):
             raise InputError("'feed' must be a dict from inputs to columns, and 'fetch' a list or a dict")
         if not isinstance(model, Model):
-            model = compile(model, threads=_granted_cpus(), precision=precision)
-        elif precision != "fp32":
-            raise InputError("a compiled model keeps its own precision")
+            model = compile(model, target=target, threads=_granted_cpus(), precision=precision)
+        elif (precision, target) != ("fp32", "cpu"):
+            raise InputError("a compiled model keeps its own precision and target")
         self.model, self._batch_size = model, batch_size
 
         self._specs = {spec.name: spec for spec in (*model.inputs, *dispatcher_of(model).signature.defaulted)}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from graphkiln.cli.calls import load_or_compile, open_build
-from graphkiln.cli.flags import Build, ModelName, Precision
+from graphkiln.cli.flags import Build, ModelName, Placement
 from graphkiln.cli.terminal import note, printable, progress, say
 from graphkiln.errors import InputError
 from graphkiln.runtime.program import Program
@@ -17,7 +17,7 @@ def batch(
     model: ModelName,
     data: Annotated[str, Argument(metavar="INPUT", help="A Parquet file, or a folder of them.")],
     folder: Annotated[str, Argument(metavar="OUTPUT", help="A new or empty folder for the results.")],
-    precision: Precision,
+    placement: Placement,
     feed: Annotated[
         list[str] | None,
         Option(metavar="INPUT=COLUMN,...", help="The columns for an input.", show_default="that of its name"),
@@ -43,7 +43,7 @@ def batch(
     source, destination = ParquetSource(data), Destination(folder)
     for file in source.skipped:
         note(f"Skipped {printable(file)}, which is not Parquet")
-    graph, options = open_build(model, Build(precision.bf16, precision.fp16, threads=threads))
+    graph, options = open_build(model, Build(**vars(placement), threads=threads))
     settings: dict[str, Any] = {
         "feed": {
             name: columns if columns in source.columns else columns.split(",")
@@ -59,7 +59,13 @@ def batch(
     else:
         from graphkiln.batch.cluster import drafts_from_ray
 
-        settings |= {"model": Program(graph.serialized()), "precision": options.precision}
+        if options.device is not None:
+            raise InputError("Ray gives each worker its GPU, so --device cannot be used with --ray")
+        settings |= {
+            "model": Program(graph.serialized()),
+            "precision": options.precision,
+            "target": options.target,
+        }
         with destination, _counting(source.rows) as advance:
             destination.commit(drafts_from_ray(ray, source, destination, settings, threads or 1, advance))
     say(f"Wrote {source.rows:,} rows to {printable(folder)}")

@@ -31,17 +31,21 @@ def prepare_call(name: str, inputs: Inputs, sizes: SizeFlags, build: Build) -> t
 def load_or_compile(
     name: str, source: Source, options: Options, feeds: Mapping[str, Any] | None = None
 ) -> Model:
-    return load(name, threads=options.threads) if is_saved(name) else compile_model(source, options, feeds)
+    if is_saved(name):
+        return load(name, threads=options.threads, device=options.device)
+    return compile_model(source, options, feeds)
 
 
 def open_build(name: str, build: Build) -> tuple[Source, Options]:
     """A model, and how to compile it."""
     options = Options(build.target, build.threads, build.precision, arch=build.arch, tune=build.tune)
     if not is_saved(name):
-        return open_model(name), options
-    if options != Options(threads=build.threads, tune=build.tune) or build.quantization:
+        source = open_model(name)
+    elif options != Options(threads=build.threads, tune=build.tune) or build.quantization:
         raise InputError(f"'{name}' keeps the target and precision that it was saved with")
-    return open_saved(name, build.threads)
+    else:
+        source, options = open_saved(name, build.threads)
+    return source, replace(options, device=build.device)
 
 
 def quantized(source: Source, build: Build, feeds: Mapping[str, Any]) -> Source:

@@ -66,13 +66,22 @@ class SizeFlags:
 
 
 @dataclass(frozen=True)
-class Precision:
+class Placement:
+    """Where a model runs, and in what precision."""
+
     bf16: Annotated[bool, _switch("--bf16", "Round both operands of GEMMs to bfloat16.")] = False
     fp16: Annotated[bool, _switch("--fp16", "Store the weights of GEMMs as float16.")] = False
+    gpu: Annotated[bool, _switch("--gpu", "Compile for an NVIDIA or AMD GPU.")] = False
+    tf32: Annotated[bool, _switch("--tf32", "With --gpu, let GEMMs round to TensorFloat-32.")] = False
+    device: Annotated[int | None, _repeated("N", "With --gpu, the number of the GPU.", "Compilation")] = None
 
     @property
     def precision(self) -> str:
-        return self.chosen("bf16", "fp16") or "fp32"
+        return self.chosen("bf16", "fp16", "tf32") or "fp32"
+
+    @property
+    def target(self) -> str:
+        return "gpu" if self.gpu else "cpu"
 
     def chosen(self, *rivals: str) -> str | None:
         """The one of these switches that is on."""
@@ -85,24 +94,18 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Build(Precision):
+class Build(Placement):
     cpu: Annotated[bool, _switch("--cpu", "Compile to native code, which is the default.")] = False
     ref: Annotated[bool, _switch("--ref", "Use the slow NumPy reference.")] = False
     int8: Annotated[bool, _switch("--int8", "Quantise to int8, calibrated on these inputs.")] = False
     int4_weights: Annotated[bool, _switch("--int4-weights", "Quantise the weights to 4 bits.")] = False
-    gpu: Annotated[bool, _switch("--gpu", "Compile for an NVIDIA or AMD GPU.")] = False
     arch: Annotated[
         str | None,
         _repeated("NAME", "With --gpu, another GPU, such as sm_90 or gfx942.", "Compilation"),
     ] = None
-    tf32: Annotated[bool, _switch("--tf32", "With --gpu, let GEMMs round to TensorFloat-32.")] = False
     tune: Annotated[bool, _switch("--exhaustive-tune", "Time a few schedules, and keep the best.")] = False
     threads: Threads = None
     defaults: Annotated[bool, needless("--enable-offload-copy", "--disable-fast-math")] = False
-
-    @property
-    def precision(self) -> str:
-        return self.chosen("bf16", "fp16", "tf32") or "fp32"
 
     @property
     def target(self) -> str:

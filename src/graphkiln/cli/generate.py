@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from graphkiln.cli.flags import Threads
+from graphkiln.cli.flags import Placement, Threads
 from graphkiln.cli.terminal import note, progress, say_more
 from graphkiln.generate import Generator, Token
 
@@ -16,6 +16,7 @@ from graphkiln.generate import Generator, Token
 def generate(
     folder: Annotated[Path, Argument(help="A folder that onnxruntime-genai's model builder wrote.")],
     prompt: Annotated[str, Argument(help="The text to continue or to answer, or - to read it from stdin.")],
+    placement: Placement,
     raw: Annotated[bool, Option("--raw", help="Continue the text, even with a chat model.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message for the chat.")] = None,
     max_tokens: Annotated[int, Option(min=0, metavar="N", help="Stop after this many tokens.")] = 256,
@@ -26,7 +27,6 @@ def generate(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Make the draws repeatable.")] = None,
     threads: Threads = None,
-    gpu: Annotated[bool, Option("--gpu", help="Run on an NVIDIA or AMD GPU.")] = False,
     stats: Annotated[bool, Option("--stats", help="Report the speed on stderr.")] = False,
 ) -> None:
     """Generate text with a language model."""
@@ -36,7 +36,13 @@ def generate(
     roles = {"system": system, "user": text}
     messages = [{"role": role, "content": content} for role, content in roles.items() if content is not None]
     with progress("Compiling"):
-        generator = Generator(folder, threads=threads, target="gpu" if gpu else "cpu")
+        generator = Generator(
+            folder,
+            threads=threads,
+            target=placement.target,
+            precision=placement.precision,
+            device=placement.device,
+        )
     chat = system is not None or (not raw and generator._chat_template() is not None)
     times = _show(generator.stream(messages if chat else text, max_tokens, temperature, top_k, top_p, seed))
     if stats and times:

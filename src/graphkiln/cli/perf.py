@@ -12,7 +12,8 @@ from typer import Option
 from graphkiln.cli.calls import prepare_call
 from graphkiln.cli.files import check_destination, write_text
 from graphkiln.cli.flags import Build, Inputs, Iterations, ModelName, SizeFlags
-from graphkiln.cli.report.page import measure_ceilings, render_page
+from graphkiln.cli.report.ceilings import measure_ceilings
+from graphkiln.cli.report.page import render_page
 from graphkiln.cli.report.profile import Group, Profile, name_nodes, profile_model
 from graphkiln.cli.report.trace import render_trace
 from graphkiln.cli.terminal import note, progress, say, table
@@ -23,6 +24,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.targets.cpu.backend import CpuBackend
 from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.tools.trace import MAX_SPANS
+from graphkiln.targets.gpu.runtime.device import open_device
 
 NODES_SHOWN = 3
 
@@ -46,8 +48,8 @@ def perf(
     options, backend = dispatcher_of(compiled).options, dispatcher_of(compiled).backend
     if not backend.generates_code:
         raise InputError("the reference target has no kernels. `graphkiln time` times its runs")
-    if (html or trace) and not isinstance(backend, CpuBackend):
-        raise InputError("--html and --trace show the threads and the limits of a CPU, so not those of a GPU")
+    if trace and not isinstance(backend, CpuBackend):
+        raise InputError("--trace shows the threads of a CPU, so not those of a GPU")
     profile = profile_model(compiled, feeds, iterations)
     if as_json:
         say(json.dumps(_for_programs(profile), indent=2))
@@ -59,14 +61,21 @@ def perf(
             note(f"The trace holds only the first {MAX_SPANS:,} events of the run")
     if html:
         with progress("Measuring the machine"):
-            ceilings = measure_ceilings(profile, options.thread_count)
+            ceilings = measure_ceilings(profile, options)
         write_text(html, render_page(profile, ceilings, model, _facts(feeds, options)))
+
+
+def _machine(options: Options) -> str:
+    if options.target == "gpu":
+        driver = open_device(options.device or 0).driver
+        return f"{driver.name}, {driver.arch}"
+    threads = f"{options.thread_count} thread" + "s" * (options.thread_count > 1)
+    return f"{llvm.get_host_cpu_name()}, {host_target().isa.name}, {threads}"
 
 
 def _facts(feeds: Mapping[str, Any], options: Options) -> list[str]:
     shapes = [name + (show(x.shape) if isinstance(x, np.ndarray) else "") for name, x in feeds.items()]
-    threads = f"{options.thread_count} thread" + "s" * (options.thread_count > 1)
-    machine = f"{llvm.get_host_cpu_name()}, {host_target().isa.name}, {threads}, {options.precision}"
+    machine = f"{_machine(options)}, {options.precision}"
     return [machine, *shapes[:4], *([f"and {len(shapes) - 4} more inputs"] if shapes[4:] else [])]
 
 

@@ -28,7 +28,13 @@ class Generator:
     """A language model with its tokenizer. Each stream has its own cache, so many may run at once."""
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, threads: int | None = None, target: str = "cpu"
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        target: str = "cpu",
+        precision: str = "fp32",
+        device: int | None = None,
     ) -> None:
         self._config = Config.read(Path(folder))
         with needs_extra("llm", "generating text"):
@@ -38,7 +44,7 @@ class Generator:
         # Read on first use, so that a template which cannot be read does not stop plain prompts.
         self._chat_template = cache(lambda: read_template(Path(folder)))
         with needs_memory("compiling the model"):
-            self._decoder = Decoder(self._config, Options(target, threads))
+            self._decoder = Decoder(self._config, Options(target, threads, precision, device=device))
 
     def stream(
         self,

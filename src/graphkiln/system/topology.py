@@ -53,3 +53,9 @@ def usable_cores() -> int:
     import loky  # It takes a noticeable share of a warm start.
 
     return int(loky.cpu_count())
+
+
+def gpu_drivers() -> list[str]:
+    """Those that have a device here. Under WSL, only the library tells."""
+    files = {"cuda": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"), "hip": ("/dev/kfd",)}
+    return [driver for driver, paths in files.items() if any(Path(path).exists() for path in paths)]

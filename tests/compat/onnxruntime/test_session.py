@@ -136,12 +136,12 @@ def test_tuning_is_accepted(ort):
         lambda: stand_in.InferenceSession(b"\x14\0\0\0ORTM\0\0"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(ask):
+def test_what_cannot_be_honoured_is_refused(ask, no_gpu):
     with pytest.raises(gk.UnsupportedError):
         ask()
 
 
-def test_falling_back_to_the_cpu_is_announced():
+def test_falling_back_to_the_cpu_is_announced(no_gpu):
     with pytest.warns(match="CUDAExecutionProvider"):
         session = open_session(stand_in, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
     assert session.get_providers() == ["CPUExecutionProvider"]

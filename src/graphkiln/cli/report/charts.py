@@ -69,7 +69,7 @@ def arena(profile: Profile) -> Element:
     """The steps side by side, each as wide as its time. Beneath them, each buffer while it is needed."""
     width, height, band = 1180, 270, 26
     edges = [0.0, *itertools.accumulate(1000 * step.seconds for step in profile.steps)]
-    places = {buffer: place for buffer, place in profile.trace.arena_ranges.items() if place}
+    places = {buffer: place for buffer, place in profile.arena_ranges.items() if place}
     size = max((place.stop for place in places.values()), default=1)
     unit, scale = byte_unit(size)
     x = _linear("ms", edges[-1] or 1, LEFT, width - RIGHT)
@@ -87,7 +87,7 @@ def arena(profile: Profile) -> Element:
             )
 
     # Lifetimes count all the plan's steps, of which jumps and the like take no time.
-    timed = set(profile.trace.steps)
+    timed = set(profile.timed)
     positions = [position for position, step in enumerate(profile.plan.steps) if step in timed]
     for buffer, (born, last) in lifetimes(profile.plan).items():
         first, stop = bisect.bisect_left(positions, born), bisect.bisect_right(positions, last)

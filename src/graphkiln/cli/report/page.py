@@ -5,35 +5,15 @@ from importlib import metadata, resources
 from xml.etree.ElementTree import Element, tostring
 
 from graphkiln.cli.report import charts
+from graphkiln.cli.report.ceilings import operand_type
 from graphkiln.cli.report.markup import tag
 from graphkiln.cli.report.profile import Group, Profile
 from graphkiln.ir.module import Origin
-from graphkiln.ir.types import FLOAT32, INT8, UINT8, DType, dtype_name
-from graphkiln.planner.ir.kernels import Bands, Gemm
-from graphkiln.planner.ir.plan import HostStep, Launch
-from graphkiln.targets.cpu.tools.roofline import cache_bandwidth, memory_bandwidth, peak_flops
+from graphkiln.ir.types import dtype_name
 
 SLOWEST_SHOWN = 12
 """The kinds and the slowest kernels have this many rows between them, so as to fit beside the roofline."""
 OPERATORS_SHOWN = 6
-
-
-def measure_ceilings(profile: Profile, threads: int) -> charts.Ceilings:
-    """There is one for each type that the model multiplies. Those are taken twice, since a machine drifts."""
-    types = dict.fromkeys([FLOAT32, *map(_operands, profile.trace.steps)])
-    first = {dtype: peak_flops(threads, dtype) for dtype in types}
-    reads = {"cache": cache_bandwidth(threads) / 1e9, "memory": memory_bandwidth(threads) / 1e9}
-    flops = {dtype_name(dtype): max(rate, peak_flops(threads, dtype)) / 1e9 for dtype, rate in first.items()}
-    return charts.Ceilings(flops, reads)
-
-
-def _operands(step: Launch | HostStep) -> DType:
-    kernel = step.kernel if isinstance(step, Launch) else None
-    if not isinstance(kernel := kernel.gemm if isinstance(kernel, Bands) else kernel, Gemm):
-        return FLOAT32
-    return (
-        UINT8 if kernel.rhs.dtype == INT8 or (kernel.blocks and kernel.blocks.in_bytes) else kernel.lhs.dtype
-    )
 
 
 def render_page(profile: Profile, ceilings: charts.Ceilings, title: str, facts: Sequence[str]) -> str:
@@ -84,19 +64,19 @@ def _section(heading: str, remark: str, *contents: Element) -> Element:
 
 def _tiles(profile: Profile, ceilings: charts.Ceilings) -> Element:
     ms, steps = profile.runs.milliseconds, profile.steps
-    peaks = [ceilings.flops[dtype_name(_operands(step))] for step in profile.trace.steps]
+    peaks = [ceilings.flops[dtype_name(operand_type(step))] for step in profile.timed]
     floor = sum(step.flops / peak for step, peak in zip(steps, peaks)) / 1e6
     rate = sum(step.flops for step in steps) / ms["median"] / 1e6
     nodes = len({origin for step in steps for origin in step.origins})
     on_host = sum(step.kind == "host" for step in steps)
-    size = max(profile.arena_bytes, *(place.stop for place in profile.trace.arena_ranges.values()), 0)
+    size = max(profile.arena_bytes, *(place.stop for place in profile.arena_ranges.values()), 0)
     unit, scale = charts.byte_unit(size)
     tiles = [
         (_figure(ms["median"]), "ms", f"median; fastest {_figure(ms['fastest'])}, p99 {_figure(ms['p99'])}"),
         (_figure(profile.runs.rate), "runs/s", f"over {len(profile.runs.seconds):,} runs"),
         (_figure(rate), "GFLOP/s", f"{floor / ms['median']:.0%} of the ceiling"),
         (f"{len(steps) - on_host:,}", "kernels", f"from {nodes:,} nodes; {on_host or 'no'} host steps"),
-        (_figure(size / scale), unit, f"of arena, for {len(profile.trace.arena_ranges):,} buffers"),
+        (_figure(size / scale), unit, f"of arena, for {len(profile.arena_ranges):,} buffers"),
     ]
     return tag(
         "div.tiles", *(tag("div", tag("b", n), f" {unit}", tag("small", more)) for n, unit, more in tiles)

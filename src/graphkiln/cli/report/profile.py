@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir.module import Origin
-from graphkiln.planner.ir.plan import Plan
+from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, Plan
 from graphkiln.runtime.model import Model, dispatcher_of
 from graphkiln.targets.cpu.runtime.executable import CpuExecutable
 from graphkiln.targets.cpu.tools.trace import Trace, trace_call
 from graphkiln.targets.execution import PlanExecutable
+from graphkiln.targets.gpu.runtime.executable import GpuExecutable
 from graphkiln.targets.step_times import StepTime
 
 PERCENTILES = {"fastest": 0, "median": 50, "p90": 90, "p95": 95, "p99": 99}
@@ -80,6 +81,12 @@ class Profile:
     traced: Trace | None
     """Only the CPU has threads to watch."""
     arena_bytes: int
+    arena_ranges: dict[Buffer, range]
+
+    @property
+    def timed(self) -> list[Launch | HostStep]:
+        """The steps of the plan that `steps` describes."""
+        return [step for step in self.plan.steps if isinstance(step, Launch | HostStep)]
 
     @property
     def trace(self) -> Trace:
@@ -124,10 +131,15 @@ def profile_model(model: Model, feeds: Mapping[str, Any], count: int | None) -> 
     executable = variant.executable
     assert isinstance(executable, PlanExecutable)
     profiles = [executable.profile(arrays, sizes) for _ in runs.seconds]
-    trace = trace_call(executable, arrays, sizes) if isinstance(executable, CpuExecutable) else None
+    if isinstance(executable, CpuExecutable):
+        trace = trace_call(executable, arrays, sizes)
+        ranges = trace.arena_ranges
+    else:
+        assert isinstance(executable, GpuExecutable)
+        trace, ranges = None, executable.arena_ranges(arrays, sizes)
     all_trips = trace.trips if trace else itertools.repeat(1)  # A GPU's profile has counted them.
     steps = [_typical(times, trips) for times, trips in zip(zip(*profiles), all_trips)]
-    return Profile(runs, steps, executable.plan, trace, model.stats.arena_bytes)
+    return Profile(runs, steps, executable.plan, trace, model.stats.arena_bytes, ranges)
 
 
 def _typical(times: Sequence[StepTime], trips: int) -> StepTime:

@@ -4,7 +4,6 @@ from graphkiln.compat.onnxruntime.descriptions import ModelMetadata, NodeArg
 from graphkiln.compat.onnxruntime.imports import find_subpackage as __getattr__  # noqa: F401
 from graphkiln.compat.onnxruntime.imports import install
 from graphkiln.compat.onnxruntime.options import (
-    CPU,
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
@@ -14,6 +13,7 @@ from graphkiln.compat.onnxruntime.options import (
     SessionOptions,
     ignore,
 )
+from graphkiln.compat.onnxruntime.providers import get_all_providers, get_available_providers, get_device
 from graphkiln.compat.onnxruntime.session import InferenceSession, set_seed
 from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue
 
@@ -54,17 +54,6 @@ __version__ = "1.32.0"
 disable_telemetry_events = enable_telemetry_events = preload_dlls = ignore
 set_default_logger_severity = set_default_logger_verbosity = set_global_thread_pool_sizes = ignore
 create_and_register_allocator = OrtArenaCfg = OrtMemoryInfo = ignore
-
-
-def get_available_providers() -> list[str]:
-    return [CPU]
-
-
-get_all_providers = get_available_providers
-
-
-def get_device() -> str:
-    return "CPU"
 
 
 def get_version_string() -> str:

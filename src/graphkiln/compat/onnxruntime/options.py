@@ -1,14 +1,11 @@
-"""Options and providers. What only tunes ONNX Runtime is ignored; what we cannot honour is refused."""
+"""Options. What only tunes ONNX Runtime is ignored; what we cannot honour is refused."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
 
 from graphkiln.compat.onnxruntime import errors
-
-CPU = "CPUExecutionProvider"
 
 REFUSED_ENTRIES = {
     "ep.context_enable": "0",
@@ -88,7 +85,7 @@ class SessionOptions:
     use_per_session_threads: bool = True
 
     _entries: dict[str, str] = field(default_factory=dict)
-    _providers: list[str] = field(default_factory=list)
+    _providers: list[tuple[str, Any]] = field(default_factory=list)
     _sizes_by_name: dict[str, int] = field(default_factory=dict)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
 
@@ -111,7 +108,7 @@ class SessionOptions:
         self._sizes_by_denotation[denotation.lower()] = size
 
     def add_provider(self, name: str, options: object = None) -> None:
-        self._providers.append(name)
+        self._providers.append((name, options))
 
     def has_providers(self) -> bool:
         return bool(self._providers)
@@ -135,13 +132,3 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
-
-
-def check_providers(providers: Iterable[Any] | None) -> None:
-    """Each is a name, or a pair of a name and its options. The CPU is used only if the caller allows it."""
-    listed = [providers] if isinstance(providers, str) else providers or [CPU]
-    names = [provider if isinstance(provider, str) else provider[0] for provider in listed]
-    if CPU not in names:
-        raise errors.NotImplemented(f"graphkiln cannot serve the providers {names}. List {CPU!r} among them")
-    if names[0] != CPU:
-        warnings.warn(f"graphkiln cannot serve {names[0]!r}, and falls back to {CPU!r}", stacklevel=3)

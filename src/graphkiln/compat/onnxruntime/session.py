@@ -15,14 +15,13 @@ import numpy as np
 from graphkiln.compat.onnxruntime import errors
 from graphkiln.compat.onnxruntime.descriptions import ModelMetadata, NodeArg, key_types, merged
 from graphkiln.compat.onnxruntime.options import (
-    CPU,
     DATA_FOLDER,
     RunOptions,
     SessionOptions,
-    check_providers,
     ignore,
 )
-from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue
+from graphkiln.compat.onnxruntime.providers import CPU, Provider, choose_provider
+from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue, to_host
 from graphkiln.errors import Error, ModelError
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array
@@ -51,28 +50,36 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         **tuning: object,
     ) -> None:
-        # These five are private in ONNX Runtime too, but its clients read them.
+        # These, and the two about providers, are private in ONNX Runtime too, but its clients read them.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
-        self._providers = [CPU]
-        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
 
-        check_providers(providers or options._providers)
+        provider = choose_provider(providers or options._providers, provider_options)
         self._files = _with_fixed_sizes(_open(path_or_bytes, options), options)
-        # Clients often ask for as many threads as the host has cores, whatever their container's quota.
-        threads = options.intra_op_num_threads
-        threads = min(threads, Options().thread_count) if threads > 1 else threads
-        self._compile_options = Options(threads=threads if threads > 0 else None, seed=_seed)
-        try:
-            self._compiled = Model(self._files, self._compile_options)
-        except Error as error:
-            _parse(self._files)
-            raise errors.translated(error) from None
+        self._compile(provider)
         self._signature, self._inferred = dispatcher_of(self._compiled).signature, self._compiled.outputs
         self._scalars = [spec.name for spec in self._signature.inputs if spec.shape == ()]
         if options.optimized_model_filepath:
             _save(self._files, Path(options.optimized_model_filepath))
+
+    def _compile(self, provider: Provider) -> None:
+        # Clients often ask for as many threads as the host has cores, whatever their container's quota.
+        threads = self._sess_options.intra_op_num_threads
+        threads = min(threads, Options().thread_count) if threads > 1 else threads
+        target = "cpu" if provider.name == CPU else "gpu"
+        options = Options(
+            target, threads if threads > 0 else None, provider.precision, seed=_seed, device=provider.device
+        )
+        try:
+            self._compiled = Model(self._files, options)
+        except Error as error:
+            _parse(self._files)
+            raise errors.translated(error) from None
+        self._provider, self._compile_options = provider, options
+        self._provider_options: dict[str, dict[str, str]] = {provider.name: dict(provider.options), CPU: {}}
+        self._providers = list(self._provider_options)
+        vars(self).pop("_with_open_scalars", None)
 
     # ------------------------------------------------------------ running
 
@@ -82,7 +89,8 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        return self._run(output_names, input_feed, run_options, None)
+        results = self._run(output_names, input_feed, run_options, None)
+        return results if self._provider.name == CPU else list(map(to_host, results))
 
     def run_with_ort_values(
         self,
@@ -102,7 +110,7 @@ class InferenceSession:
     ) -> None:
         def work(feeds: Mapping[str, Any]) -> None:
             try:
-                results, problem = self._run(output_names, feeds, run_options, None), ""
+                results, problem = self.run(output_names, feeds, run_options), ""
             except Exception as error:  # The caller waits for the callback, and can hear in no other way.
                 results, problem = [], str(error) or repr(error)
             callback(results, user_data, problem)
@@ -115,8 +123,8 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding._buffers:
             raise errors.InvalidArgument("no output is bound")
-        into = {name: buffer for name, buffer in iobinding._buffers.items() if buffer is not None}
-        iobinding._results = self._run(list(iobinding._buffers), iobinding._feeds, run_options, into)
+        into = {name: buffer for name, buffer in iobinding._buffers.items() if isinstance(buffer, np.ndarray)}
+        iobinding._deliver(self._run(list(iobinding._buffers), iobinding._feeds, run_options, into))
 
     def _run(
         self,
@@ -187,8 +195,9 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return self._provider_options
 
-    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: object = None) -> None:
-        check_providers(providers)
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        if (provider := choose_provider(providers, provider_options)) != self._provider:
+            self._compile(provider)
 
     def end_profiling(self) -> str:
         """The name of the profile's file, which is empty if there is none."""

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from graphkiln.errors import UnsupportedError
+from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size
-from graphkiln.ir.types import UINT32, Array, DType
+from graphkiln.ir.types import FLOAT16, FLOAT32, UINT8, UINT32, Array, DType
 from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
@@ -35,7 +36,8 @@ class Arch:
     """The multiplications of 16-bit floats that an SM makes in a cycle."""
     gemm_tiles: tuple[Tile, ...]
     attention_tiles: tuple[Tile, ...]
-    has_tf32: bool = True
+    matrix_types: tuple[DType, ...] = (FLOAT32, FLOAT16, BFLOAT16, UINT8)
+    """What Triton multiplies on its matrix units. Float32 stands for TF32."""
     overlaps_launches: bool = False
     """Whether it has programmatic dependent launch."""
 
@@ -76,7 +78,6 @@ _NVIDIA = Arch(
         Tile(1, 16, 256, 4, 1),
         Tile(1, 4, 1024, 4, 1),
     ),
-    overlaps_launches=True,
     attention_tiles=(
         Tile(64, 64, 0, 4, 2),
         Tile(64, 32, 0, 4, 2),
@@ -108,24 +109,50 @@ _AMD = Arch(
     ),
 )
 
+_NO_TF32 = FLOAT16, BFLOAT16, UINT8
+_AMPERE = replace(_NVIDIA, name="sm_86", shared_bytes=99 << 10, sms=72, matrix_rate=512)
+_HOPPER = replace(_NVIDIA, overlaps_launches=True)
+_BLACKWELL = replace(_HOPPER, name="sm_100", sms=148, matrix_rate=4096)
+_RADEON = Arch(
+    "gfx1100",
+    "hip",
+    warp_size=32,
+    shared_bytes=64 << 10,
+    sms=96,
+    matrix_rate=256,
+    gemm_tiles=(
+        Tile(128, 128, 32, 8, 1),
+        Tile(64, 64, 32, 4, 1),
+        Tile(32, 32, 32, 4, 1),
+        Tile(16, 32, 32, 2, 1),
+        Tile(1, 16, 256, 4, 1),
+        Tile(1, 4, 1024, 4, 1),
+    ),
+    attention_tiles=(Tile(64, 32, 0, 4, 1), Tile(16, 32, 0, 4, 1), Tile(16, 16, 0, 8, 1)),
+    matrix_types=_NO_TF32,
+)
+
 ARCHS = {
     arch.name: arch
     for arch in (
-        replace(
-            _NVIDIA, name="sm_80", shared_bytes=163 << 10, sms=108, matrix_rate=1024, overlaps_launches=False
-        ),
-        replace(
-            _NVIDIA, name="sm_86", shared_bytes=99 << 10, sms=72, matrix_rate=512, overlaps_launches=False
-        ),
-        replace(
-            _NVIDIA, name="sm_89", shared_bytes=99 << 10, sms=128, matrix_rate=512, overlaps_launches=False
-        ),
-        _NVIDIA,
-        replace(_NVIDIA, name="sm_100", sms=148),
-        replace(_NVIDIA, name="sm_120", shared_bytes=99 << 10, sms=170),
-        replace(_AMD, name="gfx90a", sms=104, has_tf32=False),
+        # Triton does not use a T4's tensor cores.
+        replace(_AMPERE, name="sm_75", shared_bytes=64 << 10, sms=40, matrix_types=()),
+        replace(_AMPERE, name="sm_80", shared_bytes=163 << 10, sms=108, matrix_rate=1024),
+        _AMPERE,
+        replace(_AMPERE, name="sm_89", sms=128),
+        _HOPPER,
+        _BLACKWELL,
+        replace(_BLACKWELL, name="sm_103"),
+        replace(_AMPERE, name="sm_120", sms=170, overlaps_launches=True),
+        replace(_AMD, name="gfx90a", sms=104, matrix_rate=512, matrix_types=_NO_TF32),
         _AMD,
-        replace(_AMD, name="gfx950", shared_bytes=160 << 10, sms=256, has_tf32=False),
+        replace(
+            _AMD, name="gfx950", shared_bytes=160 << 10, sms=256, matrix_rate=2048, matrix_types=_NO_TF32
+        ),
+        replace(_RADEON, name="gfx1030", sms=80, matrix_types=()),
+        _RADEON,
+        replace(_RADEON, name="gfx1101", sms=60),
+        replace(_RADEON, name="gfx1201", sms=64, matrix_rate=512),
     )
 }
 

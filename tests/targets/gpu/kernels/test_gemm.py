@@ -1,5 +1,7 @@
 """Matrix products and convolutions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import assert_close, normal, parse
@@ -125,6 +127,14 @@ def test_sums_of_bytes_are_exact():
     source = parse("(uint8[m, 263] x) => (y) { y = MatMulInteger(x, w) }", w=weights)
     assert launches(gpu_plan(source))[-1].kernel.rhs.dtype == np.int8
     assert_close(OnGpu(source).run({"x": x})["y"], x.astype(np.int32) @ weights.astype(np.int32))
+
+
+def test_a_gpu_without_matrix_units(monkeypatch, empty_cache):
+    for name, arch in ARCHS.items():
+        monkeypatch.setitem(ARCHS, name, replace(arch, matrix_types=()))
+    source = parse("(uint8[m, 9] x) => (y) { y = MatMulInteger(x, w) }", w=random_codes(np.int8, 9, 21))
+    OnGpu(source).run({"x": random_codes(np.uint8, 19, 9)})
+    OnGpu(product_of(), "fp16").sweep(m=[67], k=[19], n=[33])
 
 
 @pytest.mark.parametrize("left", [np.uint8, np.int8])

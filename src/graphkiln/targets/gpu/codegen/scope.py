@@ -27,7 +27,7 @@ from graphkiln.ir.size import (
     terms_of,
     total,
 )
-from graphkiln.ir.types import BOOL, INT64, DType
+from graphkiln.ir.types import BOOL, FLOAT32, INT64, DType
 from graphkiln.ops.views import unflatten
 from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
@@ -69,6 +69,9 @@ class Flavour:
     """Whether it assumes that positions fit in 32 bits."""
     is_aligned: bool = False
     """Whether it assumes that rows are whole vectors."""
+
+    def uses_matrix_units(self, dtype: DType) -> bool:
+        return dtype in self.arch.matrix_types and (dtype != FLOAT32 or self.precision == "tf32")
 
 
 class BlockScope:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import reduce
 
 from graphkiln.ir.size import bounds, ceil_div
-from graphkiln.ir.types import FLOAT32
+from graphkiln.ir.types import FLOAT32, DType
 from graphkiln.passes.precision import HALVES
 from graphkiln.planner.ir.expressions import literal, position
 from graphkiln.planner.ir.kernels import TiledAttention, volume
@@ -36,9 +36,9 @@ SOFTMAX_RATE = 8
 def attention_schedules(kernel: TiledAttention, flavour: Flavour) -> Iterator[Schedule]:
     """Only the shortest tiles share their keys, since that is for calls with few queries."""
     arch, (depth, features) = flavour.arch, _head_blocks(kernel)
-    dtype = HALVES.get(flavour.precision, FLOAT32)
+    dtype = _operand_type(flavour)
     tiles = [fitted(tile, kernel.row.extent, kernel.key.extent) for tile in arch.attention_tiles]
-    most = (MAX_EXACT_WORK if flavour.precision == "fp32" else MAX_WORK) * arch.warp_size
+    most = (MAX_WORK if flavour.uses_matrix_units(dtype) else MAX_EXACT_WORK) * arch.warp_size
     modest = [t for t in tiles if t.rows * t.columns * max(depth, features) <= most * t.warps] or tiles[-1:]
     for tile in modest:
         steps, scores = ceil_div(kernel.key.extent, tile.columns), tile.rows * tile.columns
@@ -56,12 +56,17 @@ def attention_schedules(kernel: TiledAttention, flavour: Flavour) -> Iterator[Sc
                 )
 
 
+def _operand_type(flavour: Flavour) -> DType:
+    dtype = HALVES.get(flavour.precision, FLOAT32)
+    return dtype if flavour.uses_matrix_units(dtype) else FLOAT32
+
+
 def _head_blocks(kernel: TiledAttention) -> list[int]:
     return [max(1 << loop.high.bit_length(), MIN_TILE_SIDE) for loop in (kernel.depth, kernel.feature)]
 
 
 def emit_attention(kernel: TiledAttention, schedule: Schedule, flavour: Flavour) -> TritonSource:
-    root, op, dtype = BlockScope(kernel, flavour), kernel.op, HALVES.get(flavour.precision, FLOAT32)
+    root, op, dtype = BlockScope(kernel, flavour), kernel.op, _operand_type(flavour)
     tile, (depth, features) = schedule.tile, _head_blocks(kernel)
     head, block, part = root.tiles(
         volume(*kernel.batch), ceil_div(kernel.row.extent, tile.rows), schedule.parts

@@ -11,9 +11,8 @@ A tile of one row is a matrix-vector product. Its threads share out K, and add u
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size, Symbol, bounds, ceil_div
-from graphkiln.ir.types import FLOAT16, FLOAT32, INT8, UINT8, DType
+from graphkiln.ir.types import FLOAT32, INT8, UINT8, DType
 from graphkiln.planner.ir.expressions import Accumulator, ScalarExpr
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
@@ -33,7 +32,7 @@ MAX_UNROLLED = 4
 
 
 def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
-    operands, dtype = operands_of(kernel), kernel.lhs.dtype
+    operands, dtype = operands_of(kernel), _operand_type(kernel, flavour)
     for listed in flavour.arch.gemm_tiles:
         tile = listed if listed.rows == 1 else fitted(listed, kernel.m.extent, kernel.n.extent)
         tile = replace(tile, k=_block_depth(tile, dtype, operands, flavour))
@@ -60,14 +59,14 @@ def fitted(tile: Tile, rows: Size, columns: Size) -> Tile:
     )
 
 
-def _uses_matrix_units(dtype: DType, flavour: Flavour) -> bool:
-    is_rounded = dtype == FLOAT32 and flavour.precision == "tf32" and flavour.arch.has_tf32
-    return is_rounded or dtype in (UINT8, FLOAT16, BFLOAT16)
+def _operand_type(kernel: Gemm, flavour: Flavour) -> DType:
+    """What no matrix unit takes is widened first."""
+    return kernel.lhs.dtype if flavour.uses_matrix_units(kernel.lhs.dtype) else kernel.accumulator
 
 
 def rate_of(tile: Tile, dtype: DType, flavour: Flavour) -> float:
     """The multiplications that an SM makes in a cycle."""
-    if tile.rows == 1 or not _uses_matrix_units(dtype, flavour):
+    if tile.rows == 1 or not flavour.uses_matrix_units(dtype):
         return VECTOR_RATE
     return flavour.arch.matrix_rate * 2 / dtype.itemsize
 
@@ -85,7 +84,7 @@ def _block_depth(tile: Tile, dtype: DType, operands: Operands, flavour: Flavour)
     k: Sequence[Symbol] = operands.k
     if tile.rows == 1:
         return block_for(volume(*k), tile.k, MIN_TILE_SIDE)
-    if not _uses_matrix_units(dtype, flavour):  # Each multiplication is an instruction.
+    if not flavour.uses_matrix_units(dtype):  # Each multiplication is an instruction.
         return MIN_TILE_SIDE if dtype == FLOAT32 else 1
     shortest = max(MIN_TILE_SIDE, 32 // dtype.itemsize)
     longest = block_for(volume(*k), 2 * tile.k // dtype.itemsize, shortest)
@@ -95,7 +94,7 @@ def _block_depth(tile: Tile, dtype: DType, operands: Operands, flavour: Flavour)
 
 def dot(lhs: str, rhs: str, accumulators: str, flavour: Flavour) -> str:
     """Unless it is told otherwise, Triton rounds float32 operands to TF32."""
-    rounding = "tf32" if _uses_matrix_units(FLOAT32, flavour) else "ieee"
+    rounding = "tf32" if flavour.uses_matrix_units(FLOAT32) else "ieee"
     return f"tl.dot({lhs}, {rhs}, {accumulators}, input_precision={rounding!r})"
 
 
@@ -138,7 +137,7 @@ def _accumulated(
             operand(down, x, kernel.accumulator, tile.k, tile.columns) for x in (operands.lhs, operands.rhs)
         )
         return f"tl.fma({a}, {b}, {sums})" if kernel.accumulator == FLOAT32 else f"{sums} + {a} * {b}"
-    dtype, across = kernel.lhs.dtype, scope.distribute(operands.k, tile.k, 1, step, True)
+    dtype, across = _operand_type(kernel, scope.flavour), scope.distribute(operands.k, tile.k, 1, step, True)
     a = operand(across, operands.lhs, dtype, tile.rows, tile.k)
     b = operand(down, operands.rhs, INT8 if dtype == UINT8 else dtype, tile.k, tile.columns)
     if tile.k == 1:

@@ -70,6 +70,15 @@ class DeviceArray:
             self.device.wait()
         return np.asarray(array, dtype)
 
+    def fill_from(self, source: Array | DeviceArray) -> None:
+        assert source.nbytes == self.nbytes
+        with self.device.entered():
+            if isinstance(source, DeviceArray):
+                self.device.copy(self.address, source.address, self.nbytes)
+            else:
+                self.device.upload(self.address, np.require(source, requirements="C"))
+            self.device.wait()
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.driver.dlpack_device
 
@@ -101,9 +110,9 @@ def to_device(array: Array, ordinal: int = 0) -> DeviceArray:
     device = open_device(ordinal)
     with device.entered():
         memory = device.allocate(array.nbytes)
-        device.upload(memory.address, np.require(array, requirements="C"))
-        device.wait()
-    return DeviceArray(array.shape, array.dtype, memory.address, device, memory)
+    placed = DeviceArray(array.shape, array.dtype, memory.address, device, memory)
+    placed.fill_from(array)
+    return placed
 
 
 def borrow(name: str, feed: Any, ordinal: int = 0) -> Any:

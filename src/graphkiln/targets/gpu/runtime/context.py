@@ -153,6 +153,15 @@ class GpuContext:
 
     # ------------------------------------------------------------ memory
 
+    def arena_ranges(self) -> dict[Buffer, range]:
+        """For the sizes of the latest call. Each buffer starts where the highest of those beneath it ends."""
+        ranges, count_of = dict[Buffer, range](), cache(self._value)
+        for buffer, beneath in self._plan.arena.items():
+            start = max((ranges[other].stop for other in beneath), default=0)
+            lines = -(-count_of(buffer.count) * buffer.dtype.itemsize // ALIGNMENT)
+            ranges[buffer] = range(start, start + max(lines, 0) * ALIGNMENT)
+        return ranges
+
     def _place_arena(self, sizes: Mapping[str, int]) -> None:
         self._placed_for, key = None, tuple(sizes.items())
         if key not in self._placements:
@@ -164,22 +173,15 @@ class GpuContext:
         self._placed_for = dict(sizes)
 
     def _new_placement(self) -> dict[Buffer, int]:
-        """Each buffer starts where the highest of those beneath it ends."""
-        starts, ends, value = {}, dict[Buffer, int](), cache(self._value)
-        for buffer, beneath in self._plan.arena.items():
-            starts[buffer] = start = max((ends[other] for other in beneath), default=0)
-            ends[buffer] = (
-                start + max(-(-value(buffer.count) * buffer.dtype.itemsize // ALIGNMENT), 0) * ALIGNMENT
-            )
-        needed = max(ends.values(), default=0)
+        ranges = self.arena_ranges()
+        needed = max((place.stop for place in ranges.values()), default=0)
         if needed > self._arena.size:
             self._placements.clear()
             self._arena = self._device.allocate(0)  # The two need not fit side by side.
             self._arena = self._device.allocate(needed)
         self.arena_bytes = max(self.arena_bytes, needed)
-        return {
-            buffer: self._arena.address + start for buffer, start in starts.items()
-        } | self._reports.addresses
+        addresses = {buffer: self._arena.address + place.start for buffer, place in ranges.items()}
+        return addresses | self._reports.addresses
 
     def _reserve(self, buffer: Buffer, count: int) -> None:
         number = self._plan.blocks[buffer]

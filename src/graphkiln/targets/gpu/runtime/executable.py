@@ -7,7 +7,7 @@ from typing import Any
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.types import Array
-from graphkiln.planner.ir.plan import HostStep, Launch, Step
+from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, Step
 from graphkiln.targets.execution import PlanExecutable
 from graphkiln.targets.gpu.runtime.binary import GpuBinary
 from graphkiln.targets.gpu.runtime.context import GpuContext
@@ -42,6 +42,12 @@ class GpuExecutable(PlanExecutable):
         with self._context() as context:
             context.call(inputs, sizes, [None] * len(self.plan.outputs), seconds)
             return [step_time(s, sum(seconds[s]), context.value_of).repeated(len(seconds[s])) for s in steps]
+
+    def arena_ranges(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> dict[Buffer, range]:
+        """Run once, and say which bytes of the arena each buffer took."""
+        with self._context() as context:
+            context.call(inputs, sizes, [None] * len(self.plan.outputs))
+            return context.arena_ranges()
 
     @contextmanager
     def _context(self) -> Iterator[GpuContext]:
