@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support import assert_close, normal
+from support.bindings import Nvidia
 from support.language_model import (
     CONTEXT,
     GROUP_QUERY,
@@ -146,3 +147,18 @@ def test_on_a_gpu_the_cache_stays_there_and_grows(gpu, tmp_path, monkeypatch):
 
 def test_on_a_gpu_a_cache_without_spare_room(gpu, tmp_path):
     follows(write_folder(tmp_path, MULTI_HEAD), "gpu", [2, 3])
+
+
+def test_on_a_gpu_a_token_is_one_graph_and_one_wait(no_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphkiln.generate.decoder.MIN_CAPACITY", 8)
+    mock_gpu, decoder = Nvidia(monkeypatch), Decoder(Config.read(write_folder(tmp_path)), Options("gpu"))
+    cache = decoder.empty_cache()
+    for end in range(1, 5):
+        mock_gpu.calls.clear()
+        token = decoder.likeliest_after(cache, TOKENS[cache.length : end])
+        assert token == next_logits(tmp_path, TOKENS[:end]).argmax()
+    assert [mock_gpu.calls[name] for name in ("GraphLaunch", "LaunchKernel", "StreamSynchronize")] == [
+        1,
+        0,
+        1,
+    ]

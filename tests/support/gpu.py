@@ -41,6 +41,7 @@ class OnGpu(Checked):
 
 
 def gpu_plan(model, precision="fp32", arch="sm_90"):
+    """Before its launches are merged."""
     return make_plan(lower(imported(model), precision), ARCHS[arch])
 
 

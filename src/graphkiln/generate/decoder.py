@@ -23,7 +23,7 @@ MIN_CAPACITY = 256
 
 class _Call(NamedTuple):
     feeds: dict[str, Array]
-    repeat: Callable[[], list[Array]]
+    repeat: Callable[[Sequence[Array | None]], list[Array]]
 
 
 @dataclass
@@ -66,6 +66,10 @@ class Decoder:
             edits.choose_rotary_table(graph, config.attention_mask, config.rotary_switch)
         self._switches = Switches(source, config)
         edits.keep_last_logits(graph, config.logits, list(self._pasts))
+        self._chooses = options.target == "gpu"
+        """Whether the model finds the likeliest token itself, so that its logits need not be copied."""
+        if self._chooses:
+            edits.add_likeliest(graph, config.vocab_size)
         self._in_place = edits.share_buffers(graph, list(self._pasts.values()))
         edits.drop_unused_mask(graph, config.attention_mask)
         donations = self._pasts if self._in_place else {}
@@ -83,6 +87,16 @@ class Decoder:
 
     def extend(self, cache: KvCache, tokens: Sequence[int]) -> Array:
         """Add one or more tokens to the cache, and return the logits of the token after them."""
+        return np.ravel(self._extend(cache, tokens, [])[0])
+
+    def likeliest_after(self, cache: KvCache, tokens: Sequence[int]) -> int:
+        """Like `extend`, but it returns only the token with the highest logit."""
+        if self._chooses:
+            return int(self._extend(cache, tokens, [None, np.empty(1, INT64)])[1][0])
+        return int(self.extend(cache, tokens)[: self._config.vocab_size].argmax())
+
+    def _extend(self, cache: KvCache, tokens: Sequence[int], into: list[Array | None]) -> list[Array]:
+        into = into + [None] * (len(cache.tensors) + 1 + self._chooses - len(into))
         with needs_memory("generating text"):
             length = cache.length + len(tokens)
             switches = self._switches.at(length)
@@ -94,8 +108,8 @@ class Decoder:
                 cache.reserve(length, self._config.context_length)
             start = cache.length
             for end in [*self._cuts(cache, length), length]:
-                logits = self._run(cache, tokens[cache.length - start : end - start])
-            return logits
+                results = self._run(cache, tokens[cache.length - start : end - start], into)
+            return results
 
     def _cuts(self, cache: KvCache, length: int) -> list[int]:
         """The lengths at which to pause on the way to this one. At each, the switches stand as at the end.
@@ -108,7 +122,7 @@ class Decoder:
         cuts = range(cache.length + CHUNK, length, CHUNK)
         return [cut for cut in cuts if self._switches.at(cut) == cache.switches]
 
-    def _run(self, cache: KvCache, tokens: Sequence[int]) -> Array:
+    def _run(self, cache: KvCache, tokens: Sequence[int], into: list[Array | None]) -> list[Array]:
         config, length = self._config, cache.length + len(tokens)
         offered = {
             config.input_ids: np.array([tokens], INT64),
@@ -120,12 +134,13 @@ class Decoder:
         if cache.last and all(feed.shape == cache.last.feeds[name].shape for name, feed in fresh.items()):
             for name, feed in fresh.items():
                 cache.last.feeds[name][...] = feed
-            logits = cache.last.repeat()[0]
+            results = cache.last.repeat(into)
         else:
             repeat = dispatcher_of(self.model).repeater(cache.tensors | fresh)
-            logits, *presents = repeat()
+            results = repeat(into)
+            presents = results[-len(cache.tensors) :]
             has_stayed = all(map(operator.is_, presents, cache.tensors.values()))
             cache.tensors = dict(zip(cache.tensors, presents))
             cache.last = _Call(fresh, repeat) if has_stayed else None
         cache.tokens.extend(tokens)
-        return np.ravel(logits)
+        return results

@@ -12,7 +12,7 @@ from graphkiln.generate.folder import CONFIG, Config
 LAST_POSITION = "graphkiln/last_position"
 """An input that `share_buffers` adds: int32[1], the position of the last new token."""
 
-_LAST_LOGITS = "graphkiln/last_logits"
+_LAST_LOGITS, _LIKELIEST = "graphkiln/last_logits", "graphkiln/likeliest"
 _PAST_KEY, _PAST_VALUE, _SEQLENS_K, _TOTAL_LENGTH, _COS, _SIN = range(3, 9)
 """Inputs of GroupQueryAttention."""
 
@@ -100,6 +100,18 @@ def keep_last_logits(graph: onnx.GraphProto, logits: str, presents: Sequence[str
     graph.node.append(helper.make_node("Gather", [logits, "graphkiln/last"], [_LAST_LOGITS], axis=1))
     del graph.output[:]
     graph.output.extend(map(helper.make_empty_tensor_value_info, [_LAST_LOGITS, *presents]))
+
+
+def add_likeliest(graph: onnx.GraphProto, vocab_size: int) -> None:
+    """After the last logits comes the token with the highest of them. Some models pad their vocabulary."""
+    for name, number in ("first_token", 0), ("tokens", vocab_size), ("token_axis", 1):
+        graph.initializer.append(
+            helper.make_tensor(f"graphkiln/{name}", onnx.TensorProto.INT64, [1], [number])
+        )
+    bounds = "graphkiln/first_token", "graphkiln/tokens", "graphkiln/token_axis"
+    graph.node.append(helper.make_node("Slice", [_LAST_LOGITS, *bounds], ["graphkiln/scores"]))
+    graph.node.append(helper.make_node("ArgMax", ["graphkiln/scores"], [_LIKELIEST], axis=1, keepdims=0))
+    graph.output.insert(1, helper.make_empty_tensor_value_info(_LIKELIEST))
 
 
 def share_buffers(graph: onnx.GraphProto, pasts: Sequence[str]) -> bool:

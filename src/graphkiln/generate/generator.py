@@ -80,7 +80,10 @@ class Generator:
     ) -> Iterator[Token]:
         past, text = self._decoder.empty_cache(), self._tokenizer.stream_after(tokens[-1])
         for _ in range(count):
-            token = sampler.choose(self._decoder.extend(past, tokens)[: self._config.vocab_size])
+            if sampler.is_greedy:
+                token = self._decoder.likeliest_after(past, tokens)
+            else:
+                token = sampler.choose(self._decoder.extend(past, tokens)[: self._config.vocab_size])
             if token in stop:
                 return
             yield Token(token, text.add(token))

@@ -30,6 +30,10 @@ class Sampler:
         self._top_p = 1.0 if top_p is None else float(top_p)
         self._draw = compile(_multinomial(self._top_k), threads=1, seed=seed) if temperature else None
 
+    @property
+    def is_greedy(self) -> bool:
+        return self._draw is None
+
     def choose(self, logits: Array) -> int:
         if self._draw is None:
             return int(logits.argmax())

@@ -88,18 +88,20 @@ class Dispatcher:
             arrays.append(np.array([seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
 
-    def repeater(self, feeds: Mapping[str, Array]) -> Callable[[], list[Any]]:
-        """A function that runs the model on whatever these arrays hold by then. It checks them only now."""
-        no_offers = [None] * len(self.signature.outputs)
+    def repeater(self, feeds: Mapping[str, Array]) -> Callable[[Sequence[Array | None]], list[Any]]:
+        """A function that runs the model on whatever these arrays hold by then. It checks them only now.
 
-        def bind_and_run() -> list[Any]:
+        It takes what `Executable.run` does for `into`.
+        """
+
+        def bind_and_run(into: Sequence[Array | None]) -> list[Any]:
             variant, arrays, sizes = self.bind(feeds)
-            return variant.run(arrays, sizes, no_offers)
+            return variant.run(arrays, sizes, into)
 
         variant, arrays, sizes = self.bind(feeds)
         if variant.artifact.value_guards or {*map(id, arrays)} != {*map(id, feeds.values())}:
             return bind_and_run
-        return partial(variant.run, arrays, sizes, no_offers)
+        return partial(variant.run, arrays, sizes)
 
     def _convert(self, spec: TensorSpec, feed: Any) -> Any:
         return feed if self.backend.is_on_device(spec, feed) else to_array(spec, feed)

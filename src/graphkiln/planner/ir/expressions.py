@@ -7,7 +7,7 @@ is a graph without repeats, and two kernels can be compared at no cost.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -164,6 +164,11 @@ class Accumulator(ScalarExpr):
 
 
 @dataclass(frozen=True, eq=False)
+class TwinAccumulator(ScalarExpr):
+    """In the epilogue of a `GemmPair`, the element that its other rhs has made."""
+
+
+@dataclass(frozen=True, eq=False)
 class Store(ScalarExpr):
     """The root of a body. Inside the mask, it writes `value` to the kernel's buffer number `slot`."""
 
@@ -201,8 +206,13 @@ def walk(*roots: ScalarExpr, using: frozenset[Symbol] | None = None) -> list[Sca
     return list(found)
 
 
-def rebuild(root: N, sizes: Mapping[Atom, Size], nodes: Mapping[ScalarExpr, ScalarExpr] | None = None) -> N:
-    """The body with some of its free symbols replaced, or some of its nodes."""
+def rebuild(
+    root: N,
+    sizes: Mapping[Atom, Size],
+    nodes: Mapping[ScalarExpr, ScalarExpr] | None = None,
+    edit: Callable[[ScalarExpr], ScalarExpr] | None = None,
+) -> N:
+    """The body with some of its free symbols replaced, or some of its nodes. `edit` gets all the others."""
     rebuilt = dict(nodes or {})
 
     def mapped(item: Any) -> Any:
@@ -212,7 +222,8 @@ def rebuild(root: N, sizes: Mapping[Atom, Size], nodes: Mapping[ScalarExpr, Scal
             return rebuilt.get(item, item)
         return substitute(item, sizes) if isinstance(item, Expr) else item
 
-    for node in walk(root, using=None if nodes else symbols_of(*sizes)):
+    for node in walk(root, using=None if nodes or edit else symbols_of(*sizes)):
         if node not in rebuilt:
-            rebuilt[node] = type(node)(*mapped(node.fields))
+            new = type(node)(*mapped(node.fields))
+            rebuilt[node] = edit(new) if edit else new
     return rebuilt.get(root, root)  # type: ignore[return-value]

@@ -133,6 +133,10 @@ class Gemm(Kernel):
         return self.packing.blocks if self.packing else None
 
     @property
+    def right_sides(self) -> tuple[Load, ...]:
+        return (self.rhs,)
+
+    @property
     def groups(self) -> tuple[Symbol, ...]:
         """The batch of a convolution. Its matrices lie side by side, and read the same pixels."""
         return self.batch if self.name == "conv" else ()
@@ -153,11 +157,46 @@ class Gemm(Kernel):
 
     @property
     def roots(self) -> tuple[ScalarExpr, ...]:
-        return self.store, self.lhs, self.rhs
+        return self.store, self.lhs, *self.right_sides
 
     @property
     def flops(self) -> Size:
-        return 2 * volume(*self.loops) * (self.packing.k_per_step if self.packing else 1)
+        per_step = self.packing.k_per_step if self.packing else 1
+        return 2 * len(self.right_sides) * volume(*self.loops) * per_step
+
+
+@dataclass(frozen=True)
+class GemmPair(Gemm):
+    """Two GEMMs of one lhs whose results meet in the epilogue, as in a gated linear unit."""
+
+    twin: Load
+
+    @property
+    def right_sides(self) -> tuple[Load, ...]:
+        return self.rhs, self.twin
+
+
+@dataclass(frozen=True)
+class SideBySide(Kernel):
+    """Kernels that do not depend on each other, in one launch. They share their slots."""
+
+    members: tuple[Kernel, ...]
+
+    @property
+    def kind(self) -> str:
+        return self.members[0].kind
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return tuple(loop for member in self.members for loop in member.loops)
+
+    @property
+    def roots(self) -> tuple[ScalarExpr, ...]:
+        return tuple(root for member in self.members for root in member.roots)
+
+    @property
+    def flops(self) -> Size:
+        return total(member.flops for member in self.members)
 
 
 @dataclass(frozen=True)

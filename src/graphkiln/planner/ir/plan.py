@@ -97,7 +97,8 @@ class Launch(Step):
                 count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
                 touched[node.slot] = touched.get(node.slot, 0) + count
         if isinstance(self.kernel, Gemm) and self.kernel.packing:  # `rhs` leads only to the start.
-            del touched[self.kernel.rhs.slot]
+            for rhs in self.kernel.right_sides:
+                touched.pop(rhs.slot, None)
         return total(
             minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize
             for slot, buffer in enumerate(self.slots)

@@ -3,7 +3,7 @@
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Size, Symbol
 from graphkiln.planner.ir import expressions
-from graphkiln.planner.ir.kernels import AttentionMerge, Bands, Gemm, Kernel, TiledAttention
+from graphkiln.planner.ir.kernels import AttentionMerge, Bands, Gemm, Kernel, SideBySide, TiledAttention
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -67,6 +67,11 @@ def _kernel(kernel: Kernel, buffers: list[str]) -> list[str]:
     if isinstance(kernel, Bands):
         heading = f"bands of up to {kernel.height} rows"
         body = [line for stage in kernel.stages for line in _kernel(stage, buffers)]
+    elif isinstance(kernel, SideBySide):
+        heading, body = (
+            "side by side",
+            [line for member in kernel.members for line in _kernel(member, buffers)],
+        )
     else:
         heading, body = f"{kernel.kind} for {_loops(kernel.loops)}", _BodyPrinter(buffers).lines(kernel)
     return [heading, *(f"    {line}" for line in body)]
@@ -97,10 +102,11 @@ class _BodyPrinter:
                 text = f"t{len(lines) - 1}"
             self._texts[node] = text
         if isinstance(kernel, Gemm):
-            rhs = self._texts[kernel.rhs]
-            if kernel.packing:
-                rhs = f"{self._buffers[kernel.rhs.slot]} in panels of {kernel.packing.nr}"
-            lines.insert(0, f"acc = sum of {self._texts[kernel.lhs]} * {rhs}")
+            for number, (name, load) in enumerate(zip(("acc", "twin"), kernel.right_sides)):
+                rhs = self._texts[load]
+                if kernel.packing:
+                    rhs = f"{self._buffers[load.slot]} in panels of {kernel.packing.nr}"
+                lines.insert(number, f"{name} = sum of {self._texts[kernel.lhs]} * {rhs}")
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.operands)
             lines.append(f"acc = {describe(kernel.op)}({operands})")
@@ -135,4 +141,4 @@ class _BodyPrinter:
                 return f"{combine} over {_loops(loops)} of {texts[value]}"
             case expressions.Store(value=value):
                 return f"{self._element(node)} = {texts[value]}"
-        return "acc"
+        return "twin" if isinstance(node, expressions.TwinAccumulator) else "acc"

@@ -16,6 +16,7 @@ from graphkiln.planner.scheduler import make_plan
 from graphkiln.system.parallel import in_parallel
 from graphkiln.targets.base import CompileJob, NativeCode
 from graphkiln.targets.gpu.codegen.scope import Flavour
+from graphkiln.targets.gpu.merging import merge_launches
 from graphkiln.targets.gpu.runtime.binary import Candidate, GpuBinary
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 from graphkiln.targets.gpu.source import CodeObject, TritonSource
@@ -48,6 +49,7 @@ def lower(module: Module, precision_name: str = "fp32") -> Module:
 
 def compile_module(lowered: Module, arch: Arch, job: CompileJob, precision: str, tune: bool) -> NativeCode:
     plan = make_plan(lowered, arch, job.donations)
+    merge_launches(plan)
     plan.detach()
     kernels, build = plan.kernels, cache(partial(_build, arch=arch))
     versions: dict[Kernel, list[Version]] = {}

@@ -13,7 +13,7 @@ from graphkiln.ir.size import binaries_of, bounds
 from graphkiln.ir.types import Array
 from graphkiln.planner.ir.expressions import walk
 from graphkiln.planner.ir.indices import loops_of
-from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, TiledAttention
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, SideBySide, TiledAttention
 from graphkiln.targets.gpu.codegen.assumptions import multiples_for_vectors
 from graphkiln.targets.gpu.codegen.scope import Flavour
 from graphkiln.targets.gpu.kernels import emit, schedules
@@ -80,7 +80,7 @@ def _usual_flavours(kernel: Kernel, general: Flavour) -> list[Flavour]:
     divides = any(atom.operation == "//" and loops_of(atom) for size in sizes for atom in binaries_of(size))
     joins_loops = not isinstance(kernel, Gemm | TiledAttention) and len(kernel.loops) > 1
     flavour = replace(general, is_narrow=divides or joins_loops)
-    may_align = isinstance(kernel, LoopNest | Gemm) and multiples_for_vectors(kernel)
+    may_align = isinstance(kernel, LoopNest | SideBySide | Gemm) and multiples_for_vectors(kernel)
     return [replace(flavour, is_aligned=True), flavour] if may_align else [flavour]
 
 

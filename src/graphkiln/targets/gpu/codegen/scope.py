@@ -21,6 +21,7 @@ from graphkiln.ir.size import (
     bounds,
     ceil_div,
     index_symbol,
+    maximum,
     never_negative,
     product,
     symbols_of,
@@ -89,7 +90,8 @@ class BlockScope:
         self._lines: list[str] = []
         self._indent = "    "
         self._numbers = itertools.count()
-        self._programs: Size = 1
+        self._programs: Size = 0
+        self._program_number = "tl.program_id(0)"
         self._narrowed: list[Size] = []
         self._multiples: dict[Size, int] = {}
         self._assumed: list[Size] = []
@@ -158,8 +160,16 @@ class BlockScope:
     def tiles(self, *counts: Size) -> list[Size]:
         """Where this program is in a grid of this shape."""
         self._programs = product(counts)
-        program = self._counter("program", self._programs, "tl.program_id(0)")
+        program = self._counter("program", self._programs, self._program_number)
         return [self._counter("tile", n, self.size(at)) for n, at in zip(counts, unflatten(program, counts))]
+
+    def more_programs(self, count: Size) -> BlockScope:
+        """Add some to the launch. In their scope they are numbered from 0."""
+        first, self._programs = self._programs, self._programs + maximum(count, 0)
+        number = self.let(f"tl.program_id(0) - tl.cast({self.size(first)}, tl.int32)", "number")
+        inner = self.branch(f"({number} >= 0) & (tl.program_id(0) < {self.size(self._programs)})")
+        inner._program_number = number
+        return inner
 
     def distribute(
         self, loops: Sequence[Symbol], block: int, axis: int, tile: Size, summed: bool = False

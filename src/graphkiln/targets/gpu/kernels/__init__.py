@@ -3,8 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Scan, ScatterUpdate, Sort, TiledAttention
-from graphkiln.targets.gpu.codegen.scope import Flavour
+from graphkiln.planner.ir.kernels import (
+    Gemm,
+    Kernel,
+    LoopNest,
+    Scan,
+    ScatterUpdate,
+    SideBySide,
+    Sort,
+    TiledAttention,
+)
+from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour
 from graphkiln.targets.gpu.kernels.attention import attention_schedules, emit_attention
 from graphkiln.targets.gpu.kernels.gemm import emit_gemm, gemm_schedules
 from graphkiln.targets.gpu.kernels.loop_nest import emit_loop_nest
@@ -12,7 +21,7 @@ from graphkiln.targets.gpu.kernels.sequential import emit_scan, emit_scatter, em
 from graphkiln.targets.gpu.schedule import Schedule
 from graphkiln.targets.gpu.source import TritonSource
 
-_UNTILED: dict[type[Kernel], Callable[[Any, Flavour], TritonSource]] = {
+_UNTILED: dict[type[Kernel], Callable[[Any, BlockScope], None]] = {
     LoopNest: emit_loop_nest,
     ScatterUpdate: emit_scatter,
     Scan: emit_scan,
@@ -31,7 +40,13 @@ def schedules(kernel: Kernel, flavour: Flavour) -> list[Schedule]:
 
 def emit(kernel: Kernel, schedule: Schedule | None, flavour: Flavour) -> TritonSource:
     if schedule is None:
-        return _UNTILED[type(kernel)](kernel, flavour)
+        root = BlockScope(kernel, flavour)
+        if isinstance(kernel, SideBySide):
+            for member in kernel.members:
+                _UNTILED[type(member)](member, root.more_programs(emit(member, None, flavour).programs))
+        else:
+            _UNTILED[type(kernel)](kernel, root)
+        return root.code()
     if isinstance(kernel, Gemm):
         return emit_gemm(kernel, schedule, flavour)
     assert isinstance(kernel, TiledAttention)

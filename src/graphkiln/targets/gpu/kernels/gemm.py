@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from graphkiln.ir.size import Size, Symbol, bounds, ceil_div
 from graphkiln.ir.types import FLOAT32, INT8, UINT8, DType
-from graphkiln.planner.ir.expressions import Accumulator, ScalarExpr
+from graphkiln.planner.ir.expressions import Accumulator, ScalarExpr, TwinAccumulator
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.partials import gather_parts, share_of
@@ -33,8 +33,10 @@ MAX_UNROLLED = 4
 
 def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
     operands, dtype = operands_of(kernel), _operand_type(kernel, flavour)
-    for listed in flavour.arch.gemm_tiles:
-        tile = listed if listed.rows == 1 else fitted(listed, kernel.m.extent, kernel.n.extent)
+    sides = len(kernel.right_sides)
+    for tile in flavour.arch.gemm_tiles:
+        if tile.rows > 1:
+            tile = fitted(replace(tile, columns=tile.columns // sides), kernel.m.extent, kernel.n.extent)
         tile = replace(tile, k=_block_depth(tile, dtype, operands, flavour))
         counts = _tile_counts(kernel, tile)
         steps = ceil_div(volume(*operands.k), tile.k)
@@ -45,8 +47,8 @@ def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
                     parts=parts,
                     tiles=counts[0] * counts[1] * counts[2],
                     steps=steps,
-                    step_cycles=tile.rows * tile.columns * tile.k / rate_of(tile, dtype, flavour),
-                    step_bytes=tile.k * (tile.rows + tile.columns) * dtype.itemsize,
+                    step_cycles=sides * tile.rows * tile.columns * tile.k / rate_of(tile, dtype, flavour),
+                    step_bytes=tile.k * (tile.rows + sides * tile.columns) * dtype.itemsize,
                     result_bytes=tile.rows * tile.columns * kernel.store.dtype.itemsize,
                 )
 
@@ -110,36 +112,44 @@ def emit_gemm(kernel: Gemm, schedule: Schedule, flavour: Flavour) -> TritonSourc
 
     is_vector, operands = tile.rows == 1, operands_of(kernel)
     height = tile.k if is_vector else tile.rows
-    sums = scope.let(f"tl.full([{height}, {tile.columns}], 0, {type_name(result)})", "sums")
+    zeros = f"tl.full([{height}, {tile.columns}], 0, {type_name(result)})"
+    sums = [scope.let(zeros, "sums") for _ in kernel.right_sides]
     if schedule.parts > 1:
-        steps = scope.steps(
-            schedule.steps, *share_of(scope, "0", scope.size(schedule.steps), part, schedule.parts)
-        )
+        share = share_of(scope, "0", scope.size(schedule.steps), part, schedule.parts)
+        steps = scope.steps(schedule.steps, *share)
     else:
         steps = scope.steps(schedule.steps, max_unrolled=MAX_UNROLLED if is_vector else 1)
     for inner, step in steps:
-        inner.line(f"{sums} = {_accumulated(inner, kernel, operands, tile, step, sums)}")
+        _accumulate(inner, kernel, operands, tile, step, sums)
     if is_vector:
-        sums = scope.let(f"tl.reduce({sums}, 0, device.add, keep_dims=True)", "sums")
+        sums = [scope.let(f"tl.reduce({each}, 0, device.add, keep_dims=True)", "sums") for each in sums]
     if schedule.parts > 1:
-        scope, parts = gather_parts(scope, schedule, part, result, {sums: tile.columns})
-        sums = scope.let(" + ".join(block for (block,) in parts), "sums")
-    scope.at({Accumulator(result): sums}).write(kernel.store)
+        scope, parts = gather_parts(scope, schedule, part, result, dict.fromkeys(sums, tile.columns))
+        sums = [scope.let(" + ".join(blocks), "sums") for blocks in zip(*parts)]
+    scope.at(dict(zip((Accumulator(result), TwinAccumulator(result)), sums))).write(kernel.store)
     return root.code(tile.warps, tile.stages, uses_scratch=schedule.parts > 1)
 
 
-def _accumulated(
-    scope: BlockScope, kernel: Gemm, operands: Operands, tile: Tile, step: Size, sums: str
-) -> str:
+def _accumulate(
+    scope: BlockScope, kernel: Gemm, operands: Operands, tile: Tile, step: Size, sums: Sequence[str]
+) -> None:
     down = operands.down_rhs(scope, tile, step)
     if tile.rows == 1:
-        a, b = (
-            operand(down, x, kernel.accumulator, tile.k, tile.columns) for x in (operands.lhs, operands.rhs)
+        dtype = kernel.accumulator
+        a = operand(down, operands.lhs, dtype, tile.k, tile.columns)
+    else:
+        dtype, across = (
+            _operand_type(kernel, scope.flavour),
+            scope.distribute(operands.k, tile.k, 1, step, True),
         )
-        return f"tl.fma({a}, {b}, {sums})" if kernel.accumulator == FLOAT32 else f"{sums} + {a} * {b}"
-    dtype, across = _operand_type(kernel, scope.flavour), scope.distribute(operands.k, tile.k, 1, step, True)
-    a = operand(across, operands.lhs, dtype, tile.rows, tile.k)
-    b = operand(down, operands.rhs, INT8 if dtype == UINT8 else dtype, tile.k, tile.columns)
-    if tile.k == 1:
-        return f"{sums} + {a} * {b}"
-    return f"device.dot_bytes({a}, {b}, {sums})" if dtype == UINT8 else dot(a, b, sums, scope.flavour)
+        a = operand(across, operands.lhs, dtype, tile.rows, tile.k)
+    for rhs, total in zip(operands.right_sides, sums):
+        b = operand(down, rhs, INT8 if dtype == UINT8 else dtype, tile.k, tile.columns)
+        if tile.rows == 1 or tile.k == 1:
+            scope.line(
+                f"{total} = tl.fma({a}, {b}, {total})" if dtype == FLOAT32 else f"{total} += {a} * {b}"
+            )
+        elif dtype == UINT8:
+            scope.line(f"{total} = device.dot_bytes({a}, {b}, {total})")
+        else:
+            scope.line(f"{total} = {dot(a, b, total, scope.flavour)}")

@@ -9,8 +9,7 @@ from graphkiln.planner.ir.expressions import Reduction, walk
 from graphkiln.planner.ir.indices import leading_load, step_of
 from graphkiln.planner.ir.kernels import LoopNest, volume
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
-from graphkiln.targets.gpu.source import TritonSource
+from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
 
 ELEMENTS = 1024
 """How many a program takes at once."""
@@ -22,10 +21,10 @@ STEPS_ACROSS = 16
 MIN_RUN = 32
 
 
-def emit_loop_nest(kernel: LoopNest, flavour: Flavour) -> TritonSource:
-    root = BlockScope(kernel, flavour)
+def emit_loop_nest(kernel: LoopNest, root: BlockScope) -> None:
     if not kernel.reductions and not kernel.inner:
-        return emit_pointwise(kernel, root)
+        emit_pointwise(kernel, root)
+        return
     lengths = [volume(*reduction.loops) for reduction in kernel.reductions] + [volume(*kernel.inner)]
     widths = [_width_across(length) if kernel.across_rows else width_for(length) for length in lengths]
     most = min(ELEMENTS // max(widths), ROWS_ACROSS if kernel.across_rows else ELEMENTS)
@@ -37,7 +36,6 @@ def emit_loop_nest(kernel: LoopNest, flavour: Flavour) -> TritonSource:
     for elements in rows.blocks(kernel.inner, widths[-1], 1):
         for store in kernel.roots:
             elements.write(store)
-    return root.code()
 
 
 def _width_across(length: Size) -> int:
@@ -49,7 +47,7 @@ def width_for(length: Size) -> int:
     return block_for(length, ELEMENTS if isinstance(length, int) else ELEMENTS // 8)
 
 
-def emit_pointwise(kernel: LoopNest, root: BlockScope) -> TritonSource:
+def emit_pointwise(kernel: LoopNest, root: BlockScope) -> None:
     """The columns are the last loop. If it is not the one along which memory is read, tiles are square."""
     outer, last = kernel.rows[:-1], kernel.rows[-1:]
     width = width_for(volume(*last)) if outer else block_for(volume(*last), ELEMENTS)
@@ -61,7 +59,6 @@ def emit_pointwise(kernel: LoopNest, root: BlockScope) -> TritonSource:
     elements = root.distribute(outer, height, 0, tiles[0]).distribute(last, width, 1, tiles[1])
     for store in kernel.roots:
         elements.write(store)
-    return root.code()
 
 
 def start_reduction(scope: BlockScope, combine: Combiner, dtype: DType, *shape: int) -> tuple[str, str]:

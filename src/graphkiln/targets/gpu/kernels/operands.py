@@ -19,7 +19,7 @@ WHOLE = 2**23
 @dataclass(frozen=True)
 class Operands:
     lhs: ScalarExpr
-    rhs: ScalarExpr
+    right_sides: Sequence[ScalarExpr]
     k: Sequence[Symbol]
     words: Sequence[Symbol] | None = None
     """If elements share words, the loops over those. The loads of the rhs depend on them, and not on `k`."""
@@ -33,20 +33,24 @@ class Operands:
         assert isinstance(per_word, int) and tile.k % per_word == 0
         words = scope.distribute(self.words, tile.k // per_word, 0, step, summed=True)
         shape = f"{tile.k // per_word}, {per_word}, {tile.columns}"
-        loads = (node for node in walk(self.rhs) if isinstance(node, Load))
+        loads = (node for node in walk(*self.right_sides) if isinstance(node, Load))
         return down.at(
             {load: scope.let(f"device.repeat_rows({words.value(load)}, {shape})") for load in loads}
         )
 
 
 def operands_of(kernel: Gemm) -> Operands:
-    if kernel.blocks:
-        return _dequantised(kernel, kernel.blocks)
-    rhs, k = kernel.rhs, kernel.k
-    if kernel.packing:
-        offset = _in_panels(kernel, flatten(k, tuple(loop.extent for loop in k)), volume(*k))
-        rhs = Load(rhs.dtype, rhs.slot, offset, (), ())
-    return Operands(kernel.lhs, rhs, k)
+    if blocks := kernel.blocks:
+        assert not blocks.in_bytes, "a pass takes the rounding of the lhs away"
+        element, word = index_symbol("element", blocks.size), index_symbol("word", blocks.code_words)
+        lhs = Load(kernel.lhs.dtype, kernel.lhs.slot, kernel.lhs.offset + element, (), ())
+        sides = [_dequantised(kernel, rhs, blocks, element, word) for rhs in kernel.right_sides]
+        return Operands(lhs, sides, (*kernel.k, element), (*kernel.k, word))
+    if not kernel.packing:
+        return Operands(kernel.lhs, kernel.right_sides, kernel.k)
+    offset = _in_panels(kernel, flatten(kernel.k, tuple(loop.extent for loop in kernel.k)), volume(*kernel.k))
+    sides = [Load(rhs.dtype, rhs.slot, rhs.offset + offset, (), ()) for rhs in kernel.right_sides]
+    return Operands(kernel.lhs, sides, kernel.k)
 
 
 def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
@@ -54,20 +58,20 @@ def _in_panels(kernel: Gemm, line: Size, lines: Size) -> Size:
     assert kernel.packing is not None
     nr = kernel.packing.nr
     panel, lane = kernel.n // nr, kernel.n % nr
-    return kernel.rhs.offset + (panel * lines + line) * nr + lane
+    return (panel * lines + line) * nr + lane
 
 
-def _dequantised(kernel: Gemm, blocks: BlockQuantization) -> Operands:
-    assert not blocks.in_bytes, "a pass takes the rounding of the lhs away"
+def _dequantised(
+    kernel: Gemm, rhs: Load, blocks: BlockQuantization, element: Symbol, word: Symbol
+) -> ScalarExpr:
     (block,), per_word = kernel.k, 32 // blocks.bits
-    element, word = index_symbol("element", blocks.size), index_symbol("word", blocks.code_words)
 
     def apply(function: str, *args: ScalarExpr) -> ScalarExpr:
         return Apply(args[0].dtype, function, args)
 
     def column_word(dtype: DType, number: Size) -> ScalarExpr:
         offset = _in_panels(kernel, block * blocks.rhs_words + number, block.extent * blocks.rhs_words)
-        return Load(dtype, kernel.rhs.slot, offset, (), ())
+        return Load(dtype, rhs.slot, rhs.offset + offset, (), ())
 
     def whole_number(bits: ScalarExpr, less: int) -> ScalarExpr:
         placed = apply("or", bits, Apply(INT32, "bitcast", (literal(WHOLE, FLOAT32),)))
@@ -80,8 +84,5 @@ def _dequantised(kernel: Gemm, blocks: BlockQuantization) -> Operands:
         column_word(FLOAT32, blocks.code_words),
     )
     if blocks.has_zero_points:
-        rhs = apply("fma", whole_number(code, 0), scale, column_word(FLOAT32, blocks.code_words + 1))
-    else:
-        rhs = apply("mul", whole_number(code, 2 ** (blocks.bits - 1)), scale)
-    lhs = Load(kernel.lhs.dtype, kernel.lhs.slot, kernel.lhs.offset + element, (), ())
-    return Operands(lhs, rhs, (block, element), (block, word))
+        return apply("fma", whole_number(code, 0), scale, column_word(FLOAT32, blocks.code_words + 1))
+    return apply("mul", whole_number(code, 2 ** (blocks.bits - 1)), scale)

@@ -6,7 +6,7 @@ from graphkiln.planner.ir.expressions import Store, rebuild
 from graphkiln.planner.ir.kernels import Scan, ScatterUpdate, Sort, volume
 from graphkiln.planner.lower.loops import make_loop_nest
 from graphkiln.targets.gpu.codegen import arithmetic
-from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
+from graphkiln.targets.gpu.codegen.scope import BlockScope, block_for
 from graphkiln.targets.gpu.kernels.loop_nest import (
     ELEMENTS,
     ROWS_ACROSS,
@@ -14,29 +14,31 @@ from graphkiln.targets.gpu.kernels.loop_nest import (
     start_reduction,
     width_for,
 )
-from graphkiln.targets.gpu.source import TritonSource
 
 MIN_UPDATES, OWNERS_PER_SM = 16, 8
 RIVALS = 32
 """With how many others a sort compares an element at once."""
 
 
-def emit_scatter(kernel: ScatterUpdate, flavour: Flavour) -> TritonSource:
+def emit_scatter(kernel: ScatterUpdate, root: BlockScope) -> None:
     """Plain updates are made at once, since ONNX forbids them to collide.
 
     Of those that combine, each target has one program that owns it. That goes through all the indices, and
     makes its own updates in order. So a sum has the same bits in every run, which atomics would not give.
     """
-    root, store, steps = BlockScope(kernel, flavour), kernel.store, volume(*kernel.steps)
+    store, steps = kernel.store, volume(*kernel.steps)
     if kernel.combine is None:
-        return emit_pointwise(make_loop_nest(store, kernel.loops), root)
+        emit_pointwise(make_loop_nest(store, kernel.loops), root)
+        return
     by_row = any(not index.symbols.isdisjoint(kernel.rows) for _, index in store.indirect)
     height = block_for(
         volume(*kernel.rows), max(ELEMENTS // block_for(steps, ELEMENTS), 16) if by_row else 256
     )
     width = block_for(steps, ELEMENTS // height if by_row else ELEMENTS)
     tiles = ceil_div(volume(*kernel.rows), height)
-    owners = maximum(minimum(steps // MIN_UPDATES, OWNERS_PER_SM * flavour.arch.sms // maximum(tiles, 1)), 1)
+    owners = maximum(
+        minimum(steps // MIN_UPDATES, OWNERS_PER_SM * root.flavour.arch.sms // maximum(tiles, 1)), 1
+    )
     tile, owner = root.tiles(tiles, owners)
     lane, shape = index_symbol("lane", width), [height if by_row else 1, width]
     for scope, block in root.distribute(kernel.rows, height, 0, tile).steps(ceil_div(steps, width)):
@@ -52,7 +54,6 @@ def emit_scatter(kernel: ScatterUpdate, flavour: Flavour) -> TritonSource:
             old = step.read(store, *step.in_range_conditions(store))
             step.write(store, arithmetic.apply(kernel.combine, store.dtype, old, step.value(store.value)))
             step.line("tl.debug_barrier()")  # Triton may give an element's load and its store to two threads.
-    return root.code()
 
 
 def _target_key(scope: BlockScope, store: Store) -> str:
@@ -63,8 +64,8 @@ def _target_key(scope: BlockScope, store: Store) -> str:
     return key
 
 
-def emit_scan(kernel: Scan, flavour: Flavour) -> TritonSource:
-    root, store, combine = BlockScope(kernel, flavour), kernel.store, f"device.{kernel.combine}"
+def emit_scan(kernel: Scan, root: BlockScope) -> None:
+    store, combine = kernel.store, f"device.{kernel.combine}"
     dtype = arithmetic.working_type(store.dtype)
     across_rows = bool(kernel.rows) and stride_of(store.offset, kernel.rows[-1]) == 1
     width = 1 if across_rows else width_for(volume(*kernel.steps))
@@ -76,16 +77,11 @@ def emit_scan(kernel: Scan, flavour: Flavour) -> TritonSource:
         steps.line(f"values = tl.broadcast_to({steps.value_as(store.value, dtype)}, [{height}, {width}])")
         steps.write(store, f"{combine}({total}, tl.associative_scan(values, 1, {combine}))")
         steps.line(f"{total} = {combine}({total}, tl.reduce(values, 1, {combine}, keep_dims=True))")
-    return root.code()
 
 
-def emit_sort(kernel: Sort, flavour: Flavour) -> TritonSource:
+def emit_sort(kernel: Sort, root: BlockScope) -> None:
     """Each step goes where the count of those that precede it says. That is quadratic, but all parallel."""
-    root, (step,), dtype = (
-        BlockScope(kernel, flavour),
-        kernel.steps,
-        arithmetic.working_type(kernel.keys.dtype),
-    )
+    (step,), dtype = kernel.steps, arithmetic.working_type(kernel.keys.dtype)
     other, width = index_symbol("other", step.extent), block_for(step.extent, RIVALS)
     height = block_for(volume(*kernel.loops), ELEMENTS // width)
     (tile,) = root.tiles(ceil_div(volume(*kernel.loops), height))
@@ -100,4 +96,3 @@ def emit_sort(kernel: Sort, flavour: Flavour) -> TritonSource:
         others.line(f"{count} += {others.within([other], f'{is_ahead}.to(tl.int64)', '0')}")
     rank = ours.let(f"tl.reduce({count}, 1, device.add, keep_dims=True)", "rank")
     ours.at({other: rank}).write(rebuild(kernel.store, {step: other}), at)
-    return root.code()

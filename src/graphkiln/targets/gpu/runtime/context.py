@@ -241,6 +241,7 @@ class GpuContext:
 
     def _result(self, tensor: Tensor, stays: bool, into: Array | None) -> Array | DeviceArray:
         buffer, shape = tensor[0], self._shape(tensor[1].shape)
+        stays = stays and into is None
         if stays and buffer in self._handed_over:
             return self._on_device[buffer]
         if stays and buffer.dtype in NATIVE_TYPES:

@@ -17,7 +17,7 @@ class LaunchGroup(Step):
 
 
 def group_launches(plan: Plan) -> list[Step]:
-    deferred, steps = _deferrable(plan), list[Step]()
+    deferred, steps = deferred_checks(plan), list[Step]()
     for is_queued, run in groupby(plan.steps, lambda step: isinstance(step, Launch) or step in deferred):
         alike = list(run)
         launches = [step for step in alike if isinstance(step, Launch)]
@@ -26,7 +26,7 @@ def group_launches(plan: Plan) -> list[Step]:
     return steps
 
 
-def _deferrable(plan: Plan) -> set[Step]:
+def deferred_checks(plan: Plan) -> set[Step]:
     """The reading of sizes that only checks look at, and those checks.
 
     No address depends on such a size, and kernels check their own indices. So what runs after a check that

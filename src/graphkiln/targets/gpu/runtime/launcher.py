@@ -11,7 +11,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir.size import Size, Symbol, evaluate
 from graphkiln.ir.types import INT32
 from graphkiln.planner.ir.expressions import Load, walk
-from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate
+from graphkiln.planner.ir.kernels import Kernel, ScatterUpdate, SideBySide
 from graphkiln.planner.ir.overflow import launch_bounds
 from graphkiln.planner.ir.plan import Buffer, Launch
 from graphkiln.storage import cache as disk
@@ -38,7 +38,9 @@ _Choice = tuple[Candidate, int, tuple[int, ...]]
 def _is_repeatable(kernel: Kernel) -> bool:
     """Whether it does no harm to run it twice."""
     read = {node.slot for node in walk(*kernel.roots) if isinstance(node, Load)}
-    return not isinstance(kernel, ScatterUpdate) and read.isdisjoint(store.slot for store in kernel.stores)
+    members = kernel.members if isinstance(kernel, SideBySide) else [kernel]
+    accumulates = any(isinstance(member, ScatterUpdate) and member.combine for member in members)
+    return not accumulates and read.isdisjoint(store.slot for store in kernel.stores)
 
 
 class _Recordings:

@@ -22,7 +22,6 @@ class Reports:
         self, device: Device, plan: Plan, steps: Sequence[Step], sizes: MutableMapping[str, int]
     ) -> None:
         self._device, self._sizes = device, sizes
-        self._positions = {step: position for position, step in enumerate(plan.steps)}
         self._checking = [step for step in plan.steps if isinstance(step, Launch) and step.checks]
         self._starts: dict[Buffer, int] = {}
         words = FAULT_WORDS * len(self._checking)
@@ -44,19 +43,15 @@ class Reports:
         self.pending.clear()
 
     def wait_and_check(self) -> None:
-        """Whatever comes from the device is believed only after this."""
+        """What comes from the device is believed only after this. A failed check may explain a fault."""
         words = self._device.download(self._memory.address, self._zeros.shape, INT64).data
         self._device.wait()
-        faults = words[: FAULT_WORDS * len(self._checking) : FAULT_WORDS].tolist()
-        faulty = next((launch for launch, fault in zip(self._checking, faults) if fault), None)
         for step in self.pending:
-            if faulty and self._positions[step] > self._positions[faulty]:
-                break
             if isinstance(step, ReadSizes):
                 values = words[self._starts[step.source] :]
                 self._sizes.update({symbol.name: value for symbol, value in zip(step.symbols, values)})
             check_sizes(step, lambda symbol: self._sizes[symbol.name])
         self.pending.clear()
-        if faulty:
-            start = FAULT_WORDS * self._checking.index(faulty)
-            raise InputError(faulty.complaint(*words[start : start + 3].tolist()))
+        for launch, start in zip(self._checking, range(0, len(words), FAULT_WORDS)):
+            if words[start]:
+                raise InputError(launch.complaint(*words[start : start + 3].tolist()))

@@ -29,7 +29,7 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> V
     )
     sign = b.constant([-1, 1] if interleaved else [[-1], [1]], turned.dtype)
     partner = b.narrow(turned, side, 1, 2, -1)
-    turned = b.add(b.mul(turned, cos), b.mul(partner, b.mul(sin, sign)))
+    turned = b.add(b.mul(turned, cos), b.mul(b.mul(partner, sign), sin))
     turned = b.cast(b.reshape(turned, (batch, heads, tokens, 2 * pairs)), x.dtype)
     return b.concat([turned, b.narrow(x, 3, 2 * pairs, size - 2 * pairs)], 3)
 
