@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import graphkiln as gk
+from benchmarks.gpu import kernels
 from benchmarks.gpu.networks import NETWORKS, Network
 from benchmarks.gpu.verdicts import GOALS, HEADER, row
 from benchmarks.timing import check, in_turns, print_table
@@ -27,7 +28,8 @@ from graphkiln.targets.gpu.runtime.device import open_device
 from graphkiln.targets.gpu.runtime.drivers import is_interpreted
 
 TOLERANCE = 2e-2
-TESTS = "tests/targets/gpu tests/generate/test_decoder.py -k gpu -p benchmarks.gpu -q"
+REPEATS = 2 if is_interpreted() else 200
+TESTS = "tests/targets/gpu tests/generate/test_decoder.py -k gpu --ignore tests/targets/gpu/toolchain"
 DEVICE = "cpu" if is_interpreted() else "cuda"
 
 Call = Callable[[], Any]
@@ -53,6 +55,24 @@ def pytorch(forward: Callable[..., Any], feeds: Mapping[str, Any]) -> Call:
         with torch.no_grad():
             result = forward(**feeds)
         getattr(torch, DEVICE).synchronize()
+        return result
+
+    return call
+
+
+def in_a_graph(forward: Callable[..., Any], feeds: Mapping[str, Any]) -> Call | None:
+    """Replayed as a CUDA graph, which spares PyTorch its time on the host, for these very shapes."""
+    import torch
+
+    if DEVICE != "cuda":
+        return None
+    pytorch(forward, feeds)()
+    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = forward(**feeds)
+
+    def call(inputs: object = feeds) -> Any:
+        graph.replay()
+        torch.cuda.synchronize()
         return result
 
     return call
@@ -106,6 +126,7 @@ def prepare(name: str, path: Path, tune: bool) -> list[tuple[int, float, dict[st
             "graphkiln": ours(model, network, tensors(feeds)),
             "PyTorch eager": pytorch(network.forward, tensors(feeds)),
             "torch.compile": pytorch(compiled, tensors(feeds)),
+            "the same in a graph": in_a_graph(compiled, tensors(feeds)),
             "ONNX Runtime": onnxruntime(path, network, feeds),
         }
         rivals, expected = {k: call for k, call in calls.items() if call}, next(iter(cpu.run(feeds).values()))
@@ -113,6 +134,8 @@ def prepare(name: str, path: Path, tune: bool) -> list[tuple[int, float, dict[st
             engine: check(f"{name}, {engine}", [on_host(call()) for _ in range(3)], [expected] * 3, TOLERANCE)
             for engine, call in rivals.items()
         }
+        if len({on_host(rivals["graphkiln"]()).tobytes() for _ in range(REPEATS)}) > 1:
+            raise SystemExit(f"{name}: the same feeds gave different bits")
         found.append((batch, errors["graphkiln"], rivals))
     if model.stats.host_steps:
         raise SystemExit(f"{name}: {model.stats.host_steps} steps ran on the host")
@@ -127,7 +150,10 @@ def measure(name: str, tune: bool, rounds: int, all_prepared: Any, gpu_lock: Any
         finally:
             all_prepared.wait()
         with gpu_lock:
-            return [row(name, batch, error, in_turns(rivals, rounds)) for batch, error, rivals in prepared]
+            return [
+                row(name, batch, error, in_turns(rivals, rounds, turn=0.05, pause=0))
+                for batch, error, rivals in prepared
+            ]
 
 
 def main() -> None:
@@ -143,8 +169,8 @@ def main() -> None:
     print(f"{driver.name}, {driver.arch}", flush=True)
 
     flags = [] if is_interpreted() else ["--hardware"]
-    flags += ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []
-    tests = [sys.executable, "-m", "pytest", *TESTS.split(), *flags]
+    flags += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"] if find_spec("xdist") else []
+    tests = [sys.executable, "-m", "pytest", *TESTS.split(), "-q", "-p", "benchmarks.gpu", *flags]
     environment = os.environ | {"TRITON_INTERPRET": "0"}  # The tests set it where they want it.
     if not asked.no_tests and subprocess.call(tests, env=environment):
         failures.append("the kernels' tests failed")
@@ -158,6 +184,7 @@ def main() -> None:
             else:
                 rows += job.result()
     print_table(HEADER, rows)
+    print_table(kernels.HEADER, kernels.rows(DEVICE, asked.rounds))
     sys.exit("\n".join(failures) or None)
 
 

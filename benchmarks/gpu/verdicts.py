@@ -6,7 +6,7 @@ from benchmarks.timing import milliseconds
 
 GOALS = {1: 1.2, 32: 1.0}
 """By the batch size: how many times as fast as `torch.compile` graphkiln should be."""
-ENGINES = ["graphkiln", "PyTorch eager", "torch.compile", "ONNX Runtime"]
+ENGINES = ["graphkiln", "PyTorch eager", "torch.compile", "the same in a graph", "ONNX Runtime"]
 HEADER = ["network", "batch", "error", *(f"{name}, ms" for name in ENGINES), "× torch.compile", "goal"]
 
 

@@ -3,18 +3,32 @@
 A kernel is compiled with a few schedules, and each launch takes the one that is quickest for its sizes.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.ir.size import Size, Symbol, evaluate
 from graphkiln.targets.gpu.target import Arch, Tile
 
-MAX_WARPS = 16
-BYTES_PER_CYCLE = 40
-LATENCY = 900
-LAUNCH = 3000
-MERGE = 2500
+LAUNCH_CYCLES = 2500
+LATENCY_CYCLES = 900
+"""From asking for a block to having it."""
+STEP_CYCLES = 60
+"""Of barriers and addresses, in each step."""
+JOIN_CYCLES = 2500
+LOADED_BYTES = 40
+"""What one SM moves in a cycle, here and in the next two."""
+STORED_BYTES = 20
+JOINED_BYTES = 20
+UNPACKED_WEIGHTS = 16
+"""In a cycle."""
+TALL_SLOWDOWN = 1.2
+"""Against the arithmetic's peak: for 64 rows or more, for fewer, and for one."""
+SHORT_SLOWDOWN = 2.5
+VECTOR_SLOWDOWN = 1.0
+EXPOSED = 0.3
+"""The share of the shorter of working and waiting that the longer does not hide."""
+REGISTERS, SPARE_REGISTERS = 65536, 64
+"""Of an SM, and what a thread needs beside its sums."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +43,29 @@ class Schedule:
     """For how long one step keeps the arithmetic units of an SM busy."""
     step_bytes: int
     result_bytes: int
+    unpacked: int = 0
+    """The quantised weights in one step."""
 
     def cycles(self, arch: Arch, value_of: Callable[[Symbol], int]) -> float:
+        """The busiest SM works on one program at a time, but waits for all that it holds at once."""
         tile, programs = self.tile, evaluate(self.tiles, value_of) * self.parts
         steps, turns = -(-evaluate(self.steps, value_of) // self.parts), -(-programs // arch.sms)
-        resident = max(min(arch.shared_bytes // (tile.stages * self.step_bytes), MAX_WARPS // tile.warps), 1)
-        step = max(self.step_cycles, self.step_bytes / BYTES_PER_CYCLE)
-        busy = turns * (steps * step + self.result_bytes / BYTES_PER_CYCLE)
-        waiting = -(-turns // resident) * LATENCY * (2 + steps / max(tile.stages - 1, 1) / 2)
-        merge = MERGE + 2 * self.parts * self.result_bytes / BYTES_PER_CYCLE if self.parts > 1 else 0
-        return LAUNCH + math.hypot(busy, waiting) + merge
+        slowdown = TALL_SLOWDOWN if tile.rows >= 64 else SHORT_SLOWDOWN if tile.rows > 1 else VECTOR_SLOWDOWN
+        arithmetic = self.step_cycles * slowdown + self.unpacked / UNPACKED_WEIGHTS
+        step = STEP_CYCLES + max(arithmetic, self.step_bytes / LOADED_BYTES)
+        working = turns * (steps * step + self.result_bytes / STORED_BYTES)
+        waiting = -(-turns // self._resident(arch)) * LATENCY_CYCLES * (2 + steps / tile.stages)
+        joining = JOIN_CYCLES + self.parts * tile.rows * tile.columns * 4 / JOINED_BYTES
+        return (
+            LAUNCH_CYCLES
+            + max(working, waiting)
+            + EXPOSED * min(working, waiting)
+            + (joining if self.parts > 1 else 0)
+        )
+
+    def _resident(self, arch: Arch) -> int:
+        """How many programs an SM holds."""
+        tile = self.tile
+        registers = 2 * tile.rows * tile.columns + SPARE_REGISTERS * tile.warps * arch.warp_size
+        by_memory = arch.shared_bytes // (tile.stages * self.step_bytes) if tile.rows > 1 else REGISTERS
+        return max(min(by_memory, REGISTERS // registers), 1)

@@ -50,6 +50,7 @@ def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
                     step_cycles=sides * tile.rows * tile.columns * tile.k / rate_of(tile, dtype, flavour),
                     step_bytes=tile.k * (tile.rows + sides * tile.columns) * dtype.itemsize,
                     result_bytes=tile.rows * tile.columns * kernel.store.dtype.itemsize,
+                    unpacked=sides * tile.k * tile.columns if kernel.blocks else 0,
                 )
 
 
