@@ -240,10 +240,10 @@ class GpuContext:
         return array
 
     def _result(self, tensor: Tensor, stays: bool, into: Array | None) -> Array | DeviceArray:
-        buffer, shape = tensor[0], self._shape(tensor[1].shape)
-        stays = stays and into is None
+        buffer, stays = tensor[0], stays and into is None
         if stays and buffer in self._handed_over:
             return self._on_device[buffer]
+        shape = self._shape(tensor[1].shape)
         if stays and buffer.dtype in NATIVE_TYPES:
             return self._clone(buffer, shape, self._addresses[buffer])
         array = self._fetch(buffer, shape, into)
