@@ -8,7 +8,7 @@ COMMITS ?= HEAD
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/frontends/onnx/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-cluster test-install differential replay mutants guarded bench bench-trees clients sweep gpu-models gpu-check lint format clean
+.PHONY: demo test test-cluster test-newest-triton test-install differential replay mutants guarded bench bench-trees clients sweep gpu-models gpu-counts gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -18,6 +18,10 @@ test: .venv/has-dev
 
 test-cluster: .venv/has-dev
 	$(BIN)/pytest -m cluster tests/batch
+
+test-newest-triton: .venv/has-dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/triton 'triton<3.10'
+	PYTHONPATH=build/triton $(BIN)/pytest --numprocesses auto --dist worksteal tests/targets/gpu $(ONLY)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
@@ -56,6 +60,10 @@ guarded: .venv/has-dev
 
 gpu-models: .venv/has-dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal -m long tests/targets/gpu
+
+gpu-counts: .venv-bench/ready
+	.venv-bench/bin/pip install --quiet --disable-pip-version-check --editable '.[gpu]'
+	.venv-bench/bin/python -m benchmarks.gpu.counts
 
 # It takes the packages that are installed, since a machine with a GPU may have no network.
 gpu-check:

@@ -75,8 +75,10 @@ def occupancy(driver: Counting, name: str, feeds: dict[str, np.ndarray]) -> Sequ
     programs = np.array([call.programs for call in driver.calls])
     variant, arrays, sizes = dispatcher_of(model).bind(feeds)
     flops = np.array([step.flops for step in variant.executable.profile(arrays, sizes)])
-    share = flops[programs >= ARCHS[driver.arch].sms].sum() / flops.sum()
-    return f"{name} at batch 1", f"{share:.0%} of the arithmetic is in launches with a program for every SM"
+    busy = np.minimum(programs / ARCHS[driver.arch].sms, 1)
+    every, mean = (np.average(x, weights=flops) for x in (busy == 1, busy))
+    text = f"{every:.0%} of the arithmetic has a program for every SM; on average {mean:.0%} have one"
+    return f"{name} at batch 1", text
 
 
 def host_times(driver: Counting) -> list[Sequence[str]]:

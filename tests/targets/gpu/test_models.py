@@ -11,7 +11,7 @@ from test_shared_cases import ABSENT, FOLDERS, run_case
 import graphkiln as gk
 from benchmarks import zoo
 from graphkiln.planner.ir.plan import HostStep
-from graphkiln.targets.gpu.target import ARCHS
+from graphkiln.targets.gpu.target import ARCHS, Tile
 
 CASES = [folder for folder in FOLDERS if folder.parent.name in ("conv", "reduce", "gqa", "batched_gemm")]
 
@@ -38,7 +38,8 @@ def test_a_random_graph(gpu, make, seed):
 
 
 @pytest.mark.long
-def test_minilm(gpu):
+def test_minilm(gpu, only_schedules):
+    only_schedules(Tile(64, 128, 64, 4, 2))  # The interpreter's time goes with the number of programs.
     source, calls = zoo.model_path("minilm"), [sentences(1, 1), sentences(2, 37)]
     assert_agrees(source, calls, "gpu")
     OnGpu(source, "fp16").run(calls[-1])

@@ -15,18 +15,23 @@ LATENCY_CYCLES = 900
 STEP_CYCLES = 60
 """Of barriers and addresses, in each step."""
 JOIN_CYCLES = 2500
+IDLE_CYCLES = 3000
+"""If all SMs were idle. Weights come from memory only as fast as the busy ones can ask for them."""
 LOADED_BYTES = 40
 """What one SM moves in a cycle, here and in the next two."""
 STORED_BYTES = 20
 JOINED_BYTES = 20
-UNPACKED_WEIGHTS = 16
-"""In a cycle."""
+UNPACKED_WEIGHTS = 32
+"""In a cycle: into registers, and through shared memory for the matrix units."""
+STAGED_WEIGHTS = 12
 TALL_SLOWDOWN = 1.2
 """Against the arithmetic's peak: for 64 rows or more, for fewer, and for one."""
 SHORT_SLOWDOWN = 2.5
 VECTOR_SLOWDOWN = 1.0
 EXPOSED = 0.3
 """The share of the shorter of working and waiting that the longer does not hide."""
+MAX_UNROLLED = 4
+"""A matrix-vector product with no more steps than this asks for all of them at once."""
 REGISTERS, SPARE_REGISTERS = 65536, 64
 """Of an SM, and what a thread needs beside its sums."""
 
@@ -51,13 +56,17 @@ class Schedule:
         tile, programs = self.tile, evaluate(self.tiles, value_of) * self.parts
         steps, turns = -(-evaluate(self.steps, value_of) // self.parts), -(-programs // arch.sms)
         slowdown = TALL_SLOWDOWN if tile.rows >= 64 else SHORT_SLOWDOWN if tile.rows > 1 else VECTOR_SLOWDOWN
-        arithmetic = self.step_cycles * slowdown + self.unpacked / UNPACKED_WEIGHTS
+        arithmetic = self.step_cycles * slowdown + self.unpacked / (
+            UNPACKED_WEIGHTS if tile.rows == 1 else STAGED_WEIGHTS
+        )
         step = STEP_CYCLES + max(arithmetic, self.step_bytes / LOADED_BYTES)
         working = turns * (steps * step + self.result_bytes / STORED_BYTES)
-        waiting = -(-turns // self._resident(arch)) * LATENCY_CYCLES * (2 + steps / tile.stages)
+        in_flight = MAX_UNROLLED if tile.rows == 1 and steps <= MAX_UNROLLED else tile.stages
+        waiting = -(-turns // self._resident(arch)) * LATENCY_CYCLES * (2 + steps / in_flight)
         joining = JOIN_CYCLES + self.parts * tile.rows * tile.columns * 4 / JOINED_BYTES
         return (
             LAUNCH_CYCLES
+            + IDLE_CYCLES * max(1 - programs / arch.sms, 0)
             + max(working, waiting)
             + EXPOSED * min(working, waiting)
             + (joining if self.parts > 1 else 0)

@@ -25,6 +25,8 @@ SAMPLES, MAX_SAMPLED_BITS = 128, 12
 MAX_SCHEDULES, MAX_TUNED = 4, 12
 TOLERATED = 1.1
 """No further schedule is compiled to spare a launch less than this factor."""
+LONG_LAUNCH = 200_000
+"""In cycles. Longer ones are all alike, so their many samples count for less."""
 SPILLING = 3
 """How much slower a tile is taken to be once it has been seen to spill registers."""
 
@@ -98,13 +100,23 @@ def _sampled_cycles(kernel: Kernel, offered: Sequence[Schedule], flavour: Flavou
 
 
 def _shortlist(cycles: Mapping[Schedule, Array], tune: bool) -> list[Schedule]:
-    """Each next one is the one that gains most, among the samples that are still served badly."""
+    """Each next one is the one that gains most. Then each earlier one may give way to a better partner."""
     least = np.min(list(cycles.values()), axis=0)
     regrets = {schedule: np.log(x / least) for schedule, x in cycles.items()}
+    weights = np.where(least < LONG_LAUNCH, 1, 0.1)
+
+    def remaining(chosen: Sequence[Schedule]) -> Array:
+        return np.asarray(np.min([np.full(len(least), np.inf), *(regrets[each] for each in chosen)], axis=0))
+
+    def extended(chosen: Sequence[Schedule]) -> list[Schedule]:
+        before = remaining(chosen)
+        others = (schedule for schedule in regrets if schedule not in chosen)
+        return [*chosen, min(others, key=lambda each: weights @ np.minimum(before, regrets[each]) ** 2)]
+
     chosen: list[Schedule] = []
-    remaining = np.full(len(least), np.inf)
-    while len(chosen) < MAX_SCHEDULES and remaining.max() > np.log(TOLERATED):
-        chosen.append(min(regrets, key=lambda each: np.square(np.minimum(remaining, regrets[each])).sum()))
-        remaining = np.minimum(remaining, regrets.pop(chosen[-1]))
+    while len(chosen) < MAX_SCHEDULES and remaining(chosen).max() > np.log(TOLERATED):
+        chosen = extended(chosen)
+        for _ in range(len(chosen) - 1):
+            chosen = extended(chosen[1:])
     runners_up = sorted(regrets, key=lambda each: regrets[each].min()) if tune else []
-    return [*chosen, *runners_up][:MAX_TUNED]
+    return list(dict.fromkeys([*chosen, *runners_up]))[:MAX_TUNED]

@@ -19,7 +19,7 @@ from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.partials import gather_parts, share_of
 from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
 from graphkiln.targets.gpu.kernels.operands import Operands, operands_of
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import MAX_UNROLLED, Schedule
 from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Tile
 
@@ -28,7 +28,6 @@ MIN_TILE_SIDE = 16
 VECTOR_RATE = 64
 """The multiplications that an SM makes in a cycle without its matrix units, once it has fed them."""
 PARTS = 1, 2, 4, 8
-MAX_UNROLLED = 4
 
 
 def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
