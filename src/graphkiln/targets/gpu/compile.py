@@ -71,7 +71,7 @@ def compile_module(lowered: Module, arch: Arch, job: CompileJob, precision: str,
 
 def _build(code: TritonSource, arch: Arch) -> CodeObject:
     if is_interpreted():
-        return CodeObject(code.name, b"", threads=1, shared_bytes=0, stack_bytes=0)
+        return CodeObject(code.name, b"", threads=code.warps * arch.warp_size, shared_bytes=0, stack_bytes=0)
     with needs_extra("gpu", "compiling for a GPU"):
         from graphkiln.targets.gpu.toolchain import build
     return build.build(code, arch)

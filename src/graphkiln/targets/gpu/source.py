@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from graphkiln.ir.size import Size
 
+MAX_THREADS = 2**32 - 1
+"""In one launch. This is AMD's limit, and within it NVIDIA's limit on programs holds too."""
+MAX_PROGRAMS = MAX_THREADS // 32
 SCRATCH_BYTES = 16 << 20
 """Where programs that share a sum leave their parts. All the launches of a call use it in turn."""
 SCRATCH_COUNTERS = 4096

@@ -181,8 +181,9 @@ def owner_of(key: tl.tensor, owners: tl.tensor) -> tl.tensor:
 
 @jit
 def repeat_rows(x: tl.tensor, rows: tl.constexpr, times: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
-    spread = tl.broadcast_to(tl.broadcast_to(x, [rows, columns])[:, None, :], [rows, times, columns])
-    return tl.reshape(spread, [rows * times, columns])
+    """A reshape leaves each element with its thread. A new axis would send them through shared memory."""
+    spread = tl.reshape(tl.broadcast_to(x, [rows, columns]), [rows, 1, columns])
+    return tl.reshape(tl.broadcast_to(spread, [rows, times, columns]), [rows * times, columns])
 
 
 @jit

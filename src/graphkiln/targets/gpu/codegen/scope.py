@@ -34,7 +34,7 @@ from graphkiln.planner.ir import expressions
 from graphkiln.planner.ir.expressions import Mask, ScalarExpr
 from graphkiln.planner.ir.kernels import Kernel, volume
 from graphkiln.targets.gpu.codegen import arithmetic, assumptions
-from graphkiln.targets.gpu.source import TritonSource
+from graphkiln.targets.gpu.source import MAX_PROGRAMS, TritonSource
 from graphkiln.targets.gpu.target import Arch
 
 HEADER = """\
@@ -160,7 +160,11 @@ class BlockScope:
     def tiles(self, *counts: Size) -> list[Size]:
         """Where this program is in a grid of this shape."""
         self._programs = product(counts)
-        program = self._counter("program", self._programs, self._program_number)
+        program: Size = 0
+        if self._programs != 1:
+            last = min(max(bounds(self._programs)[1], 1), MAX_PROGRAMS) - 1
+            program = Symbol(f"program#{next(self._numbers)}", "index", 0, last, self._programs)
+            self._names[program] = self.let(self._program_number, "program")
         return [self._counter("tile", n, self.size(at)) for n, at in zip(counts, unflatten(program, counts))]
 
     def more_programs(self, count: Size) -> BlockScope:

@@ -27,6 +27,7 @@ MIN_TILE_SIDE = 16
 """Of a tile that the matrix units take."""
 VECTOR_RATE = 64
 """The multiplications that an SM makes in a cycle without its matrix units, once it has fed them."""
+VECTOR_LENGTH = 8
 PARTS = 1, 2, 4, 8
 
 
@@ -37,6 +38,8 @@ def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
         if tile.rows > 1:
             tile = fitted(replace(tile, columns=tile.columns // sides), kernel.m.extent, kernel.n.extent)
         tile = replace(tile, k=_block_depth(tile, dtype, operands, flavour))
+        if tile.rows == 1:
+            tile = _without_exchanges(tile, kernel, flavour)
         counts = _tile_counts(kernel, tile)
         steps = ceil_div(volume(*operands.k), tile.k)
         for parts in PARTS:
@@ -51,6 +54,12 @@ def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
                     result_bytes=tile.rows * tile.columns * kernel.store.dtype.itemsize,
                     unpacked=sides * tile.k * tile.columns if kernel.blocks else 0,
                 )
+
+
+def _without_exchanges(tile: Tile, kernel: Gemm, flavour: Flavour) -> Tile:
+    """A thread that has one vector of K, for all the columns, needs nothing that another one loads."""
+    columns = kernel.packing.nr if kernel.packing and kernel.blocks else tile.columns
+    return replace(tile, columns=columns, warps=max(tile.k // (VECTOR_LENGTH * flavour.arch.warp_size), 1))
 
 
 def fitted(tile: Tile, rows: Size, columns: Size) -> Tile:

@@ -21,14 +21,12 @@ from graphkiln.targets.gpu.runtime.device import Device, Graph
 from graphkiln.targets.gpu.runtime.drivers import Call
 from graphkiln.targets.gpu.runtime.groups import LaunchGroup
 from graphkiln.targets.gpu.runtime.resident import Resident
-from graphkiln.targets.gpu.source import SCRATCH_BYTES, SCRATCH_COUNTERS
+from graphkiln.targets.gpu.source import MAX_THREADS, SCRATCH_BYTES, SCRATCH_COUNTERS
 from graphkiln.targets.gpu.target import ARCHS
 
 MAX_RECORDED = 1 << 15
 """The launches in all the graphs of one group. It drops the graph that it has not needed for longest."""
 MIN_GRAPHS, MAX_GRAPHS = 32, 1024
-MAX_THREADS = 2**32 - 1
-"""In one launch. This is AMD's limit, and within it NVIDIA's limit on programs holds too."""
 REPEATS, TRIALS = 20, 3
 
 _Choice = tuple[Candidate, int, tuple[int, ...]]
