@@ -20,7 +20,8 @@ from graphkiln.planner.ir.plan import Buffer, Launch, Plan, Step
 from graphkiln.planner.memory import plan_memory
 from graphkiln.targets.gpu.runtime.groups import deferred_checks
 
-MAX_MEMBERS = 8
+MAX_MEMBERS, MAX_SLOTS = 8, 32
+"""A launch has room for some 500 arguments, so a kernel with more slots than this stays alone."""
 MAX_HOISTING = 16
 """A kernel moves up by at most so many launches, since its result takes memory from then on."""
 
@@ -124,7 +125,7 @@ def _side_by_side(steps: Sequence[Step], deferred: Container[Step]) -> list[Step
 
 
 def _is_small(step: Step) -> bool:
-    kernel = step.kernel if isinstance(step, Launch) else None
+    kernel = step.kernel if isinstance(step, Launch) and len(step.slots) <= MAX_SLOTS else None
     return len(kernel.roots) == 1 if isinstance(kernel, LoopNest | ScatterUpdate) else False
 
 
