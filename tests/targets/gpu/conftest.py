@@ -7,7 +7,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from graphkiln.targets.gpu.runtime.drivers.interpreter import Interpreter
 from graphkiln.targets.gpu.runtime.launcher import Launcher
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import SCRATCH_BYTES
 from graphkiln.targets.gpu.target import ARCHS
 
@@ -63,7 +63,7 @@ def only_schedules(monkeypatch, empty_cache):
     def restrict(tile, parts=1):
         for name, arch in ARCHS.items():
             monkeypatch.setitem(ARCHS, name, replace(arch, gemm_tiles=(tile,), attention_tiles=(tile,)))
-        monkeypatch.setattr(Schedule, "cycles", lambda self, *_: 1 if self.parts == parts else 9)
+        monkeypatch.setattr(TileSchedule, "cycles", lambda self, *_: 1 if self.parts == parts else 9)
 
     def make_call(launcher, launch, choice, original=Launcher._call):
         if schedule := choice[0].schedule:

@@ -37,7 +37,7 @@ REGISTERS, SPARE_REGISTERS = 65536, 64
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TileSchedule:
     tile: Tile
     """As it fits this kernel. Its `k` counts elements."""
     parts: int

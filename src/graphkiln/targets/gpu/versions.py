@@ -17,7 +17,7 @@ from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, SideBySide, Til
 from graphkiln.targets.gpu.codegen.assumptions import multiples_for_vectors
 from graphkiln.targets.gpu.codegen.scope import Flavour
 from graphkiln.targets.gpu.kernels import emit, schedules
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import CodeObject, TritonSource
 
 SAMPLES, MAX_SAMPLED_BITS = 128, 12
@@ -32,7 +32,7 @@ SPILLING = 3
 
 
 class Version(NamedTuple):
-    schedule: Schedule | None
+    schedule: TileSchedule | None
     code: TritonSource
     built: CodeObject
 
@@ -43,10 +43,10 @@ def versions_of(
     """Of those that share a schedule, the one that assumes most comes first. One of all assumes nothing."""
 
     @cache
-    def source(schedule: Schedule | None, flavour: Flavour) -> TritonSource:
+    def source(schedule: TileSchedule | None, flavour: Flavour) -> TritonSource:
         return emit(kernel, schedule, flavour)
 
-    def versions(chosen: Sequence[Schedule | None], fallback: Schedule | None) -> Iterator[Version]:
+    def versions(chosen: Sequence[TileSchedule | None], fallback: TileSchedule | None) -> Iterator[Version]:
         codes = {
             source(schedule, f): schedule for schedule in chosen for f in _usual_flavours(kernel, general)
         }
@@ -86,7 +86,9 @@ def _usual_flavours(kernel: Kernel, general: Flavour) -> list[Flavour]:
     return [replace(flavour, is_aligned=True), flavour] if may_align else [flavour]
 
 
-def _sampled_cycles(kernel: Kernel, offered: Sequence[Schedule], flavour: Flavour) -> dict[Schedule, Array]:
+def _sampled_cycles(
+    kernel: Kernel, offered: Sequence[TileSchedule], flavour: Flavour
+) -> dict[TileSchedule, Array]:
     """The first sample has every size at 1, which is too common a case to leave to chance."""
     draw = random.Random(0).uniform
     samples = [
@@ -99,21 +101,21 @@ def _sampled_cycles(kernel: Kernel, offered: Sequence[Schedule], flavour: Flavou
     }
 
 
-def _shortlist(cycles: Mapping[Schedule, Array], tune: bool) -> list[Schedule]:
+def _shortlist(cycles: Mapping[TileSchedule, Array], tune: bool) -> list[TileSchedule]:
     """Each next one is the one that gains most. Then each earlier one may give way to a better partner."""
     least = np.min(list(cycles.values()), axis=0)
     regrets = {schedule: np.log(x / least) for schedule, x in cycles.items()}
     weights = np.where(least < LONG_LAUNCH, 1, 0.1)
 
-    def remaining(chosen: Sequence[Schedule]) -> Array:
+    def remaining(chosen: Sequence[TileSchedule]) -> Array:
         return np.asarray(np.min([np.full(len(least), np.inf), *(regrets[each] for each in chosen)], axis=0))
 
-    def extended(chosen: Sequence[Schedule]) -> list[Schedule]:
+    def extended(chosen: Sequence[TileSchedule]) -> list[TileSchedule]:
         before = remaining(chosen)
         others = (schedule for schedule in regrets if schedule not in chosen)
         return [*chosen, min(others, key=lambda each: weights @ np.minimum(before, regrets[each]) ** 2)]
 
-    chosen: list[Schedule] = []
+    chosen: list[TileSchedule] = []
     while len(chosen) < MAX_SCHEDULES and remaining(chosen).max() > np.log(TOLERATED):
         chosen = extended(chosen)
         for _ in range(len(chosen) - 1):

@@ -10,7 +10,7 @@ from graphkiln.ir.size import Size, total
 from graphkiln.ir.types import DType
 from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.scope import BlockScope
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import SCRATCH_BYTES, SCRATCH_COUNTERS
 
 
@@ -22,7 +22,7 @@ def share_of(scope: BlockScope, first: str, stop: str, part: Size, parts: int) -
 
 
 def gather_parts(
-    scope: BlockScope, schedule: Schedule, part: Size, dtype: DType, widths: Mapping[str, int]
+    scope: BlockScope, schedule: TileSchedule, part: Size, dtype: DType, widths: Mapping[str, int]
 ) -> tuple[BlockScope, list[list[str]]]:
     """The scope of the program that finishes a tile, and there each part's blocks.
 

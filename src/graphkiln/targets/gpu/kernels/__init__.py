@@ -18,7 +18,7 @@ from graphkiln.targets.gpu.kernels.attention import attention_schedules, emit_at
 from graphkiln.targets.gpu.kernels.gemm import emit_gemm, gemm_schedules
 from graphkiln.targets.gpu.kernels.loop_nest import emit_loop_nest
 from graphkiln.targets.gpu.kernels.sequential import emit_scan, emit_scatter, emit_sort
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import TritonSource
 
 _UNTILED: dict[type[Kernel], Callable[[Any, BlockScope], None]] = {
@@ -29,7 +29,7 @@ _UNTILED: dict[type[Kernel], Callable[[Any, BlockScope], None]] = {
 }
 
 
-def schedules(kernel: Kernel, flavour: Flavour) -> list[Schedule]:
+def schedules(kernel: Kernel, flavour: Flavour) -> list[TileSchedule]:
     """All that the architecture's tiles offer. A kernel without tiles has none to choose from."""
     if isinstance(kernel, Gemm):
         return list(dict.fromkeys(gemm_schedules(kernel, flavour)))
@@ -38,7 +38,7 @@ def schedules(kernel: Kernel, flavour: Flavour) -> list[Schedule]:
     return []
 
 
-def emit(kernel: Kernel, schedule: Schedule | None, flavour: Flavour) -> TritonSource:
+def emit(kernel: Kernel, schedule: TileSchedule | None, flavour: Flavour) -> TritonSource:
     if schedule is None:
         root = BlockScope(kernel, flavour)
         if isinstance(kernel, SideBySide):

@@ -21,7 +21,7 @@ from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.partials import gather_parts, share_of
 from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour
 from graphkiln.targets.gpu.kernels.gemm import MIN_TILE_SIDE, dot, fitted, operand, rate_of
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Tile
 
@@ -33,7 +33,7 @@ SOFTMAX_RATE = 8
 """The scores that an SM turns into weights in a cycle."""
 
 
-def attention_schedules(kernel: TiledAttention, flavour: Flavour) -> Iterator[Schedule]:
+def attention_schedules(kernel: TiledAttention, flavour: Flavour) -> Iterator[TileSchedule]:
     """Only the shortest tiles share their keys, since that is for calls with few queries."""
     arch, (depth, features) = flavour.arch, _head_blocks(kernel)
     dtype = _operand_type(flavour)
@@ -44,7 +44,7 @@ def attention_schedules(kernel: TiledAttention, flavour: Flavour) -> Iterator[Sc
         steps, scores = ceil_div(kernel.key.extent, tile.columns), tile.rows * tile.columns
         for parts in PARTS:
             if parts == 1 or (tile.rows == MIN_TILE_SIDE and bounds(steps)[1] >= parts):
-                yield Schedule(
+                yield TileSchedule(
                     tile=replace(tile, k=depth),
                     parts=parts,
                     tiles=volume(*kernel.batch) * ceil_div(kernel.row.extent, tile.rows),
@@ -65,7 +65,7 @@ def _head_blocks(kernel: TiledAttention) -> list[int]:
     return [max(1 << loop.high.bit_length(), MIN_TILE_SIDE) for loop in (kernel.depth, kernel.feature)]
 
 
-def emit_attention(kernel: TiledAttention, schedule: Schedule, flavour: Flavour) -> TritonSource:
+def emit_attention(kernel: TiledAttention, schedule: TileSchedule, flavour: Flavour) -> TritonSource:
     root, op, dtype = BlockScope(kernel, flavour), kernel.op, _operand_type(flavour)
     tile, (depth, features) = schedule.tile, _head_blocks(kernel)
     head, block, part = root.tiles(

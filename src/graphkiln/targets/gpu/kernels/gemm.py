@@ -19,7 +19,7 @@ from graphkiln.targets.gpu.codegen.arithmetic import type_name
 from graphkiln.targets.gpu.codegen.partials import gather_parts, share_of
 from graphkiln.targets.gpu.codegen.scope import BlockScope, Flavour, block_for
 from graphkiln.targets.gpu.kernels.operands import Operands, operands_of
-from graphkiln.targets.gpu.schedule import MAX_UNROLLED, Schedule
+from graphkiln.targets.gpu.schedule import MAX_UNROLLED, TileSchedule
 from graphkiln.targets.gpu.source import TritonSource
 from graphkiln.targets.gpu.target import Tile
 
@@ -31,7 +31,7 @@ VECTOR_LENGTH = 8
 PARTS = 1, 2, 4, 8
 
 
-def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
+def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[TileSchedule]:
     operands, dtype = operands_of(kernel), _operand_type(kernel, flavour)
     sides = len(kernel.right_sides)
     for tile in flavour.arch.gemm_tiles:
@@ -44,7 +44,7 @@ def gemm_schedules(kernel: Gemm, flavour: Flavour) -> Iterator[Schedule]:
         steps = ceil_div(volume(*operands.k), tile.k)
         for parts in PARTS:
             if parts == 1 or (kernel.accumulator.itemsize == 4 and bounds(steps)[1] >= 2 * parts):
-                yield Schedule(
+                yield TileSchedule(
                     tile=tile,
                     parts=parts,
                     tiles=counts[0] * counts[1] * counts[2],
@@ -113,7 +113,7 @@ def operand(scope: BlockScope, node: ScalarExpr, dtype: DType, *shape: int) -> s
     return scope.let(f"tl.broadcast_to({scope.value_as(node, dtype)}, {list(shape)})")
 
 
-def emit_gemm(kernel: Gemm, schedule: Schedule, flavour: Flavour) -> TritonSource:
+def emit_gemm(kernel: Gemm, schedule: TileSchedule, flavour: Flavour) -> TritonSource:
     root, tile, result = BlockScope(kernel, flavour), schedule.tile, kernel.accumulator
     matrix, row, column, part = root.tiles(*_tile_counts(kernel, tile), schedule.parts)
     scope = root.distribute(kernel.batch, 1, 0, matrix).distribute([kernel.m], tile.rows, 0, row)

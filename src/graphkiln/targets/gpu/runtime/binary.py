@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer, Plan
-from graphkiln.targets.gpu.schedule import Schedule
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import TritonSource
 
 
@@ -13,7 +13,7 @@ class Candidate:
     """One way to run a kernel."""
 
     code: TritonSource
-    schedule: Schedule | None
+    schedule: TileSchedule | None
     entry: str
     threads: int
     shared_bytes: int
