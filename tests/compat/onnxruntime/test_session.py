@@ -133,7 +133,6 @@ def test_tuning_is_accepted(ort):
         lambda: open_session(stand_in, providers=["CUDAExecutionProvider"]),
         lambda: open_session(stand_in).set_providers([("CUDAExecutionProvider", {})]),
         lambda: stand_in.OrtValue.ortvalue_from_numpy(X, "cuda"),
-        lambda: stand_in.InferenceSession(b"\x14\0\0\0ORTM\0\0"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(ask, no_gpu):

@@ -12,7 +12,6 @@ REFUSED_ENTRIES = {
     "session.compile_only": "0",
     "session.disable_cpu_ep_fallback": "0",
     "session.gqa_value_layout": "BNSH",
-    "session.load_model_format": "ONNX",
 }
 """The configuration entries that do more than tune, each with the only value that we can serve."""
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"

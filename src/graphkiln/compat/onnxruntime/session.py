@@ -212,8 +212,6 @@ def _open(model: object, options: SessionOptions) -> ModelFiles:
     except ModelError as error:
         is_missing = isinstance(model, str | os.PathLike) and not os.path.exists(model)
         raise (errors.NoSuchFile if is_missing else errors.InvalidProtobuf)(*error.args) from None
-    if files.model.contents[4:8] == b"ORTM":
-        raise errors.NotImplemented(f"{files.description} is in the .ort format; graphkiln reads only ONNX")
     if files.data.model_path is None and DATA_FOLDER in options._entries:
         return ModelFiles(files.model, ExternalData(Path(options._entries[DATA_FOLDER], "model").absolute()))
     return files

@@ -7,11 +7,12 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import onnx
 
 from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
+from graphkiln.frontends.onnx.channel_blocks import channel_block
 from graphkiln.frontends.onnx.functions import LocalFunctions, function_schema, standard_body
 from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.frontends.onnx.registry import Node, Subgraph, canonical_domain, find_operator
@@ -74,6 +75,7 @@ class GraphImporter:
         self._source = source
         self._entropy = entropy
         self._functions = LocalFunctions(source.proto)
+        self._channel_block = cache(partial(channel_block, source))
         self._positions = itertools.count()
         self._level = 0
 
@@ -167,7 +169,8 @@ class GraphImporter:
                 name: found.read(attribute, self._source, partial(self._subgraph, home))
                 for name, (attribute, home) in attributes.items()
             }
-            current = Node(opset, tuple(node.output), origin.position, partial(self._entropy_within, b))
+            entropy = partial(self._entropy_within, b)
+            current = Node(opset, tuple(node.output), origin.position, entropy, self._channel_block)
             return found.call(b, inputs, values, current)
         if (schema := function_schema(node, scope.opsets)) is None:
             raise UnsupportedError(f"the operator {node.op_type!r} is not supported")

@@ -34,8 +34,12 @@ def _merge_tensor(tensor: onnx.TensorProto, contents: memoryview, span: range) -
     if any(map(tensor.HasField, ("raw_data", "segment"))) or tensor.data_location != tensor.DEFAULT:
         tensor.ParseFromString(contents[span.start : span.stop])  # type: ignore[arg-type]
         return
+    leave_in_own_file(tensor, found[-1])
+
+
+def leave_in_own_file(tensor: onnx.TensorProto, span: range) -> None:
     tensor.data_location = tensor.EXTERNAL
-    for key, value in ("location", OWN_FILE), ("offset", found[-1].start), ("length", len(found[-1])):
+    for key, value in ("location", OWN_FILE), ("offset", span.start), ("length", len(span)):
         tensor.external_data.add(key=key, value=str(value))
 
 

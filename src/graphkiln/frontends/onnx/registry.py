@@ -60,6 +60,8 @@ class Node:
     """A number that no other node of the model has."""
     entropy: Callable[[], Value]
     """Gives uint64[2]: the model's seed, and a number that differs for each run and each trip of a loop."""
+    channel_block: Callable[[], int]
+    """Gives the number of channels in a block of the layout NCHWc, which is the same throughout a model."""
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""

@@ -11,6 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError, needs_memory
+from graphkiln.frontends.onnx.flatbuffer import Damaged
+from graphkiln.frontends.onnx.ort_format import is_ort_format, parse_ort_format
 from graphkiln.frontends.onnx.parsing import OWN_FILE, parse_without_weights
 from graphkiln.ir.types import Array, DType, shape_problem, show
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles
@@ -43,8 +45,13 @@ class Source:
         parse: Callable[..., onnx.ModelProto] = (
             onnx.ModelProto.FromString if with_weights else parse_without_weights
         )
+        contents = memoryview(files.model.contents)
         try:
-            proto = parse(memoryview(files.model.contents))
+            proto = parse_ort_format(contents, with_weights) if is_ort_format(contents) else parse(contents)
+        except Damaged as error:
+            raise ModelError(
+                f"{files.description} is a damaged .ort file, or is cut short: {error}"
+            ) from None
         except DecodeError as error:
             if "depth" in str(error).lower():
                 raise ModelError(f"{files.description} nests its graphs deeper than protobuf reads") from None

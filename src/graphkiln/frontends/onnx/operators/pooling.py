@@ -47,7 +47,7 @@ def _windows(b: Builder, x: Value, sliding: Sliding, fill: float) -> tuple[Value
     return windows, range(x.rank, windows.rank)
 
 
-def _pooled(b: Builder, combine: Combiner, x: Value, sliding: Sliding, fill: float) -> Value:
+def pooled(b: Builder, combine: Combiner, x: Value, sliding: Sliding, fill: float) -> Value:
     """Large windows that overlap much are taken one axis at a time."""
     overlap = math.prod(
         typical(taps) / typical(stride) for taps, stride in zip(sliding.window, sliding.strides)
@@ -86,7 +86,7 @@ def max_pool(
 ) -> tuple[Value, Value | None]:
     sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     if not node.wants(1):
-        return _pooled(b, "max", x, sliding, extremes(x.dtype)[0]), None
+        return pooled(b, "max", x, sliding, extremes(x.dtype)[0]), None
     windows, axes = _windows(b, x, sliding, extremes(x.dtype)[0])
     peaks = b.squeeze(b.reduce("max", windows, axes), *axes)
     # The padding's label loses every tie with a pixel, and is left only where a window holds no pixel.
@@ -120,7 +120,7 @@ def average_pool(
     node: Node,
 ) -> Value:
     sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    totals = _pooled(b, "add", wide_float(b, x), sliding, 0)
+    totals = pooled(b, "add", wide_float(b, x), sliding, 0)
     counted = image_of(x)
     if count_include_pad:  # What a window overhangs beyond the padding still does not count.
         zeros = (0,) * len(kernel_shape)
@@ -129,7 +129,7 @@ def average_pool(
     counts_overhang = count_include_pad and not ceil_mode and node.opset < 19
     if {*sliding.before, *sliding.after} == {0} and (counts_overhang or not sliding.overhangs):
         return b.cast(b.div(totals, product(kernel_shape)), x.dtype)
-    counts = _pooled(b, "add", b.full((1, 1, *counted), 1, totals.dtype), sliding, 0)
+    counts = pooled(b, "add", b.full((1, 1, *counted), 1, totals.dtype), sliding, 0)
     return b.cast(b.div(totals, counts), x.dtype)
 
 
