@@ -3,12 +3,12 @@ import struct
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
+from support import assert_close, normal, onnxruntime_outputs, parse, run
+from support.saved import saved_by_onnxruntime
 
 import graphkiln as gk
 from graphkiln.compat import onnxruntime as stand_in
 from graphkiln.frontends.onnx.flatbuffer import Damaged, FlatBuffer
-from support import assert_close, normal, onnxruntime_outputs, parse, run
-from support.saved import saved_by_onnxruntime
 
 FEEDS = {"x": normal(3, 4), "trips": np.array(2)}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -13,12 +13,15 @@ import onnx
 
 from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
 from graphkiln.frontends.onnx.channel_blocks import channel_block
+from graphkiln.frontends.onnx.forks import Nodes, record_fork
 from graphkiln.frontends.onnx.functions import LocalFunctions, function_schema, standard_body
 from graphkiln.frontends.onnx.order import in_order, names_read
+from graphkiln.frontends.onnx.questions import Answers, Fork, Questions
 from graphkiln.frontends.onnx.registry import Node, Subgraph, canonical_domain, find_operator
 from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.frontends.onnx.support import (
+    UnknownOperator,
     check_nesting,
     count_nodes,
     meaningful_attributes,
@@ -125,20 +128,45 @@ class GraphImporter:
         check_nesting(self._level)
         self._level += 1
         try:
-            for node in in_order(nodes):
-                self._record_node(node, scope, b)
+            return self._record_in_order(scope, 0, b, in_order(nodes), outputs, ())
         finally:
             self._level -= 1
+
+    def _record_in_order(
+        self,
+        scope: GraphScope,
+        forks: int,
+        b: Builder,
+        nodes: Nodes,
+        outputs: Sequence[str],
+        answers: Answers,
+    ) -> list[Value | None]:
+        """`forks` counts those that the nodes lie within. The answers are for the first node."""
+
+        def side(b: Builder, nodes: Nodes, names: Sequence[str], answers: Answers) -> list[Value]:
+            inner = replace(scope, values=scope.values.new_child())
+            return list(filter(None, self._record_in_order(inner, forks + 1, b, nodes, names, answers)))
+
+        left = deque(nodes)
+        while left:
+            try:
+                self._record_node(left[0], scope, b, answers)
+                left.popleft()
+                answers = ()
+            except Fork as fork:
+                values, rest, answers = record_fork(b, fork, list(left), outputs, side, forks)
+                scope.values.update(values)
+                left = deque(rest)
         return [scope.find(b, name) for name in outputs]
 
-    def _record_node(self, node: onnx.NodeProto, scope: GraphScope, b: Builder) -> None:
+    def _record_node(self, node: onnx.NodeProto, scope: GraphScope, b: Builder, answers: Answers) -> None:
         origin = Origin(next(self._positions), node.op_type, node_name(node))
         if origin.position > 2000 and origin.position > MAX_RECORDINGS * self._node_count:
             raise UnsupportedError("loops or functions are nested so that importing them would take too long")
         enclosing, b.context.origins = b.context.origins, (scope.origin or origin,)
         b.context.consulted_feeds = False
         try:
-            results = self._apply(node, origin, scope, b)
+            results = self._apply(node, origin, scope, b, answers)
             for position, name in enumerate(node.output):
                 result = results[position] if position < len(results) else None
                 if name and result is None:
@@ -157,7 +185,7 @@ class GraphImporter:
             b.context.origins = enclosing
 
     def _apply(
-        self, node: onnx.NodeProto, origin: Origin, scope: GraphScope, b: Builder
+        self, node: onnx.NodeProto, origin: Origin, scope: GraphScope, b: Builder, answers: Answers
     ) -> Sequence[Value | None]:
         inputs = [scope.find(b, name) for name in node.input]
         attributes = scope.attributes_of(node)
@@ -169,11 +197,17 @@ class GraphImporter:
                 name: found.read(attribute, self._source, partial(self._subgraph, home))
                 for name, (attribute, home) in attributes.items()
             }
-            entropy = partial(self._entropy_within, b)
-            current = Node(opset, tuple(node.output), origin.position, entropy, self._channel_block)
+            current = Node(
+                opset=opset,
+                outputs=tuple(node.output),
+                position=origin.position,
+                entropy=partial(self._entropy_within, b),
+                channel_block=self._channel_block,
+                questions=Questions(b, origin, answers),
+            )
             return found.call(b, inputs, values, current)
         if (schema := function_schema(node, scope.opsets)) is None:
-            raise UnsupportedError(f"the operator {node.op_type!r} is not supported")
+            raise UnknownOperator(f"the operator {node.op_type!r} is not supported")
         resolved = onnx.NodeProto(
             input=[name if value else "" for name, value in zip(node.input, inputs)],
             output=node.output,

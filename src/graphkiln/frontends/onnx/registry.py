@@ -22,6 +22,7 @@ import onnx
 from onnx import AttributeProto
 
 from graphkiln.errors import ModelError, UnsupportedError
+from graphkiln.frontends.onnx.questions import Questions
 from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source, dtype_of
 from graphkiln.ir.module import Value
@@ -62,6 +63,8 @@ class Node:
     """Gives uint64[2]: the model's seed, and a number that differs for each run and each trip of a loop."""
     channel_block: Callable[[], int]
     """Gives the number of channels in a block of the layout NCHWc, which is the same throughout a model."""
+    questions: Questions
+    """Answers what decides a rank, even within a loop or after a random draw."""
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""

@@ -15,6 +15,10 @@ MAX_NODES = 1_000_000
 """Once every call is replaced by its function's body."""
 
 
+class UnknownOperator(UnsupportedError):
+    """Within a branch, it stops only the runs that take the branch."""
+
+
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {canonical_domain(entry.domain): entry.version for entry in imports}
     for domain, version in opsets.items():
@@ -44,7 +48,7 @@ def check_supported(model: onnx.ModelProto) -> None:
         raise UnsupportedError(
             f"with its functions expanded the model has {nodes:,} nodes, but the limit is {MAX_NODES:,}"
         )
-    if survey.missing:
+    if survey.is_refused:
         lines = (
             f"\n  {gap}, in node {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
             for gap, names in survey.missing.items()
@@ -58,10 +62,18 @@ def meaningful_attributes(node: onnx.NodeProto) -> list[onnx.AttributeProto]:
     return [attribute for attribute in node.attribute if attribute.name[:2] != "__"]
 
 
+def _full_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if canonical_domain(node.domain) else node.op_type
+
+
 class _Survey:
     def __init__(self, functions: LocalFunctions) -> None:
         self.missing: dict[str, list[str]] = {}
+        self.is_refused = False
+        """Whether anything is missing but operators within branches, which may never be taken."""
         self._functions = functions
+        self._branches = 0
+        """Around the node in hand."""
         self._counts: dict[int, int | None] = {}
         """The nodes of each function that has been entered, by its identity. None until it is left again."""
 
@@ -77,9 +89,15 @@ class _Survey:
             count += 1
             if canonical_domain(node.domain) == "" and "" not in opsets:
                 raise ModelError("the model does not say which opset it uses")
-            for gap in self._gaps(node, opsets):
+            gaps = self._gaps(node, opsets)
+            self.is_refused |= not self._branches if gaps is None else bool(gaps)
+            for gap in [f"the operator {_full_name(node)!r}"] if gaps is None else gaps:
                 self.missing.setdefault(gap, []).append(node_name(node))
+            outside = self._branches
+            if _full_name(node) == "If":
+                self._branches += 1
             inner += [self.visit(a.g.node, opsets, level + 1) for a in node.attribute if a.HasField("g")]
+            self._branches = outside
             if (function := self._functions.find(node)) is not None:
                 inner.append(self._visit_function(function, opsets, level + 1))
         return count + sum(inner)
@@ -93,8 +111,9 @@ class _Survey:
             raise ModelError(f"the function {function.name!r} calls itself")
         return count
 
-    def _gaps(self, node: onnx.NodeProto, opsets: dict[str, int]) -> list[str]:
-        name = f"{node.domain}.{node.op_type}" if canonical_domain(node.domain) else node.op_type
+    def _gaps(self, node: onnx.NodeProto, opsets: dict[str, int]) -> list[str] | None:
+        """None if the operator itself is missing."""
+        name = _full_name(node)
         if (function := self._functions.find(node)) is not None:
             attributes = {*function.attribute, *(default.name for default in function.attribute_proto)}
             most_inputs = len(function.input)
@@ -103,7 +122,7 @@ class _Survey:
         elif (schema := function_schema(node, opsets)) is not None:
             attributes, most_inputs = set(schema.attributes), schema.max_input
         else:
-            return [f"the operator {name!r}"]
+            return None
         return [
             *(
                 f"the attribute {a.name!r} of {name}"

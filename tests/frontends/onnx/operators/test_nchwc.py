@@ -6,12 +6,12 @@ import onnx
 import pytest
 from onnx import helper
 from onnxruntime.capi import _pybind_state
+from support import Const, assert_close, node_model, normal, onnxruntime_outputs, parse, run
+from support.saved import saved_by_onnxruntime
 
 import graphkiln as gk
 from graphkiln.frontends.onnx.channel_blocks import NCHWC, VARIABLE
 from graphkiln.system import topology
-from support import Const, assert_close, node_model, normal, onnxruntime_outputs, parse, run
-from support.saved import saved_by_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model does not show")
 needs_kernels = pytest.mark.skipif(

@@ -88,12 +88,12 @@ def test_run_time_axes_that_change_the_rank_compile_once_for_each_rank(target):
 def test_bad_run_time_axes_are_refused(target, keepdims):
     proto = reductions_model(["Sum"], "float[A, B] x, int64[2] axes", f"<keepdims = {keepdims}>")
     model = gk.compile(proto, target=target)
-    for axes in [0, 2], [-3, 1], [1, -1], [0, -(2**63)]:
+    for axes in [0, 2], [-3, 1], [0, -(2**63)], *([] if keepdims else [[1, -1]]):
         with pytest.raises(gk.InputError, match=r"ReduceSum 'Sum': the axes must be .* from -2 to 1"):
             model.run({"x": normal(2, 3), "axes": axes})
 
 
-@pytest.mark.parametrize("axes", [[2], [0, -2]], ids=str)
+@pytest.mark.parametrize("axes", [[2], [0, -3]], ids=str)
 def test_bad_constant_axes_are_refused(axes):
     with pytest.raises(gk.ModelError, match="ReduceMax 'node': the ax"):
         run_node("ref", "ReduceMax", normal(2, 3), Const(axes))

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators.sequences import chunks_of
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
-from graphkiln.frontends.onnx.registry import Boxable, Ints, Subgraph, operator
+from graphkiln.frontends.onnx.registry import Boxable, Ints, Node, Subgraph, operator
+from graphkiln.frontends.onnx.support import UnknownOperator
 from graphkiln.ir.condition import equal, less, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
@@ -44,15 +46,27 @@ def _settle(b: Builder, condition: Value) -> bool:
 
 
 @operator("If")
-def if_(b: Builder, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+def if_(
+    b: Builder, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph, node: Node
+) -> Sequence[Value]:
     cond = _condition(b, cond)
     is_on_shapes = isinstance(cond.op, Sizes) and b.can_decide(equal(b.truth(cond), 0))
     if not is_on_shapes:
         try:
-            return b.branch(cond, then_branch, else_branch)
+            return b.branch(cond, partial(_side, b, then_branch), partial(_side, b, else_branch))
         except StructureVaries:
             pass  # The ranks of the results depend on data, so each answer gets a variant.
-    return (then_branch if b.known(cond, guess=np.array(False)) else else_branch)(b)
+    return (then_branch if node.questions.answer(cond, guess=np.array(False)) else else_branch)(b)
+
+
+def _side(outer: Builder, graph: Subgraph, b: Builder) -> Sequence[Value]:
+    """`Builder.branch` puts off a `ModelError` until a run takes the branch."""
+    try:
+        return graph(b)
+    except UnknownOperator as error:
+        if b is outer:
+            raise
+        raise ModelError(str(error)) from None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.convolution import per_channel
 from graphkiln.frontends.onnx.operators.reductions import lp_norm, position_of
+from graphkiln.frontends.onnx.operators.shapes import distinct_axes
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
 from graphkiln.frontends.onnx.source import dtype_of
 from graphkiln.ir.condition import equal
@@ -199,7 +200,7 @@ def mean_variance_normalization(
     b: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
     wide = wide_float(b, x)
-    mean, variance = _moments(b, wide, b.axes(axes or range(x.rank), x.rank))
+    mean, variance = _moments(b, wide, distinct_axes(b, axes or range(x.rank), x.rank))
     return b.cast(b.div(b.sub(wide, mean), b.add(b.map("sqrt", variance), epsilon)), x.dtype)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from graphkiln.frontends.onnx.operators.shapes import distinct_axes
 from graphkiln.frontends.onnx.registry import Ints, operator
 from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
@@ -91,7 +92,7 @@ def _register(name: str) -> None:
             if fixed is None and listed.shape != (0,):
                 return _along_listed_axes(b, fold, data, listed, keepdims, noop_with_empty_axes)
             axes = () if fixed is None else tuple(fixed.tolist())
-        folded = b.axes(axes if axes or noop_with_empty_axes else range(data.rank), data.rank)
+        folded = distinct_axes(b, axes if axes or noop_with_empty_axes else range(data.rank), data.rank)
         result = fold(b, data, folded)
         return result if keepdims else b.squeeze(result, *folded)
 
@@ -110,7 +111,7 @@ def _along_listed_axes(
     """
     # Without `keepdims`, the number of axes decides the rank of the result.
     count = axes.shape[0] if keepdims else b.static(axes.shape[0])
-    is_folded = _listed(b, axes, x.rank)
+    is_folded = _listed(b, axes, x.rank, may_repeat=keepdims)
     if x.rank == 0 or count == 0:
         whole = () if noop_with_empty_axes else range(x.rank)
         return b.squeeze(fold(b, x, whole), *whole)
@@ -133,12 +134,16 @@ def _along_listed_axes(
     return b.branch(last, partial(record, folds_last=True), partial(record, folds_last=False))[0]
 
 
-def _listed(b: Builder, axes: Value, rank: int) -> Value:
+def _listed(b: Builder, axes: Value, rank: int, may_repeat: bool) -> Value:
     """For each axis of a tensor, whether a list names it. A list that names anything else stops the run."""
     from_start = b.select(b.lt(axes, 0), b.add(axes, rank), axes)
-    named = b.reshape(b.reduce("max", b.eq(b.iota(rank, 0, 2), from_start), [1]), [rank])
-    complaint = f"the axes must be different ones, from {-rank} to {rank - 1}, of a tensor of rank {rank}"
-    b.require_all(b.eq(b.reduce("add", b.cast(named, INT64), [0]), axes.shape[0]), complaint)
+    matches = b.eq(b.iota(rank, 0, 2), from_start)
+    named = b.reshape(b.reduce("max", matches, [1]), [rank])
+    counted, which = (matches, "ones") if may_repeat else (named, "different ones")
+    complaint = f"the axes must be {which}, from {-rank} to {rank - 1}, of a tensor of rank {rank}"
+    b.require_all(
+        b.eq(b.reduce("add", b.cast(counted, INT64), range(counted.rank)), axes.shape[0]), complaint
+    )
     return named
 
 

@@ -1,15 +1,15 @@
 """Operators that tell or change the shape of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.registry import Boxable, Ints, operator
-from graphkiln.ir.condition import equal, less_equal
+from graphkiln.frontends.onnx.registry import Boxable, Ints, Node, operator
+from graphkiln.ir.condition import Condition, equal, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.shape_env import FeedsNeeded, SizeConflict
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, floor_div, maximum, product, total
-from graphkiln.ir.types import INT64, show
+from graphkiln.ir.types import BOOL, INT64, show
 from graphkiln.ops import Builder, Constant, Scatter, Sizes
 from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
@@ -20,6 +20,11 @@ _FAR = MAX_AXIS_LENGTH + 1
 def known_ints(b: Builder, given: Value | Ints) -> Ints:
     """Integers that decide the structure of the program, from an attribute or an input."""
     return tuple(b.known(b.index(given)).ravel().tolist()) if isinstance(given, Value) else given
+
+
+def distinct_axes(b: Builder, axes: Iterable[int], rank: int) -> Ints:
+    """For the operators of which ONNX Runtime lets an axis be named twice."""
+    return tuple(dict.fromkeys(b.axis(axis, rank) for axis in axes))
 
 
 def sizes_from(b: Builder, given: Value | Ints) -> Sequence[Size]:
@@ -119,17 +124,17 @@ def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
 
 
 @operator("Squeeze")
-def squeeze(b: Builder, data: Value, axes: Value | Ints = ()) -> Value:
+def squeeze(b: Builder, data: Value, axes: Value | Ints = (), *, node: Node) -> Value:
     if named := known_ints(b, axes):
-        return b.squeeze(data, *named)
-    return b.squeeze(data, *[axis for axis, size in enumerate(data.shape) if _is_one(b, size)])
+        return b.squeeze(data, *distinct_axes(b, named, data.rank))
+    return b.squeeze(data, *[axis for axis, size in enumerate(data.shape) if _is_one(b, size, node)])
 
 
-def _is_one(b: Builder, size: Size) -> bool:
+def _is_one(b: Builder, size: Size, node: Node) -> bool:
     """The answer decides a rank, so it cannot be guessed."""
     is_one = equal(size, 1)
     if not b.can_decide(is_one):
-        return bool(b.static(is_one.as_size()))
+        return node.questions.answer(b.scalar(is_one.as_size(), BOOL), is_rare=True)
     if is_one.known is None and b.shape_env.example is None:
         raise FeedsNeeded
     return b.decide(is_one)
@@ -154,21 +159,56 @@ def expand(b: Builder, x: Value, shape: Value) -> Value:
 def concat(b: Builder, *inputs: Value, axis: int) -> Value:
     if not inputs:
         raise ModelError("there must be at least one input")
-    return b.concat(_without_empty_misfits(b, inputs, axis), axis)
+    axis = b.axis(axis, inputs[0].rank)
+    if any(part.rank != inputs[0].rank for part in inputs):
+        return b.concat(inputs, axis)
+    first, *others = (replaced(part.shape, axis) for part in inputs)
+    fits = [equal(size, usual) for shape in others for size, usual in zip(shape, first) if size != usual]
+    if b.parent is None:  # A branch that is not taken must not cost a compilation.
+        if not all(b.decide(condition) for condition in fits if b.can_decide(condition)):
+            inputs = _without_hollow(b, inputs, axis)
+        elif b.can_decide(*fits):
+            fits = []
+    return b.concat(_fitted(b, inputs, axis) if fits else inputs, axis)
 
 
-def _without_empty_misfits(b: Builder, parts: Sequence[Value], axis: int) -> Sequence[Value]:
-    """ONNX Runtime ignores an empty operand whose other sizes differ, as for a class with no boxes."""
-    if b.parent or any(part.rank != parts[0].rank for part in parts):
-        return parts  # A branch that is not taken must not cost a compilation.
-    first, *others = (replaced(part.shape, b.axis(axis, part.rank)) for part in parts)
-    fits = (equal(size, usual) for shape in others for size, usual in zip(shape, first) if size != usual)
-    if all(not b.can_decide(condition) or b.decide(condition) for condition in fits):
-        return parts
-    is_empty = [equal(part.type.count, 0) for part in parts]
-    return [
-        part for part, empty in zip(parts, is_empty) if not (b.can_decide(empty) and b.decide(empty))
-    ] or parts
+def _without_hollow(b: Builder, parts: tuple[Value, ...], axis: int) -> tuple[Value, ...]:
+    """Drop the parts that are empty but have a length along the axis, unless all are empty."""
+
+    def holds(condition: Condition) -> bool:
+        return b.can_decide(condition) and b.decide(condition)
+
+    empty = [part for part in parts if holds(equal(part.type.count, 0))]
+    hollow = [part for part in empty if holds(less_equal(1, part.shape[axis]))]
+    return parts if len(empty) == len(parts) else tuple(part for part in parts if part not in hollow)
+
+
+def _fitted(b: Builder, parts: Sequence[Value], axis: int) -> list[Value]:
+    """ONNX Runtime ignores an empty operand whose other sizes differ, as for a class with no boxes.
+
+    So each part gets the other sizes of those that add to the joined axis. If none does, the first decides.
+    """
+    complaint = f"{', '.join(str(part.type) for part in parts[:8])} cannot be joined along axis {axis}"
+    adds = [less_equal(1, part.shape[axis]) for part in parts]
+    adding = [(part, each.as_size()) for part, each in zip(parts, adds) if each.known is not False]
+
+    def agreed(position: int) -> Size:
+        sure = [part.shape[position] for part, flag in adding if flag == 1]
+        if sure or len({part.shape[position] for part in parts}) == 1:
+            return sure[0] if sure else parts[0].shape[position]
+        size = equal(total(part.shape[axis] for part in parts), 0).select(parts[0].shape[position], 0)
+        for part, flag in adding:
+            size = b.named(maximum(size, flag * part.shape[position]))
+        return size
+
+    shape = [0 if position == axis else agreed(position) for position in range(parts[0].rank)]
+    fitted = []
+    for part, flag in adding or [(parts[0], 0)]:
+        wanted = replaced(shape, axis, part.shape[axis])
+        for size, usual in zip(part.shape, wanted):
+            b.require(equal(size, usual) if flag == 1 else equal(flag * (size - usual), 0), complaint)
+        fitted.append(b.slice(part, [0] * part.rank, wanted))
+    return fitted
 
 
 def _image_and_block(x: Value, blocksize: int) -> Shape:

@@ -13,6 +13,7 @@ from graphkiln.frontends.onnx.operators.ml.common import (
     working_type,
 )
 from graphkiln.frontends.onnx.operators.reductions import lp_norm
+from graphkiln.frontends.onnx.operators.shapes import flatten
 from graphkiln.frontends.onnx.registry import Floats, Ints
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT32, FLOAT64, is_float
@@ -35,10 +36,10 @@ def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
 
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(b: Builder, *inputs: Value, inputdimensions: Ints) -> Value:
-    """Each input is cut, or filled up with zeros, to the width that is given for it."""
+    """Each input is flattened to rows, and cut or filled up with zeros to the width given for it."""
     expect_lengths(len(inputs), inputdimensions=inputdimensions)
     expect(min(inputdimensions, default=-1) >= 0, "there must be an input, and no negative width")
-    parts = [b.cast(as_rows(b, x), FLOAT32) for x in inputs]
+    parts = [b.cast(as_rows(b, flatten(b, x) if x.rank > 2 else x), FLOAT32) for x in inputs]
     return b.concat([b.pad(x, (0, 0), (x.shape[0], width)) for x, width in zip(parts, inputdimensions)], 1)
 
 
