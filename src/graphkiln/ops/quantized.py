@@ -56,17 +56,21 @@ class BlockMatMul(Composite, MatMul):
         return TensorType(FLOAT32, (x.shape[0], codes.shape[0]))
 
     def decompose(self, b: Builder, *args: Value) -> Value:
+        return b.matmul(*self.in_floats(b, *args))
+
+    def in_floats(self, b: Builder, *args: Value) -> tuple[Value, Value]:
+        """The operands of the plain GEMM that this one stands for. The weights may be a stack."""
         x, codes, zero_points, scales = b.widen(args[0]), *args[1:]
-        columns, blocks, _ = codes.shape
-        fields = b.map("shr", b.unsqueeze(codes, 3), b.constant(range(0, 8, self.bits), UINT8))
-        fields = b.reshape(b.map("and", fields, 2**self.bits - 1), (columns, blocks, self.size))
-        weights = b.mul(b.sub(b.cast(fields, FLOAT32), b.unsqueeze(zero_points, 2)), b.unsqueeze(scales, 2))
+        *columns, blocks, _ = codes.shape
+        fields = b.map("shr", b.unsqueeze(codes, -1), b.constant(range(0, 8, self.bits), UINT8))
+        fields = b.reshape(b.map("and", fields, 2**self.bits - 1), (*columns, blocks, self.size))
+        weights = b.mul(b.sub(b.cast(fields, FLOAT32), b.unsqueeze(zero_points, -1)), b.unsqueeze(scales, -1))
         if self.in_bytes:
             parts = b.reshape(x, (x.shape[0], blocks, self.size))
             peak = b.reduce("max", b.map("abs", parts), [2])
             rounded = b.map("round", b.mul(parts, b.div(127, b.max(peak, MIN_PEAK))))
             x = b.reshape(b.mul(rounded, b.div(peak, 127)), x.shape)
-        return b.matmul(x, b.transpose(b.reshape(weights, (columns, x.shape[1])), (1, 0)))
+        return x, b.move_axis(b.reshape(weights, (*columns, x.shape[1])), -1, -2)
 
 
 def pack(codes: Array) -> tuple[Array, int, int]:

@@ -9,6 +9,7 @@ from graphkiln.ir.size import Size, bounds, ceil_div, maximum, minimum
 from graphkiln.ir.types import BOOL, extremes, is_float
 from graphkiln.ops import ArgSort, Attention, Conv, Gather, constant_of
 from graphkiln.ops.boxes import Suppress
+from graphkiln.ops.grouped import GroupedMatMul
 from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.trees import TreeWalk
 from graphkiln.ops.views import replaced
@@ -39,6 +40,8 @@ def unrounded_blocks(b: Rewriter, value: Value) -> Value | None:
     """A model only allows the lhs to be rounded to bytes. Here that would cost a kernel, and gain nothing."""
     if isinstance(value.op, BlockMatMul) and value.op.in_bytes:
         return b.emit(replace(value.op, in_bytes=False), *value.args)
+    if isinstance(op := value.op, GroupedMatMul) and isinstance(op.gemm, BlockMatMul) and op.gemm.in_bytes:
+        return b.emit(replace(op, gemm=replace(op.gemm, in_bytes=False)), *value.args)
     return None
 
 

@@ -15,6 +15,7 @@ from graphkiln.ir.module import Op, Value, symbols_in
 from graphkiln.ir.size import ceil_div, never_negative
 from graphkiln.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, extremes
 from graphkiln.ops import Bitcast, Cast, Constant, Conv, Map, MatMul, Pad, View, constant_of, scalar_of
+from graphkiln.ops.grouped import gemm_of
 from graphkiln.ops.interpreter import apply
 from graphkiln.ops.quantized import MAX_BLOCK_SIZE, BlockMatMul, Dequantize, pack
 from graphkiln.ops.rules import compact
@@ -257,7 +258,7 @@ def fold_dequantize(b: Rewriter, value: Value) -> Value | None:
     op, args = value.op, value.args
     if isinstance(op, Dequantize):
         return b.constant(apply(op, arrays)[0]) if (arrays := _known(args)) else op.decompose(b, *args)
-    is_unfolded = isinstance(op, BlockMatMul) and any(constant_of(arg) is None for arg in args[1:])
-    if is_unfolded and (arrays := _known(args[1:])):
-        return b.emit(op, args[0], *map(b.constant, arrays))
+    is_unfolded = isinstance(gemm_of(op), BlockMatMul) and any(constant_of(arg) is None for arg in args[1:4])
+    if is_unfolded and (arrays := _known(args[1:4])):
+        return b.emit(op, args[0], *map(b.constant, arrays), *args[4:])
     return None

@@ -1,6 +1,7 @@
 """Rewrites that suit the kernels that exist, rather than make the program simpler."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from graphkiln.ops import (
     scalar_of,
 )
 from graphkiln.ops.boxes import Suppress
+from graphkiln.ops.grouped import GroupedMatMul
 from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.trees import TreeWalk
@@ -56,6 +58,10 @@ def decompose(b: Rewriter, value: Value) -> Value | None:
         return None
     if isinstance(value.op, BlockMatMul) and _has_block_kernel(value.op, *value.args[1:]):
         return None
+    if isinstance(value.op, GroupedMatMul) and isinstance(gemm := value.op.gemm, BlockMatMul):
+        x, *weights, groups = value.args
+        if not _has_block_kernel(gemm, *weights):
+            return b.emit(replace(value.op, gemm=MatMul()), *gemm.in_floats(b, x, *weights), groups)
     if isinstance(value.op, TreeWalk | Suppress):
         return None
     return value.op.decompose(b, *value.args) if isinstance(value.op, Composite) else None

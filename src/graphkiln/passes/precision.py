@@ -21,6 +21,7 @@ from graphkiln.ops import (
     beneath_views,
     constant_of,
 )
+from graphkiln.ops.grouped import GroupedMatMul, gemm_of
 from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.passes.driver import Rewrite, Rewriter
 from graphkiln.passes.patterns import is_wide_gemm, with_whole_words
@@ -54,7 +55,7 @@ def widen_halves(b: Rewriter, value: Value) -> Value | None:
 
 def _float_weights(value: Value) -> Array | None:
     is_direct = is_wide_gemm(value) and not (isinstance(value.op, Conv) and value.op.tile > 1)
-    weights = constant_of(value.args[1]) if is_direct else None
+    weights = constant_of(value.args[1]) if is_direct or isinstance(value.op, GroupedMatMul) else None
     return weights if weights is not None and weights.dtype == FLOAT32 and weights.size else None
 
 
@@ -75,8 +76,9 @@ def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:
         def store_as_halves(b: Rewriter, value: Value) -> Value | None:
             if not is_wanted or (weights := _float_weights(value)) is None:
                 return None
-            halves = _as_halves(weights, may_round)
-            return None if halves is None else b.emit(value.op, value.args[0], b.constant(halves))
+            if (halves := _as_halves(weights, may_round)) is None:
+                return None
+            return b.emit(value.op, value.args[0], b.constant(halves), *value.args[2:])
 
         return store_as_halves
 
@@ -95,7 +97,8 @@ def _cast_at_source(b: Rewriter, value: Value, dtype: DType) -> Value:
 def bfloat16_gemms(module: Module) -> Rewrite:
     """GEMMs with constant weights round both operands. An image that one reads is kept only rounded."""
     values = (value for instruction in module.instructions for value in instruction.results)
-    products = {value for value in values if _float_weights(value) is not None}
+    gemms = (value for value in values if not isinstance(value.op, GroupedMatMul))
+    products = {value for value in gemms if _float_weights(value) is not None}
     images = {value.args[0] for value in products if isinstance(value.op, Conv)} - set(module.outputs)
 
     def round_operands(b: Rewriter, value: Value) -> Value | None:
@@ -131,7 +134,7 @@ def narrow_operands(dtype: DType) -> Callable[[Module], Rewrite]:
             if positions := readers.get(b.original):
                 args = (narrowed(b, arg) if n in positions else arg for n, arg in enumerate(value.args))
                 result = b.emit(value.op, *args)
-            if b.original in sources and isinstance(value.op, Map | Reduce | MatMul | Conv):
+            if b.original in sources and isinstance(value.op, Map | Reduce | MatMul | GroupedMatMul | Conv):
                 result = b.cast(result, dtype)
             return b.cast(result, value.dtype)
 
@@ -146,10 +149,10 @@ def _narrowable(value: Value, dtype: DType) -> list[int]:
         sources = [beneath_views(arg) for arg in value.args[:3]]
         is_cache = [not x.args or isinstance(x.op, Scatter | Concat) for x in sources]
         return [0, *(n for n in (1, 2) if not is_cache[n])]
-    if isinstance(value.op, BlockMatMul):
+    if isinstance(gemm_of(value.op), BlockMatMul):
         return [0]
-    if type(value.op) not in (MatMul, Conv) or value.args[0].dtype != FLOAT32:
+    if type(gemm_of(value.op)) not in (MatMul, Conv) or value.args[0].dtype != FLOAT32:
         return []
-    constants = (constant_of(beneath_views(arg)) for arg in value.args if dtype == FLOAT16)
+    constants = (constant_of(beneath_views(arg)) for arg in value.args[:2] if dtype == FLOAT16)
     fits = all(array is None or not array.size or _as_halves(array, True) is not None for array in constants)
     return [0, 1] if fits else []

@@ -7,6 +7,7 @@ from graphkiln.ir.module import Instruction
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.types import BOOL
 from graphkiln.ops.boxes import Suppress
+from graphkiln.ops.grouped import GroupedMatMul
 from graphkiln.ops.trees import TreeWalk
 
 NATIVE_TYPES = frozenset(
@@ -20,6 +21,7 @@ INLINABLE = (ops.View, ops.Pad, ops.Map, ops.Cast, ops.Bitcast, ops.Gather, ops.
 
 _ANCHORS = (
     ops.MatMul,
+    GroupedMatMul,
     ops.Conv,
     ops.Attention,
     ops.Concat,

@@ -6,6 +6,7 @@ from graphkiln import ops
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Shape, stride_of
 from graphkiln.ops.boxes import Suppress
+from graphkiln.ops.grouped import GroupedMatMul
 from graphkiln.ops.quantized import BlockMatMul
 from graphkiln.ops.trees import TreeWalk
 from graphkiln.planner.fusion.epilogues import find_epilogues
@@ -28,6 +29,7 @@ from graphkiln.planner.lower.attention import plan_attention
 from graphkiln.planner.lower.builder import PlanBuilder, known_at_start
 from graphkiln.planner.lower.control import plan_branches, plan_loop
 from graphkiln.planner.lower.gemm import plan_gemm
+from graphkiln.planner.lower.grouped_gemm import plan_grouped_gemm
 from graphkiln.planner.lower.quantized_gemm import plan_quantized_gemm
 from graphkiln.planner.lower.winograd import plan_winograd
 from graphkiln.planner.memory import plan_memory
@@ -107,6 +109,8 @@ def schedule(
                 plan_winograd(builder, epilogues[value], anchor)
             elif isinstance(anchor, BlockMatMul):
                 plan_quantized_gemm(builder, epilogues[value], anchor)
+            elif isinstance(anchor, GroupedMatMul):
+                plan_grouped_gemm(builder, epilogues[value], anchor)
             else:
                 plan_gemm(builder, epilogues[value])
         elif value in stored:

@@ -16,6 +16,10 @@ MAX_PIECES = 32
 def pack(source: Unpacked) -> Iterator[Array]:
     """In pieces. A large matrix is cut between panels, and a stack of matrices along its first long axis."""
     weights, packing = source.weights, source.packing
+    if isinstance(weights, QuantizedMatrix) and source.batch_rank:
+        for matrix in zip(*weights):
+            yield from pack(Unpacked(QuantizedMatrix(*matrix), packing, source.batch_rank - 1))
+        return
     if isinstance(weights, QuantizedMatrix):
         assert packing.blocks is not None
         weights = _block_words(weights, packing.blocks)

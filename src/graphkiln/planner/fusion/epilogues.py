@@ -8,6 +8,7 @@ from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Shape
 from graphkiln.ir.types import BOOL
 from graphkiln.ops import Bitcast, Cast, Conv, Map, MatMul, Reshape, Transpose
+from graphkiln.ops.grouped import GroupedMatMul
 from graphkiln.ops.views import Index
 from graphkiln.planner.layout import channels_last, strides_after, strides_for
 from graphkiln.planner.native import is_native
@@ -45,7 +46,7 @@ def find_epilogues(module: Module) -> dict[Value, Epilogue]:
     found: dict[Value, Epilogue] = {}
     taken: set[Instruction] = set()
     for instruction in module.instructions:
-        if isinstance(instruction.op, MatMul | Conv) and is_native(instruction):
+        if isinstance(instruction.op, MatMul | GroupedMatMul | Conv) and is_native(instruction):
             epilogue = _grow(instruction.results[0], module, users, taken)
             taken.update(value.instruction for value in epilogue.values)
             found[epilogue.values[-1]] = epilogue

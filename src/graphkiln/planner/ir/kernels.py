@@ -116,7 +116,8 @@ class Gemm(Kernel):
 
     The offset of `lhs` may be any expression, but is linear in the last `k` loop, which its mask does not
     mention. With a `packing`, one step of that loop is as many elements as the packing says, and the offset
-    of `rhs` leads only to the start of its matrix. Without one, `rhs` is an ordinary load.
+    of `rhs` leads only to the start of its matrix. Without one, `rhs` is an ordinary load. Data may choose
+    the matrix, by an indirect index of `rhs` that only the batch decides.
     """
 
     name: str
@@ -135,6 +136,12 @@ class Gemm(Kernel):
     @property
     def right_sides(self) -> tuple[Load, ...]:
         return (self.rhs,)
+
+    @property
+    def chooses_matrix(self) -> bool:
+        """Whether it depends on data where in their buffer the weights start."""
+        starts_from_data = any(symbol.kind == "data" for symbol in symbols_of(self.rhs.offset))
+        return self.packing is not None and (starts_from_data or bool(self.rhs.indirect))
 
     @property
     def groups(self) -> tuple[Symbol, ...]:

@@ -73,7 +73,7 @@ class Packing:
 
 
 class QuantizedMatrix(NamedTuple):
-    """The weights of a `BlockMatMul`."""
+    """The weights of a `BlockMatMul`, or a stack of them."""
 
     codes: Array
     zero_points: Array

@@ -96,9 +96,12 @@ class Launch(Step):
             if isinstance(node, Load | Store):
                 count = volume(*(symbol for symbol in node.symbols if symbol.kind == "index"))
                 touched[node.slot] = touched.get(node.slot, 0) + count
-        if isinstance(self.kernel, Gemm) and self.kernel.packing:  # `rhs` leads only to the start.
-            for rhs in self.kernel.right_sides:
+        if isinstance(gemm := self.kernel, Gemm) and gemm.packing:  # `rhs` leads only to the start.
+            for rhs in gemm.right_sides:
                 touched.pop(rhs.slot, None)
+                if gemm.chooses_matrix:
+                    matrix = gemm.packing.matrix_elements(volume(*gemm.k), gemm.n.extent)
+                    touched[rhs.slot] = volume(*gemm.batch) * matrix
         return total(
             minimum(buffer.count, touched.get(slot, buffer.count)) * buffer.dtype.itemsize
             for slot, buffer in enumerate(self.slots)

@@ -97,7 +97,7 @@ def _check_gemm(kernel: Gemm, machine: Machine) -> None:
         _check_dense(lhs, "the lhs", last, kernel.packing.kr if kernel.packing else 1)
     if kernel.packing:
         _check_loops([rhs], "the packed rhs", *kernel.batch)
-        _require(not rhs.mask and not rhs.indirect, "the packed rhs has a mask or a gather")
+        _require(not rhs.mask, "the packed rhs has a mask")
     else:
         _require(not machine.always_packs, "the rhs is not packed")
         _check_loops([rhs], "the rhs", *kernel.batch, kernel.n, *kernel.k)

@@ -56,6 +56,12 @@ class BodyWriter:
         origins = sorted(self._origins, key=lambda origin: origin.position)
         return Launch(kernel, tuple(self.slots), tuple(origins), tuple(self._checks))
 
+    def fork(self) -> BodyWriter:
+        """A writer for a second kernel, which may use the bodies that have been written so far."""
+        other = BodyWriter(self._location_of)
+        other._origins, other._checks, other.slots = dict(self._origins), dict(self._checks), list(self.slots)
+        return other
+
     def slot(self, buffer: Buffer) -> int:
         if buffer not in self.slots:
             self.slots.append(buffer)
@@ -124,6 +130,10 @@ class BodyWriter:
             else:
                 found.append(index[source])
         return tuple(found), tuple(indirect)
+
+    def checked(self, instruction: Instruction, index: ScalarExpr, length: Size) -> ScalarExpr:
+        """A position that comes from data. The instruction gets the blame if it is out of range."""
+        return Checked(INT64, index, length, (), self._checks.setdefault(instruction, len(self._checks)))
 
     def _credit(self, instruction: Instruction) -> None:
         self._origins.update(dict.fromkeys(instruction.origins))

@@ -66,19 +66,19 @@ def _matmul(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue) -> Gem
     m, n, k = index_symbol("m", rows), index_symbol("n", columns), index_symbol("k", x.shape[-1])
     packing: Packing | None = None
     if builder.machine.always_packs or writer.locate(weights, (*batch, k, n))[0].kind == "constant":
-        packing = _packing(builder, x, weights, columns, k_axis=-2)
+        packing = packing_for(builder, x, weights, columns, k_axis=-2)
     lhs = linear_load(builder, writer, x, (*batch, m, k), [k], dense=x.dtype.itemsize < 4)
     if packing is not None:
         lhs, k, within_step = in_steps(lhs, k, packing)
         at = (*batch, _along_k(k, within_step), n)
-        rhs = _packed_rhs(builder, writer, weights, at, packing, loops_in(*batch), [k], within_step, n)
+        rhs = packed_rhs(builder, writer, weights, at, packing, loops_in(*batch), [k], within_step, n)
     else:
         rhs = writer.load(weights, (*batch, k, n))
     store = epilogue_store(builder, writer, epilogue, (*batch, m, n))
     return Gemm(store, "matmul", loops_in(*batch), m, n, (k,), lhs, rhs, packing)
 
 
-def _packing(builder: PlanBuilder, x: Value, weights: Value, columns: Size, k_axis: int) -> Packing:
+def packing_for(builder: PlanBuilder, x: Value, weights: Value, columns: Size, k_axis: int) -> Packing:
     array = ops.constant_of(weights)
     along_k = None if array is None else np.moveaxis(array, k_axis, -1)
     return builder.machine.packing(x.dtype, weights.dtype, columns, along_k)
@@ -143,7 +143,7 @@ def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, c
     axes = loop_index(conv.positions, "o")
     by_row: dict[Atom, Size] = {loop: at for loop, at in zip(axes, pixel) if isinstance(loop, Symbol)}
     mask = tuple(substitute(size, by_row) for size in within(source(axes, conv.before), x.shape[2:]))
-    before, packing = conv.before, _packing(builder, x, weights, maps, k_axis=1)
+    before, packing = conv.before, packing_for(builder, x, weights, maps, k_axis=1)
     has_rows = len(loops_in(*taps)) > 1 and window[-1] != 1 and (conv.dilations[-1], conv.groups) == (1, 1)
     most = bounds(channels)[1]
     if mask and (most < FEW_CHANNELS or (has_rows and most <= builder.machine.max_padded_channels)):
@@ -158,7 +158,7 @@ def _convolution(builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, c
         k.insert(0, k.pop())  # A tap makes a longer innermost loop.
 
     at = (group * maps + n, _along_k(channel, within_step), *taps)
-    rhs = _packed_rhs(builder, writer, weights, at, packing, loops_in(group), k, within_step, n)
+    rhs = packed_rhs(builder, writer, weights, at, packing, loops_in(group), k, within_step, n)
     lhs, merged = merge_loops(element, k)
     store = epilogue_store(builder, writer, epilogue, (image, group * maps + n, *pixel))
     return Gemm(store, "conv", loops_in(group), m, n, merged, lhs, rhs, packing)
@@ -184,7 +184,7 @@ def epilogue_store(
     return shortened(store) if epilogue.gemm.dtype == INT32 else store
 
 
-def _packed_rhs(
+def packed_rhs(
     builder: PlanBuilder,
     writer: BodyWriter,
     value: Value,

@@ -3,7 +3,7 @@
 from graphkiln import ops
 from graphkiln.ir.module import Value
 from graphkiln.ir.narrow import BFLOAT16
-from graphkiln.ir.size import Size, Symbol, index_symbol
+from graphkiln.ir.size import Size, Symbol, index_symbol, product
 from graphkiln.ir.types import FLOAT32, INT8, INT32, DType
 from graphkiln.ops.quantized import MIN_PEAK, BlockMatMul
 from graphkiln.planner.fusion.epilogues import Epilogue
@@ -11,19 +11,27 @@ from graphkiln.planner.ir.expressions import Apply, Load, Reduction, ScalarExpr,
 from graphkiln.planner.ir.kernels import Gemm, LoopNest, volume
 from graphkiln.planner.ir.packing import BlockQuantization, QuantizedMatrix, Unpacked
 from graphkiln.planner.ir.plan import Buffer
+from graphkiln.planner.lower.bodies import BodyWriter
 from graphkiln.planner.lower.builder import PlanBuilder, temporary
 from graphkiln.planner.lower.gemm import epilogue_store, linear_load
 
 
 def plan_quantized_gemm(builder: PlanBuilder, epilogue: Epilogue, op: BlockMatMul) -> None:
-    x, *constants = epilogue.gemm.args
+    writer = builder.writer(epilogue.gemm.instruction)
+    builder.steps.append(writer.launch(quantized_gemm(builder, writer, epilogue, op)))
+
+
+def quantized_gemm(
+    builder: PlanBuilder, writer: BodyWriter, epilogue: Epilogue, op: BlockMatMul, matrix: Size = 0
+) -> Gemm:
+    """If the weights are a stack, all are packed, and the kernel reads that `matrix`."""
+    x, *constants = epilogue.gemm.args[:4]
     weights = QuantizedMatrix(*(array for arg in constants if (array := ops.constant_of(arg)) is not None))
-    columns, count = weights.scales.shape
+    *stack, columns, count = weights.scales.shape
     packing = builder.machine.block_packing(_offered_layout(op, weights), columns)
     blocks = packing.blocks
     assert blocks is not None
     m, n, block = index_symbol("m", x.shape[0]), index_symbol("n", columns), index_symbol("k", count)
-    writer = builder.writer(epilogue.gemm.instruction)
     if op.in_bytes:
         if (x, op.size) not in builder.rounded:
             builder.rounded[x, op.size] = _round_to_bytes(builder, epilogue.gemm, blocks, m, block)
@@ -36,16 +44,17 @@ def plan_quantized_gemm(builder: PlanBuilder, epilogue: Epilogue, op: BlockMatMu
     step = index_symbol("k", count // blocks.per_step)
     lhs = rebuild(lhs, {block: step * blocks.per_step})
     elements = packing.matrix_elements(step.extent, columns)
-    packed = Buffer("packed", packing.dtype, elements, unpacked=Unpacked(weights, packing))
-    rhs = Load(packing.dtype, writer.slot(packed), 0, (), ())
+    unpacked = Unpacked(weights, packing, len(stack))
+    packed = Buffer("packed", packing.dtype, product(stack) * elements, unpacked=unpacked)
+    rhs = Load(packing.dtype, writer.slot(packed), matrix * elements, (), ())
     store = epilogue_store(builder, writer, epilogue, (m, n))
-    builder.steps.append(writer.launch(Gemm(store, "matmul", (), m, n, (step,), lhs, rhs, packing)))
+    return Gemm(store, "matmul", (), m, n, (step,), lhs, rhs, packing)
 
 
 def _offered_layout(op: BlockMatMul, weights: QuantizedMatrix) -> BlockQuantization:
     """Two scales share a word if bfloat16 holds them. It usually does for weights that were trained in it."""
     has_zero_points, scales = bool((weights.zero_points != 2 ** (op.bits - 1)).any()), weights.scales
-    may_pair = op.in_bytes and not has_zero_points and scales.shape[1] % 2 == 0
+    may_pair = op.in_bytes and not has_zero_points and scales.shape[-1] % 2 == 0
     per_step = 2 if may_pair and (scales.astype(BFLOAT16) == scales).all() else 1
     return BlockQuantization(op.bits, op.size, op.in_bytes, has_zero_points, per_step)
 

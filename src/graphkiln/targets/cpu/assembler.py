@@ -15,7 +15,7 @@ from graphkiln.ir.size import (
     maximum,
     terms_of,
 )
-from graphkiln.planner.ir.kernels import Kernel
+from graphkiln.planner.ir.kernels import Gemm, Kernel
 from graphkiln.planner.ir.overflow import INDEX_LIMIT, launch_bounds
 from graphkiln.planner.ir.plan import (
     Assign,
@@ -52,13 +52,15 @@ def assemble(plan: Plan, codes: Mapping[Kernel, EmittedKernel]) -> Bytecode:
 
 
 def _next_weights(plan: Plan) -> dict[Launch, Buffer | None]:
-    """For each launch, the packed weights of the first GEMM after it."""
+    """For each launch, the packed weights of the first GEMM after it, if it is known which those are."""
     found: dict[Launch, Buffer | None] = {}
     weights = None
     for step in reversed(plan.steps):
         if isinstance(step, Launch):
             found[step] = weights
             weights = next((buffer for buffer in step.slots if buffer.kind == "packed"), weights)
+            if isinstance(step.kernel, Gemm) and step.kernel.chooses_matrix:
+                weights = None
     return found
 
 

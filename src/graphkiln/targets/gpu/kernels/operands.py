@@ -49,7 +49,7 @@ def operands_of(kernel: Gemm) -> Operands:
     if not kernel.packing:
         return Operands(kernel.lhs, kernel.right_sides, kernel.k)
     offset = _in_panels(kernel, flatten(kernel.k, tuple(loop.extent for loop in kernel.k)), volume(*kernel.k))
-    sides = [Load(rhs.dtype, rhs.slot, rhs.offset + offset, (), ()) for rhs in kernel.right_sides]
+    sides = [Load(rhs.dtype, rhs.slot, rhs.offset + offset, (), rhs.indirect) for rhs in kernel.right_sides]
     return Operands(kernel.lhs, sides, kernel.k)
 
 
@@ -71,7 +71,7 @@ def _dequantised(
 
     def column_word(dtype: DType, number: Size) -> ScalarExpr:
         offset = _in_panels(kernel, block * blocks.rhs_words + number, block.extent * blocks.rhs_words)
-        return Load(dtype, rhs.slot, rhs.offset + offset, (), ())
+        return Load(dtype, rhs.slot, rhs.offset + offset, (), rhs.indirect)
 
     def whole_number(bits: ScalarExpr, less: int) -> ScalarExpr:
         placed = apply("or", bits, Apply(INT32, "bitcast", (literal(WHOLE, FLOAT32),)))
