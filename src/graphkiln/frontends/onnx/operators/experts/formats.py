@@ -31,7 +31,7 @@ def floats(b: Builder, x: Value, name: str, *shape: Size) -> Value:
     return b.cast(shaped(b, x, name, *shape), FLOAT32)
 
 
-class Stored(NamedTuple):
+class StoredLayer(NamedTuple):
     """The inputs for one FC of all the experts."""
 
     name: str
@@ -42,7 +42,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Format:
+class ExpertFormat:
     quant_type: str
     bits: int
     block_size: int
@@ -65,7 +65,7 @@ class Format:
         """These formats were made for CUDA's kernels. The others have plain rows of codes."""
         return self.is_prepacked or self.bits == 3
 
-    def operands(self, b: Builder, stored: Stored, *shape: int) -> tuple[BlockMatMul, list[Value]]:
+    def operands(self, b: Builder, stored: StoredLayer, *shape: int) -> tuple[BlockMatMul, list[Value]]:
         """`shape` has the experts, N and K. A scale for a whole column is repeated for each of its blocks."""
         (name, _, scales, zero_points, global_scale), (count, columns, depth) = stored, shape
         codes, bits = self._codes(b, stored, *shape)
@@ -98,7 +98,7 @@ class Format:
         """By the schema, blocks of 8 bits take int8 activations at every level."""
         return self.block_size > 0 and not self.is_for_gpus and (self.bits == 8 or self.accuracy_level == 4)
 
-    def _codes(self, b: Builder, stored: Stored, *shape: int) -> tuple[Value, int]:
+    def _codes(self, b: Builder, stored: StoredLayer, *shape: int) -> tuple[Value, int]:
         """As plain rows, and how many bits each then has."""
         (count, columns, depth), codes, name = shape, stored.codes, f"{stored.name}_experts_weights"
         expect(codes.dtype == UINT8, f"{name!r} must be uint8, but is {codes.type}")

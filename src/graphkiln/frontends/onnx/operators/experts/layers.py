@@ -13,7 +13,7 @@ from graphkiln.ir.types import INT64
 from graphkiln.ops import ArgSort, Builder, MatMul, Scatter
 from graphkiln.ops.grouped import GroupedMatMul
 
-ActivationName: TypeAlias = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
+ExpertFunction: TypeAlias = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Activation:
+class ExpertActivation:
     """Only SwiGLU has parameters."""
 
-    name: ActivationName
+    name: ExpertFunction
     alpha: float
     beta: float
     limit: float
@@ -82,7 +82,7 @@ class Experts:
     first: Projection
     linear: Projection | None
     """If there is one, `first` is its gate."""
-    activation: Activation
+    activation: ExpertActivation
     last: Projection
 
     def mix(self, b: Builder, x: Value, chosen: Value, shares: Value) -> Value:

@@ -5,8 +5,13 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError, UnsupportedError
-from graphkiln.frontends.onnx.operators.experts.formats import Format, Stored, floats
-from graphkiln.frontends.onnx.operators.experts.layers import Activation, ActivationName, Experts, Projection
+from graphkiln.frontends.onnx.operators.experts.formats import ExpertFormat, StoredLayer, floats
+from graphkiln.frontends.onnx.operators.experts.layers import (
+    ExpertActivation,
+    ExpertFunction,
+    Experts,
+    Projection,
+)
 from graphkiln.frontends.onnx.operators.experts.routing import (
     best_experts,
     picked,
@@ -20,10 +25,10 @@ from graphkiln.ir.size import product
 from graphkiln.ops import Builder, MatMul
 from graphkiln.ops.rules import expect
 
-Fusion: TypeAlias = Literal[0, 1, 2]
+GateLayout: TypeAlias = Literal[0, 1, 2]
 """The columns of the gate and of the linear half lie in FC1 and FC3, take turns in FC1, or are its halves."""
-Width: TypeAlias = Literal[2, 3, 4, 8]
-Reader: TypeAlias = Callable[[int, int, int, int], Projection]
+ExpertBits: TypeAlias = Literal[2, 3, 4, 8]
+LayerReader: TypeAlias = Callable[[int, int, int, int], Projection]
 """Gives the FC of some number, for so many experts, N and K."""
 
 
@@ -52,10 +57,10 @@ def _sizes(b: Builder, rows: Value, last: Value, bits: int = 8) -> tuple[int, in
 
 def _experts(
     b: Builder,
-    read: Reader,
+    read: LayerReader,
     sizes: tuple[int, int, int],
-    activation: Activation,
-    fusion: Fusion,
+    activation: ExpertActivation,
+    fusion: GateLayout,
     has_fc3: bool,
 ) -> Experts:
     count, hidden, inner = sizes
@@ -85,10 +90,10 @@ def moe(
     k: int = 1,
     normalize_routing_weights: bool = False,
     use_sparse_mixer: Literal[0] = 0,
-    activation_type: ActivationName = "relu",
+    activation_type: ExpertFunction = "relu",
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
-    swiglu_fusion: Fusion = 0,
+    swiglu_fusion: GateLayout = 0,
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: bool = False,
 ) -> Value:
@@ -107,7 +112,7 @@ def moe(
 
     rows = _tokens(b, x)
     sizes = _sizes(b, rows, fc2_weights)
-    activation = Activation(
+    activation = ExpertActivation(
         activation_type, activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
     )
     experts = _experts(b, read, sizes, activation, swiglu_fusion, any(layers[3]))
@@ -141,17 +146,17 @@ def qmoe(
     k: int = 1,
     normalize_routing_weights: bool = False,
     use_sparse_mixer: Literal[0] = 0,
-    activation_type: ActivationName = "relu",
+    activation_type: ExpertFunction = "relu",
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
-    swiglu_fusion: Fusion = 0,
+    swiglu_fusion: GateLayout = 0,
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: bool = False,
     quant_type: Literal["int", "fp4", "nvfp4"] = "int",
-    expert_weight_bits: Width = 4,
-    fc1_expert_weight_bits: Width | None = None,
-    fc2_expert_weight_bits: Width | None = None,
-    fc3_expert_weight_bits: Width | None = None,
+    expert_weight_bits: ExpertBits = 4,
+    fc1_expert_weight_bits: ExpertBits | None = None,
+    fc2_expert_weight_bits: ExpertBits | None = None,
+    fc3_expert_weight_bits: ExpertBits | None = None,
     block_size: int = 0,
     accuracy_level: int = 0,
     weights_prepacked: Literal[-1, 0, 1] = -1,  # To a CPU, the default means plain rows.
@@ -164,7 +169,7 @@ def qmoe(
     }
     widths = fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits
     formats = {
-        number: Format(
+        number: ExpertFormat(
             quant_type, bits or expert_weight_bits, block_size, weights_prepacked == 1, accuracy_level
         )
         for number, bits in enumerate(widths, 1)
@@ -174,13 +179,13 @@ def qmoe(
         codes, scales, zero_points, global_scale, bias = layers[number]
         if codes is None or scales is None:
             raise ModelError(f"FC{number} needs both weights and scales")
-        stored = Stored(f"fc{number}", codes, scales, zero_points, global_scale)
+        stored = StoredLayer(f"fc{number}", codes, scales, zero_points, global_scale)
         gemm, weights = formats[number].operands(b, stored, count, columns, depth)
         return Projection(gemm, weights, _bias(b, bias, number, count, columns))
 
     rows = _tokens(b, x)
     sizes = _sizes(b, rows, fc2_weights, formats[2].bits)
-    activation = Activation(
+    activation = ExpertActivation(
         activation_type, activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
     )
     experts = _experts(b, read, sizes, activation, swiglu_fusion, any(layers[3]))
