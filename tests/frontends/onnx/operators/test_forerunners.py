@@ -33,6 +33,11 @@ SHORTS, BYTES = (normal(4, 4) * 3000).astype(np.int16), (X * 40).astype(np.int8)
             [normal(2, 4, 5), TAPS, None, normal(2, 2, 5)],
             {"channels_last": 1, "outputs": 2},
         ),
+        (
+            "CausalConvWithState",
+            [normal(2, 4, 3, 2), normal(6, 1, 3), None, normal(2, 2, 3, 2)],
+            {"channels_last": 1, "state_window": 0, "outputs": 2},
+        ),
     ],
 )
 def test_beside_onnxruntime(target, op_type, inputs, attributes):

@@ -1,9 +1,11 @@
 """ONNX Runtime's own forms of what ONNX has standard operators for."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.frontends.onnx.operators.constants import range_
 from graphkiln.frontends.onnx.operators.convolution import causal_conv_with_state, conv_transpose
+from graphkiln.frontends.onnx.operators.expectations import shaped
 from graphkiln.frontends.onnx.operators.gathers import gather_nd
 from graphkiln.frontends.onnx.operators.matmul import wide_matmul
 from graphkiln.frontends.onnx.operators.pooling import max_pool
@@ -12,6 +14,7 @@ from graphkiln.frontends.onnx.operators.sliding import AutoPad, image_of
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
 from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
+from graphkiln.ir.size import product
 from graphkiln.ir.types import INT16, INT32
 from graphkiln.ops import Builder, Windows
 from graphkiln.ops.rules import expect
@@ -122,13 +125,27 @@ def causal_conv_in_either_layout(
     channels_last: bool = False,
     dilation: int = 1,
     ndim: Literal[1] = 1,
-) -> list[Value]:
-    def turned(tensor: Value) -> Value:
-        expect(tensor.rank == 3, f"the input and the state must have three axes, but one is {tensor.type}")
-        return b.move_axis(tensor, 1, 2) if channels_last else tensor
+    input_channel_offset: Literal[0] = 0,
+    input_channels: Literal[0] = 0,
+    state_channels_last: Literal[-1] = -1,
+    state_length: Literal[0] = 0,
+    state_update_capacity: Literal[0] = 0,
+    state_window: Literal[0] = 0,
+) -> Sequence[Value]:
+    """With the channels last, they may be spread over several axes."""
+    if not channels_last:
+        return causal_conv_with_state(
+            b, x, weights, bias, past_state, activation=activation, dilation=dilation
+        )
+    expect(x.rank >= 3, f"the input must have three axes or more, but is {x.type}")
+    channels = x.shape[2:]
 
-    state = past_state and turned(past_state)
+    def turned(name: str, tensor: Value) -> Value:
+        tensor = shaped(b, name, tensor, None, None, *channels)
+        return b.move_axis(b.reshape(tensor, (*tensor.shape[:2], product(channels))), 1, 2)
+
+    state = past_state and turned("past_state", past_state)
     results = causal_conv_with_state(
-        b, turned(x), weights, bias, state, activation=activation, dilation=dilation
+        b, turned("input", x), weights, bias, state, activation=activation, dilation=dilation
     )
-    return [turned(result) for result in results]
+    return [b.reshape(b.move_axis(y, 1, 2), (y.shape[0], y.shape[2], *channels)) for y in results]

@@ -1,9 +1,13 @@
 """Rotary position embedding."""
 
+from typing import Literal
+
+import numpy as np
+
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.operators.attention.heads import merge_heads, split_heads
 from graphkiln.frontends.onnx.operators.expectations import expect_rank, rows_at, shaped
-from graphkiln.frontends.onnx.registry import operator
+from graphkiln.frontends.onnx.registry import Ints, operator
 from graphkiln.ir.condition import equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import is_float
@@ -102,3 +106,43 @@ def contrib_rotary_embedding(
     if x.rank == 3 and num_heads == rotary_embedding_dim == 0:
         num_heads = b.static(x.shape[2]) // max(width, 1)
     return _rotate_heads(b, x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
+
+
+@operator("MRotaryEmbedding", domain="com.microsoft")
+def multimodal_rotary_embedding(
+    b: Builder,
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    mrope_section: Ints,
+    mrope_layout: Literal[0, 1] = 0,
+    interleaved: Literal[0, 1] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: bool = False,  # It allows more tokens than the tables have rows, as we always do.
+) -> Value:
+    """A token has a position in time, in height and in width. Each pair turns by one of the three."""
+    expect_rank("input", x, 3, 4)
+    position_ids = shaped(b, "position_ids", position_ids, 3, x.shape[0], x.shape[-2])
+    tables = angles_at(b, cos_cache, sin_cache, position_ids)
+    pairs = b.static(cos_cache.shape[1])
+    expect(
+        len(mrope_section) == 3 and min(mrope_section) >= 0 and sum(mrope_section) == pairs,
+        f"'mrope_section' is {list(mrope_section)}, but must split the tables' {pairs} columns in three",
+    )
+    if mrope_layout == 0:
+        owners = np.repeat(range(3), mrope_section)
+    else:
+        turns, owners = np.divmod(np.arange(pairs), 3)
+        owners[turns >= np.take(mrope_section, owners)] = 0
+
+    def merged(angles: Value) -> Value:
+        time, height, width = (b.squeeze(b.narrow(angles, 0, n, 1), 0) for n in range(3))
+        chosen = b.select(b.constant(owners == 0), time, b.select(b.constant(owners == 1), height, width))
+        return b.cast(b.mul(b.widen(chosen), scale), chosen.dtype)
+
+    cos, sin = map(merged, tables)
+    return _rotate_heads(b, x, cos, sin, num_heads, rotary_embedding_dim, bool(interleaved))
