@@ -8,8 +8,10 @@ from support.bindings import Nvidia
 from support.language_model import (
     CONTEXT,
     GROUP_QUERY,
+    HYBRID,
     JOINED_TABLES,
     MULTI_HEAD,
+    RECURRENT,
     SQUARE_MASK,
     SWITCH,
     VOCABULARY,
@@ -39,6 +41,32 @@ def follows(folder, target, ends, oracle=None, variants=1):
 def test_chunks_and_a_cache_that_outgrows_its_capacity(target, tmp_path):
     ends = [1, 2, MIN_CAPACITY, MIN_CAPACITY + 1, MIN_CAPACITY + CHUNK + 9, CONTEXT]
     follows(write_folder(tmp_path), target, ends)
+
+
+def test_states_beside_a_kv_cache(target, tmp_path):
+    follows(write_folder(tmp_path, HYBRID), target, [1, 2, 5, CHUNK + 9, CHUNK + 10, CHUNK + 11])
+
+
+def test_states_alone(target, tmp_path):
+    follows(write_folder(tmp_path, RECURRENT), target, [5, 6, 7, 10])
+
+
+def test_states_start_again_at_a_switch(tmp_path):
+    folder = write_folder(
+        tmp_path,
+        HYBRID,
+        tables=switched_tables("""highest = ReduceMax(position_ids)
+        is_long = GreaterOrEqual(highest, switch)"""),
+    )
+    follows(folder, "ref", range(SWITCH, SWITCH + 3), variants=2)
+
+
+def test_a_state_whose_size_is_not_declared(tmp_path):
+    proto = onnx.load(path := write_folder(tmp_path, RECURRENT) / "model.onnx")
+    proto.graph.input[-1].type.tensor_type.shape.dim[2].dim_param = "size"
+    onnx.save(proto, path)
+    with pytest.raises(gk.UnsupportedError, match="must have a fixed shape"):
+        gk.Generator(tmp_path)
 
 
 def test_a_model_that_would_evict_from_its_cache(target, tmp_path_factory):
@@ -147,6 +175,10 @@ def test_on_a_gpu_the_cache_stays_there_and_grows(gpu, tmp_path, monkeypatch):
 
 def test_on_a_gpu_a_cache_without_spare_room(gpu, tmp_path):
     follows(write_folder(tmp_path, MULTI_HEAD), "gpu", [2, 3])
+
+
+def test_on_a_gpu_with_states(gpu, tmp_path):
+    follows(write_folder(tmp_path, HYBRID), "gpu", [3, 4, 5])
 
 
 def test_on_a_gpu_a_token_is_one_graph_and_one_wait(no_gpu, tmp_path, monkeypatch):

@@ -40,6 +40,32 @@ SQUARE_MASK = """
     total@ = Shape<start = 1>(attention_mask)  bias@ = Expand(square@, full@)
 """ + MULTI_HEAD.replace(", unidirectional = 1", "").replace('"", "", "", ', '"", "", bias@, ')
 
+# A convolution and linear attention, whose result joins that of attention with three positions for a token.
+HYBRID = """
+    turned@ = Transpose<perm = [0, 2, 1]>(qkv@)
+    convolved@, "present.@.conv" = com.microsoft.CausalConvWithState<activation = "silu", state_window = 0>
+        (turned@, taps, "", "past.@.conv")
+    back@ = Transpose<perm = [0, 2, 1]>(convolved@)
+    q@, k@, v@, gate@ = Split<axis = 2, num_outputs = 4>(back@)
+    small@ = Tanh(k@)  key@ = Mul(small@, quarter)  scores@ = MatMul(h@, gating)
+    decay@, beta@ = com.microsoft.LinearAttentionGate(scores@, dt_bias, decay_scale, scores@)
+    read@, "present.@.recurrent" = com.microsoft.LinearAttention<q_num_heads = 2, kv_num_heads = 2>
+        (q@, key@, v@, "past.@.recurrent", decay@, beta@)
+    query@ = com.microsoft.MRotaryEmbedding<num_heads = 2, mrope_section = [3, 3, 2]>
+        (gate@, position_ids, cos, sin)
+    seen@, "present.@.key", "present.@.value" = com.microsoft.GroupQueryAttention
+        <num_heads = 2, kv_num_heads = 2>
+        (query@, key@, v@, "past_key_values.@.key", "past_key_values.@.value", seqlens, total)
+    a@ = Concat<axis = 2>(read@, seen@)
+"""
+RECURRENT = HYBRID[: HYBRID.index("query@")] + "a@ = Concat<axis = 2>(read@, gate@)"
+_PASTS = {
+    "past_key_values.@.key": "2,past,kv_cache_dim",
+    "past_key_values.@.value": "2,past,kv_cache_dim",
+    "past.@.conv": "128,3",
+    "past.@.recurrent": "2,16,16",
+}
+
 JOINED_TABLES = "cos = Concat<axis = 0>(first_cos, long_cos)  sin = Concat<axis = 0>(first_sin, long_sin)"
 SWITCH = 300
 
@@ -54,9 +80,13 @@ def switched_tables(condition="is_long = Greater(length, switch)"):
 
 def _model(attention, tables):
     inputs = ["int64[batch,tokens] input_ids", "int64[batch,total] attention_mask"]
-    inputs += ["int64[batch,tokens] position_ids"] * ("position_ids" in attention)
+    if "position_ids" in attention:
+        inputs.append(f"int64[{'3,' * ('MRotary' in attention)}batch,tokens] position_ids")
     outputs = ["float[batch,tokens,259] logits"]
     weights = {"embedding": normal(VOCABULARY, 64), "head": normal(64, VOCABULARY) / 4, "gamma": normal(64)}
+    if "LinearAttention" in attention:
+        weights |= {"taps": normal(128, 1, 4) / 2, "gating": normal(64, 2) / 8, "dt_bias": normal(2)}
+        weights |= {"decay_scale": np.float32([-0.01, -0.5]), "quarter": np.float32(0.25)}
     for name, table in zip(("cos", "sin"), rotary_tables(3 * CONTEXT, 8)):
         weights |= (
             {name: table[:CONTEXT]}
@@ -73,9 +103,11 @@ def _model(attention, tables):
     """
     )
     for n in range(LAYERS):
-        for part in "key", "value":
-            inputs.append(f'float[batch,2,past,kv_cache_dim] "past_key_values.{n}.{part}"')
-            outputs.append(f'float[batch,2,total,kv_cache_dim] "present.{n}.{part}"')
+        for past, shape in _PASTS.items():
+            if past in attention:
+                part = past.rpartition(".")[2]
+                inputs.append(f'float[batch,{shape}] "{past.replace("@", str(n))}"')
+                outputs.append(f'float[batch,{shape.replace("past", "total")}] "present.{n}.{part}"')
         weights[f"w{n}"] = normal(64, 96 if "MultiHead" in attention else 128, seed=n) / 5
         body += f"""qkv@ = MatMul(h@, w@) {attention}
             h{n + 1}, "", "", x{n + 1} = com.microsoft.SkipSimplifiedLayerNormalization(x@, a@, gamma)
@@ -126,13 +158,14 @@ def next_logits(folder, tokens):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-    feeds = {
-        "input_ids": [tokens],
-        "attention_mask": [[1] * len(tokens)],
-        "position_ids": [[*range(len(tokens))]],
-    }
-    empty = np.zeros((1, 2, 0, 16), np.float32)
-    return session.run(["logits"], {i.name: feeds.get(i.name, empty) for i in session.get_inputs()})[0][0, -1]
+    contents = {"input_ids": tokens, "attention_mask": 1, "position_ids": range(len(tokens))}
+    sizes = {"batch": 1, "tokens": len(tokens), "total": len(tokens), "past": 0, "kv_cache_dim": 16}
+    feeds = {}
+    for spec in session.get_inputs():
+        shape = [sizes.get(size, size) for size in spec.shape]
+        dtype = np.int64 if spec.name in contents else np.float32
+        feeds[spec.name] = np.full(shape, contents.get(spec.name, 0), dtype)
+    return session.run(["logits"], feeds)[0][0, -1]
 
 
 def greedy(folder, prompt, count):

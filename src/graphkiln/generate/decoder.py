@@ -31,6 +31,8 @@ class KvCache:
     """The keys and values of one sequence, by input name. Each is [1, heads, capacity, size]."""
 
     tensors: dict[str, Array]
+    states: dict[str, Array]
+    """Those of convolutions and recurrent layers. Each run replaces them with others of the same shapes."""
     to_device: Callable[[Array], Any]
     """Puts an array where the model runs."""
     tokens: list[int] = field(default_factory=list)
@@ -60,12 +62,12 @@ class Decoder:
         source = open_source(config.model_path)
         graph = source.proto.graph
         self._config = config
-        self._pasts = edits.find_cache(graph, config)
+        self._pasts, self._states = edits.find_cache(graph, config)
         edits.fix_shapes(graph, config)
         if config.rotary_switch is not None:
             edits.choose_rotary_table(graph, config.attention_mask, config.rotary_switch)
         self._switches = Switches(source, config)
-        edits.keep_last_logits(graph, config.logits, list(self._pasts))
+        edits.keep_last_logits(graph, config.logits, [*self._pasts, *self._states])
         self._chooses = options.target == "gpu"
         """Whether the model finds the likeliest token itself, so that its logits need not be copied."""
         if self._chooses:
@@ -78,12 +80,14 @@ class Decoder:
         self._to_device = dispatcher_of(self.model).backend.to_device
 
     def empty_cache(self) -> KvCache:
-        specs = [self._inputs[name] for name in self._pasts.values()]
-        shapes = [[size if isinstance(size, int) else 0 for size in spec.shape or ()] for spec in specs]
-        tensors = {
-            spec.name: self._to_device(np.empty(shape, spec.dtype)) for spec, shape in zip(specs, shapes)
-        }
-        return KvCache(tensors, self._to_device)
+        tensors = {name: self._to_device(self._zeros(name, 0)) for name in self._pasts.values()}
+        states = {name: self._to_device(self._zeros(name, 0)) for name in self._states.values()}
+        return KvCache(tensors, states, self._to_device)
+
+    def _zeros(self, name: str, length: int) -> Array:
+        """An array for an input, with this length along the axis that is open."""
+        spec = self._inputs[name]
+        return np.zeros([size if isinstance(size, int) else length for size in spec.shape or ()], spec.dtype)
 
     def extend(self, cache: KvCache, tokens: Sequence[int]) -> Array:
         """Add one or more tokens to the cache, and return the logits of the token after them."""
@@ -96,14 +100,15 @@ class Decoder:
         return int(self.extend(cache, tokens)[: self._config.vocab_size].argmax())
 
     def _extend(self, cache: KvCache, tokens: Sequence[int], into: list[Array | None]) -> list[Array]:
-        into = into + [None] * (len(cache.tensors) + 1 + self._chooses - len(into))
+        into = into + [None] * (len(cache.tensors) + len(cache.states) + 1 + self._chooses - len(into))
         with needs_memory("generating text"):
             length = cache.length + len(tokens)
             switches = self._switches.at(length)
             if switches != cache.switches or (len(tokens) > 1 and not self._in_place):
                 tokens = [*cache.tokens, *tokens]
-                cache.tensors, cache.tokens, cache.last = self.empty_cache().tensors, [], None
-                cache.switches = switches
+                empty = self.empty_cache()
+                cache.tensors, cache.states = empty.tensors, empty.states
+                cache.tokens, cache.last, cache.switches = [], None, switches
             if self._in_place:
                 cache.reserve(length, self._config.context_length)
             start = cache.length
@@ -127,20 +132,24 @@ class Decoder:
         offered = {
             config.input_ids: np.array([tokens], INT64),
             config.attention_mask: np.ones((1, length), INT64),
-            config.position_ids: np.arange(cache.length, length, dtype=INT64)[None],
             edits.LAST_POSITION: np.array([length - 1], INT32),
         }
         fresh = {name: feed for name, feed in offered.items() if name in self._inputs}
+        if config.position_ids in self._inputs:
+            positions = np.arange(cache.length, length, dtype=INT64)
+            fresh[config.position_ids] = self._zeros(config.position_ids, len(tokens)) + positions
         if cache.last and all(feed.shape == cache.last.feeds[name].shape for name, feed in fresh.items()):
             for name, feed in fresh.items():
                 cache.last.feeds[name][...] = feed
             results = cache.last.repeat(into)
         else:
-            repeat = dispatcher_of(self.model).repeater(cache.tensors | fresh)
+            pasts = cache.tensors | cache.states
+            repeat = dispatcher_of(self.model).repeater(pasts | fresh)
             results = repeat(into)
-            presents = results[-len(cache.tensors) :]
-            has_stayed = all(map(operator.is_, presents, cache.tensors.values()))
-            cache.tensors = dict(zip(cache.tensors, presents))
+            presents = dict(zip(pasts, results[-len(pasts) :]))
+            has_stayed = all(map(operator.is_, presents.values(), pasts.values()))
+            cache.tensors = {name: presents[name] for name in cache.tensors}
+            cache.states = {name: presents[name] for name in cache.states}
             cache.last = _Call(fresh, repeat) if has_stayed else None
         cache.tokens.extend(tokens)
         return results

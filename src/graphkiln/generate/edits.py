@@ -17,24 +17,25 @@ _PAST_KEY, _PAST_VALUE, _SEQLENS_K, _TOTAL_LENGTH, _COS, _SIN = range(3, 9)
 """Inputs of GroupQueryAttention."""
 
 
-def find_cache(graph: onnx.GraphProto, config: Config) -> dict[str, str]:
-    """For each output of the cache, the input that it becomes in the next run."""
+def find_cache(graph: onnx.GraphProto, config: Config) -> tuple[dict[str, str], dict[str, str]]:
+    """For each output of the KV cache, the input that it becomes in the next run. Then so for the states."""
     inputs = [info.name for info in graph.input]
     pasts = {present: name for name in inputs if (present := config.present_of(name))}
+    states = {present: name for name in inputs if (present := config.next_state_of(name))}
     declared = {*inputs, *(info.name for info in graph.output)}
-    for name in config.input_ids, config.logits, *pasts:
+    for name in config.input_ids, config.logits, *pasts, *states:
         if name not in declared:
             raise ModelError(f"{CONFIG} names {name!r}, which '{config.model_path}' does not have")
-    known = {config.input_ids, config.attention_mask, config.position_ids, *pasts.values()}
+    known = {config.input_ids, config.attention_mask, config.position_ids, *pasts.values(), *states.values()}
     known |= {tensor.name for tensor in graph.initializer}
     if unknown := [name for name in inputs if name not in known]:
         raise UnsupportedError(
             f"'{config.model_path}' has the input {unknown[0]!r}, but a generator feeds only token ids, "
-            "a mask, positions, and past keys and values"
+            "a mask, positions, past keys and values, and the states of convolutions and recurrent layers"
         )
-    if not pasts:
-        raise UnsupportedError(f"'{config.model_path}' has no inputs for past keys and values")
-    return pasts
+    if not pasts and not states:
+        raise UnsupportedError(f"'{config.model_path}' has no inputs for past keys and values, or for states")
+    return pasts, states
 
 
 def fix_shapes(graph: onnx.GraphProto, config: Config) -> None:
@@ -44,7 +45,9 @@ def fix_shapes(graph: onnx.GraphProto, config: Config) -> None:
         tensor = info.type.tensor_type
         declared = [dim.dim_value for dim in tensor.shape.dim]
         shape: list[int | str]
-        if info.name in lengths:
+        if info.name == config.position_ids and len(declared) == 3 and declared[0] > 0:
+            shape = [declared[0], 1, "tokens"]  # In time, height and width, which are all one for text.
+        elif info.name in lengths:
             shape = [1, lengths[info.name]]
         elif config.present_of(info.name):
             if len(declared) != 4 or declared[1] < 1:
@@ -52,6 +55,10 @@ def fix_shapes(graph: onnx.GraphProto, config: Config) -> None:
                     f"{info.name!r} must be [batch, a fixed number of heads, tokens, size]"
                 )
             shape = [1, declared[1], "capacity", declared[3] if declared[3] > 0 else config.head_size]
+        elif config.next_state_of(info.name):
+            if not declared or sum(size < 1 for size in declared) > 1 or declared[-1] < 1:
+                raise UnsupportedError(f"{info.name!r} must have a fixed shape, apart from the batch size")
+            shape = [max(size, 1) for size in declared]
         else:
             continue
         info.type.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, shape))
@@ -123,7 +130,8 @@ def share_buffers(graph: onnx.GraphProto, pasts: Sequence[str]) -> bool:
     layers = [
         node for node in graph.node if node.op_type == "GroupQueryAttention" and node.input[_TOTAL_LENGTH:]
     ]
-    if {node.input[position] for node in layers for position in (_PAST_KEY, _PAST_VALUE)} != set(pasts):
+    attended = {node.input[position] for node in layers for position in (_PAST_KEY, _PAST_VALUE)}
+    if not pasts or attended != set(pasts):
         return False
     graph.initializer.append(helper.make_tensor("graphkiln/axis", onnx.TensorProto.INT64, [], [2]))
     graph.node.append(helper.make_node("Shape", pasts[:1], ["graphkiln/shape"]))

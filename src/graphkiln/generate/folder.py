@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +54,8 @@ class Config:
     logits: str
     caches: tuple[tuple[str, str], ...]
     """The names of the past and the present, of keys and of values. `%d` stands for the layer."""
+    states: tuple[tuple[str, str], ...]
+    """Likewise for the states of convolutions and of recurrent layers, which do not grow."""
     rotary_switch: int | None
     """The length past which the second rotary table applies, if the graph leaves that choice to a kernel."""
 
@@ -71,13 +73,16 @@ class Config:
         stop = stop if isinstance(stop, list) else [stop]
         if not all(type(token) is int for token in stop):
             raise ModelError(f"'{path}': 'model.eos_token_id' must be a token id, or a list of them")
-        caches = tuple(
-            (
-                settings.get(f"decoder.inputs.past_{part}_names", str, f"past_key_values.%d.{part}"),
-                settings.get(f"decoder.outputs.present_{part}_names", str, f"present.%d.{part}"),
+
+        def names(past: str, *parts: str) -> tuple[tuple[str, str], ...]:
+            return tuple(
+                (
+                    settings.get(f"decoder.inputs.past_{part}_names", str, f"{past}.%d.{part}"),
+                    settings.get(f"decoder.outputs.present_{part}_names", str, f"present.%d.{part}"),
+                )
+                for part in parts
             )
-            for part in ("key", "value")
-        )
+
         return cls(
             folder / filename,
             settings.count("context_length"),
@@ -88,18 +93,27 @@ class Config:
             settings.get("decoder.inputs.attention_mask", str, "attention_mask"),
             settings.get("decoder.inputs.position_ids", str, "position_ids"),
             settings.get("decoder.outputs.logits", str, "logits"),
-            caches,
+            names("past_key_values", "key", "value"),
+            names("past", "conv", "recurrent"),
             _rotary_switch(settings),
         )
 
     def present_of(self, name: str) -> str | None:
-        """The output that continues an input, if that input is a part of the cache."""
-        for past, present in self.caches:
-            before, _, after = past.partition("%d")
-            layer = name.removeprefix(before).removesuffix(after)
-            if layer.isdecimal() and name == before + layer + after:
-                return present.replace("%d", layer)
-        return None
+        """The output that continues an input, if that input is a part of the KV cache."""
+        return _successor(name, self.caches)
+
+    def next_state_of(self, name: str) -> str | None:
+        """The output that replaces an input, if that input is a state."""
+        return _successor(name, self.states)
+
+
+def _successor(name: str, patterns: Iterable[tuple[str, str]]) -> str | None:
+    for past, present in patterns:
+        before, _, after = past.partition("%d")
+        layer = name.removeprefix(before).removesuffix(after)
+        if layer.isdecimal() and name == before + layer + after:
+            return present.replace("%d", layer)
+    return None
 
 
 @dataclass(frozen=True)

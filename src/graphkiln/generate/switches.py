@@ -37,11 +37,11 @@ class Switches:
             return []
         feeds = {}
         for spec in self._model.inputs:
+            sizes = {"tokens": length, "length": length, "capacity": 0}
+            shape = [size if isinstance(size, int) else sizes[str(size)] for size in spec.shape or ()]
             if spec.name == self._config.position_ids:
-                feeds[spec.name] = np.arange(length, dtype=INT64)[None]
+                feeds[spec.name] = np.broadcast_to(np.arange(length, dtype=INT64), shape)
             else:
-                sizes = {"tokens": length, "length": length, "capacity": 0}
-                shape = [size if isinstance(size, int) else sizes[str(size)] for size in spec.shape or ()]
                 feeds[spec.name] = np.ones(shape, spec.dtype)
         return [answer.tolist() for answer in self._model.run(feeds).values()]
 
