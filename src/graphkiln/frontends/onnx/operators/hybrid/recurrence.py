@@ -5,7 +5,7 @@
     S = S + outer(key, delta)
     output = query @ S
 
-A single token is computed just so. Several are taken a chunk at a time, which turns the work into GEMMs.
+A single token takes two passes over the state. Several are taken a chunk at a time, in GEMMs.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.ir.condition import equal
+from graphkiln.ir.condition import Condition, equal, less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import Size
-from graphkiln.ir.types import BOOL, FLOAT32, INT64, is_float
-from graphkiln.ops import Builder, Cumulative
+from graphkiln.ir.size import Size, bounds, ceil_div, maximum, minimum
+from graphkiln.ir.types import BOOL, FLOAT32, Array, is_float
+from graphkiln.ops import Builder, Cumulative, Sizes
+from graphkiln.ops.builder import Operand
 from graphkiln.ops.nesting import Trip
 from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
@@ -29,8 +30,10 @@ UpdateRule = Literal["linear", "gated", "delta", "gated_delta"]
 
 CHUNK = 32
 """A longer chunk passes over the state less often, but has more pairs of tokens."""
-CHUNK_WITH_RETENTION_BY_KEY = 8
+CHUNK_WITH_RETENTIONS_BY_KEY = 8
 """There, the work on the pairs is no GEMM."""
+
+_Branch = Callable[[Builder], Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class Tokens:
     """The exponentials of the decays. The size is 1, or that of the keys."""
     rates: Value | None
     """The size is 1."""
+
+    @property
+    def count(self) -> Size:
+        return self.values.shape[2]
+
+    @property
+    def chunk_length(self) -> int:
+        return CHUNK_WITH_RETENTIONS_BY_KEY if self.retentions and self.retentions.shape[3] != 1 else CHUNK
 
     def map(self, function: Callable[[Value, float], Value]) -> Tokens:
         """`function` also gets the number that a tensor holds for a token that leaves the state alone."""
@@ -96,97 +107,114 @@ def recur(
     A state is [batch, heads, key size, value size], with the last two swapped if `values_first`.
     A scale of 0 stands for the usual one.
     """
-    count, scale = tokens.values.shape[2], scale or b.static(tokens.keys.shape[3]) ** -0.5
+    count, scale = tokens.count, scale or b.static(tokens.keys.shape[3]) ** -0.5
 
-    def record(b: Builder, method: Callable[[Builder, Tokens, Value], tuple[Value, Value]]) -> list[Value]:
-        outputs, last = method(b, tokens, b.unsqueeze(_turned(b, state) if values_first else state, 2))
-        last = b.squeeze(last, 2)
-        return [
-            b.broadcast(outputs, replaced(outputs.shape, 1, count)),
-            _turned(b, last) if values_first else last,
-        ]
+    def turned(b: Builder, state: Value) -> Value:
+        return _turned(b, state) if values_first else state
 
-    is_single = b.cast(b.scalar(equal(count, 1).as_size(), INT64), BOOL)
-    outputs, last = b.branch(is_single, lambda b: record(b, _single), lambda b: record(b, _in_chunks))
-    return b.mul(outputs, scale), last
+    def taking(method: Callable[[Builder, Tokens, Value, float], Sequence[Value]]) -> _Branch:
+        def record(b: Builder) -> Sequence[Value]:
+            outputs, last, *_ = method(b, tokens, turned(b, state), scale)
+            batch, states, group, length, size = outputs.shape
+            outputs = b.reshape(b.move_axis(outputs, 3, 1), (batch, length, states * group, size))
+            return b.pad(outputs, [0] * 4, replaced(outputs.shape, 1, count)), turned(b, last)
+
+        return record
+
+    def when(condition: Condition, chosen: _Branch, otherwise: _Branch) -> _Branch:
+        return lambda b: b.branch(b.emit(Sizes((condition.as_size(),), (), BOOL)), chosen, otherwise)
+
+    several = when(less_equal(count, tokens.chunk_length), taking(_few), taking(_in_chunks))
+    outputs, last = when(equal(count, 1), taking(_single), several)(b)
+    return outputs, last
 
 
 def deltas_of(b: Builder, tokens: Tokens, state: Value) -> Value:
     """What each of a few tokens adds to the state, as [batch, heads, tokens, value size]."""
-    return b.squeeze(_chunk(b, tokens.grouped(b), b.unsqueeze(state, 2))[2], 2)
+    return b.squeeze(_chunk(b, tokens, state, 1)[2], 2)
 
 
 def _turned(b: Builder, x: Value) -> Value:
     return b.move_axis(x, -1, -2)
 
 
-def _by_token(b: Builder, outputs: Value) -> Value:
-    batch, states, group, count, size = outputs.shape
-    return b.reshape(b.move_axis(outputs, 3, 1), (batch, count, states * group, size))
-
-
-def _single(b: Builder, tokens: Tokens, state: Value) -> tuple[Value, Value]:
+def _single(b: Builder, tokens: Tokens, state: Value, scale: float) -> tuple[Value, Value]:
+    """One pass over the old state serves the queries and the key, and a second one updates it."""
     token = tokens.map(lambda x, _: b.narrow(x, 2, 0, 1)).grouped(b)
-    key, delta = _turned(b, token.keys), token.values
-    if token.retentions:
-        state = b.mul(state, _turned(b, token.retentions))
+
+    def recall(readers: Value) -> Value:
+        weights = _turned(b, b.mul(readers, token.retentions or 1))
+        return b.reduce("add", b.mul(weights, b.unsqueeze(state, 2)), [3])
+
+    recalled, delta = recall(token.queries), token.values
     if token.rates:
-        delta = b.mul(token.rates, b.sub(delta, b.reduce("add", b.mul(key, state), [3])))
-    state = b.add(state, b.mul(key, delta))
-    return _by_token(b, b.reduce("add", b.mul(_turned(b, token.queries), state), [3])), state
+        # As rows of one tensor, both sums are made by one kernel.
+        both = b.select(b.eq(b.iota(2, 0, 2), 0), recalled, recall(token.keys))
+        recalled, expected = b.narrow(both, 3, 0, 1), b.slice(both, (0, 0, 0, 1, 0), delta.shape)
+        delta = b.mul(token.rates, b.sub(delta, expected))
+    outputs = b.add(recalled, b.mul(b.reduce("add", b.mul(token.queries, token.keys), [4]), delta))
+    kept = b.mul(state, _turned(b, b.squeeze(token.retentions, 2))) if token.retentions else state
+    return b.mul(outputs, scale), b.add(
+        kept, b.mul(_turned(b, b.squeeze(token.keys, 2)), b.squeeze(delta, 2))
+    )
 
 
-def _in_chunks(b: Builder, tokens: Tokens, state: Value) -> tuple[Value, Value]:
-    count = tokens.values.shape[2]
-    by_key = tokens.retentions is not None and tokens.retentions.shape[3] != 1
-    most = CHUNK_WITH_RETENTION_BY_KEY if by_key else CHUNK
-    length = max(min(count, most), 1) if isinstance(count, int) else most
+def _few(b: Builder, tokens: Tokens, state: Value, scale: float) -> Sequence[Value]:
+    """One chunk, as long as it needs to be. Without a loop, the state is never copied."""
+    length = minimum(maximum(tokens.count, 1), tokens.chunk_length)
+    return _chunk(b, tokens.window(b, 0, length), state, scale)
+
+
+def _in_chunks(b: Builder, tokens: Tokens, state: Value, scale: float) -> tuple[Value, Value]:
+    length = tokens.chunk_length
 
     def trip(b: Builder, number: Size, carried: Sequence[Value]) -> Trip:
-        outputs, state, _ = _chunk(b, tokens.window(b, number * length, length).grouped(b), carried[0])
-        return Trip([state], [_by_token(b, outputs)])
+        outputs, state, _ = _chunk(b, tokens.window(b, number * length, length), carried[0], scale)
+        return Trip([state], [outputs])
 
-    (state,), (chunks,) = b.loop(trip, [state], limit=(count + length - 1) // length)
-    trips, batch, _, *rest = chunks.shape
-    outputs = b.reshape(b.move_axis(chunks, 0, 1), (batch, trips * length, *rest))
-    return b.narrow(outputs, 1, 0, count), state
+    (state,), (chunks,) = b.loop(trip, [state], limit=ceil_div(tokens.count, length))
+    outputs = b.reshape(b.move_axis(chunks, 0, 3), replaced(chunks.shape[1:], 3, chunks.shape[0] * length))
+    return b.narrow(outputs, 3, 0, tokens.count), state
 
 
-def _chunk(b: Builder, tokens: Tokens, state: Value) -> tuple[Value, Value, Value]:
+def _chunk(b: Builder, tokens: Tokens, state: Value, scale: float) -> tuple[Value, Value, Value]:
     """The outputs, the state after the chunk, and the deltas.
 
-    What a query or a key reads is a part from the state before the chunk, and a part from each earlier delta.
+    A query or a key reads a part from the state before the chunk, and a share of each earlier delta.
     """
-    queries, keys, deltas = tokens.queries, tokens.keys, tokens.values
-    length = b.static(keys.shape[3])
+    tokens = tokens.grouped(b)
+    keys, deltas, retentions = tokens.keys, tokens.values, tokens.retentions
+    readers = b.concat([tokens.queries, keys], 2) if tokens.rates else tokens.queries
+    group, length = tokens.queries.shape[2], keys.shape[3]
     rows, columns = b.iota(length, 0, 2), b.iota(length, 1, 2)
-    since_start = between = None
-    if tokens.retentions:
+
+    def read(readers: Value, matrix: Value) -> Value:
+        """All the readers of a state go through one GEMM."""
+        stacked = b.reshape(readers, (*readers.shape[:2], readers.shape[2] * length, readers.shape[4]))
+        return b.reshape(b.matmul(stacked, matrix), replaced(readers.shape, 4, matrix.shape[3]))
+
+    if retentions is None:
+        recalled, shares = read(readers, state), read(readers, _turned(b, b.squeeze(keys, 2)))
+    else:
         # Products, since differences between sums of decays would cancel, and give NaN after an infinite one.
-        since_start = b.emit(Cumulative("mul", 3), tokens.retentions)
-        factors = b.select(b.unsqueeze(b.lt(columns, rows), 2), b.unsqueeze(tokens.retentions, 4), 1)
+        since_start = b.emit(Cumulative("mul", 3), retentions)
+        factors = b.select(b.unsqueeze(b.lt(columns, rows), 2), b.unsqueeze(retentions, 4), 1)
         between = b.emit(Cumulative("mul", 3), factors)
-
-    def from_state(readers: Value) -> Value:
-        if since_start and since_start.shape[4] != 1:
-            return b.matmul(b.mul(readers, since_start), state)
-        return b.mul(b.matmul(readers, state), since_start or 1)
-
-    def shares_of_deltas(readers: Value) -> Value:
-        if between and between.shape[5] != 1:
+        if retentions.shape[4] == 1:
+            recalled = b.mul(read(readers, state), since_start)
+            shares = b.mul(read(readers, _turned(b, b.squeeze(keys, 2))), b.squeeze(between, 5))
+        else:
+            recalled = read(b.mul(readers, since_start), state)
             terms = b.mul(b.mul(b.unsqueeze(readers, 4), between), b.unsqueeze(keys, 3))
-            return b.squeeze(b.reduce("add", terms, [5]), 5)
-        return b.mul(b.matmul(readers, _turned(b, keys)), b.squeeze(between, 5) if between else 1)
-
-    if tokens.rates:
-        inverse = _unit_lower_inverse(b, b.mul(shares_of_deltas(keys), tokens.rates))
-        deltas = b.matmul(inverse, b.mul(b.sub(deltas, from_state(keys)), tokens.rates))
-    shares = b.select(b.le(columns, rows), shares_of_deltas(queries), 0)
-    outputs = b.add(from_state(queries), b.matmul(shares, deltas))
-    if since_start and between:
-        state = b.mul(state, _turned(b, b.narrow(since_start, 3, length - 1, 1)))
+            shares = b.squeeze(b.reduce("add", terms, [5]), 5)
+        state = b.mul(state, _turned(b, b.squeeze(b.narrow(since_start, 3, length - 1, 1), 2)))
         keys = b.mul(keys, b.squeeze(b.narrow(between, 3, length - 1, 1), 3))
-    return outputs, b.add(state, b.matmul(_turned(b, keys), deltas)), deltas
+    if tokens.rates:
+        inverse = _unit_lower_inverse(b, b.mul(b.narrow(shares, 2, group, 1), tokens.rates))
+        deltas = b.matmul(inverse, b.mul(b.sub(deltas, b.narrow(recalled, 2, group, 1)), tokens.rates))
+    shares = b.select(b.le(columns, rows), b.narrow(shares, 2, 0, group), 0)
+    outputs = b.mul(b.add(b.narrow(recalled, 2, 0, group), b.matmul(shares, deltas)), scale)
+    return outputs, b.add(state, b.matmul(_turned(b, b.squeeze(keys, 2)), b.squeeze(deltas, 2))), deltas
 
 
 def _unit_lower_inverse(b: Builder, x: Value) -> Value:
@@ -195,14 +223,18 @@ def _unit_lower_inverse(b: Builder, x: Value) -> Value:
     The inverses of blocks on the diagonal are joined in pairs. A series of powers would need as many GEMMs,
     but its terms grow huge where the keys are alike.
     """
-    length = b.static(x.shape[-1])
-    rows, columns = np.indices((length, length))
+    length = x.shape[-1]
+    longest = bounds(length)[1]
+    rows, columns = np.indices((longest, longest))
+
+    def where(mask: Array, chosen: Operand) -> Value:
+        return b.select(b.slice(b.constant(mask), (0, 0), (length, length)), chosen, b.scalar(0, FLOAT32))
 
     def corners(block: int) -> Value:
-        return b.select(b.constant((rows // block % 2 == 1) & (columns // block == rows // block - 1)), x, 0)
+        return where((rows // block % 2 == 1) & (columns // block == rows // block - 1), x)
 
-    inverse, block = b.sub(b.constant(rows == columns, FLOAT32), corners(1)), 2
-    while block < length:
+    inverse, block = b.sub(where(rows == columns, 1), corners(1)), 2
+    while block < longest:
         inverse = b.sub(inverse, b.matmul(b.matmul(inverse, corners(block)), inverse))
         block *= 2
     return inverse
