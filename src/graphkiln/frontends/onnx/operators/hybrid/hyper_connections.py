@@ -3,6 +3,8 @@
 The streams are [..., branches, features]. With `num_branches`, those two axes are flattened into one.
 """
 
+from collections.abc import Mapping
+
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.expectations import shaped
 from graphkiln.frontends.onnx.registry import Ints, operator
@@ -24,7 +26,7 @@ def _grouped(b: Builder, streams: Value, num_branches: int) -> Value:
     return wide_float(b, streams)
 
 
-def _factors(b: Builder, name: str, x: Value, rows: int, layouts: dict[Ints, Ints]) -> Value:
+def _factors(b: Builder, name: str, x: Value, rows: int, layouts: Mapping[Ints, Ints]) -> Value:
     """`layouts` has each shape that `x` may have after so many axes, and the shape that this stands for."""
     found = tuple(b.static(size) for size in x.shape[rows:])
     expect(found in layouts, f"{name!r} is {x.type}, but must end in {' or '.join(map(show, layouts))}")

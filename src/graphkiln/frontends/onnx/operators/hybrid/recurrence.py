@@ -129,6 +129,17 @@ def recur(
     return outputs, last
 
 
+def recur_by_token(b: Builder, tokens: Tokens, state: Value, scale: float) -> tuple[Value, Value, Value]:
+    """What `recur` gives, and the state after each token, as [batch, tokens, heads, key size, value size]."""
+
+    def trip(b: Builder, number: Size, carried: Sequence[Value]) -> Trip:
+        outputs, state = recur(b, tokens.map(lambda x, _: b.narrow(x, 2, number, 1)), carried[0], scale)
+        return Trip([state], [b.squeeze(outputs, 1), state])
+
+    (state,), (outputs, states) = b.loop(trip, [state], limit=tokens.count)
+    return b.move_axis(outputs, 0, 1), state, b.move_axis(states, 0, 1)
+
+
 def deltas_of(b: Builder, tokens: Tokens, state: Value) -> Value:
     """What each of a few tokens adds to the state, as [batch, heads, tokens, value size]."""
     return b.squeeze(_chunk(b, tokens, state, 1)[2], 2)
