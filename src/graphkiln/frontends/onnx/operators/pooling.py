@@ -4,7 +4,10 @@ import math
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from graphkiln.frontends.onnx.operators.activations import wide_float
+from graphkiln.frontends.onnx.operators.expectations import shaped
 from graphkiln.frontends.onnx.operators.reductions import lp_norm, position_of
 from graphkiln.frontends.onnx.operators.sliding import (
     AutoPad,
@@ -16,10 +19,11 @@ from graphkiln.frontends.onnx.operators.sliding import (
     span_of,
 )
 from graphkiln.frontends.onnx.registry import Ints, Node, operator
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
-from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, maximum, product, typical
-from graphkiln.ir.types import extremes
-from graphkiln.ops import Builder, Scatter, Windows
+from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, maximum, minimum, product, typical
+from graphkiln.ir.types import FLOAT32, INT32, extremes
+from graphkiln.ops import Builder, Cumulative, Scatter, Windows
 from graphkiln.ops.reductions import Combiner
 from graphkiln.ops.rules import expect
 from graphkiln.ops.views import replaced
@@ -195,3 +199,37 @@ def max_unpool(
     indices = b.index(b.conform(indices, x.shape))
     zeros = b.full([product(shape)], 0, x.dtype)
     return b.reshape(b.emit(Scatter((None,)), zeros, x, indices), shape)
+
+
+@operator("MaxpoolWithMask", domain="com.microsoft")
+def max_pool_with_mask(
+    b: Builder,
+    x: Value,
+    mask: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    pads: Ints | None = None,
+    storage_order: Literal[0, 1] = 0,  # It would order the indices, which are not an output here.
+    strides: Ints | None = None,
+) -> Value:
+    """Each row of a window ends at its first masked pixel, but an image's first pixel is never masked.
+
+    Only ONNX Runtime's kernel defines this. Within the mask, it wraps the offset of an image's first pixel by
+    the number of masks, which for a single mask is 0.
+    """
+    expect(x.dtype == FLOAT32, f"the input must be float32, but is {x.type}")
+    sliding = slide_pool(b, x, kernel_shape, auto_pad, pads, strides, None, False)
+    image, lowest = image_of(x), float(np.finfo(x.dtype).min)
+    mask = shaped(b, "M", mask, None, None, *image)
+    images, masks, pixels = product(x.shape[:2]), product(mask.shape[:2]), product(image)
+    b.require(less_equal(minimum(images, 1), masks), f"the mask {mask.type} is empty")
+    starts = b.map("rem", b.mul(b.iota(images, 0, 2), pixels), masks)
+    chosen = b.take(b.reshape(mask, [masks * pixels]), b.add(starts, b.iota(pixels)), 0)
+    is_masked = b.eq(chosen, 0)
+    if len(image) > 1:
+        is_masked = b.map("and", is_masked, b.lt(0, b.iota(pixels)))
+    values, axes = _windows(b, x, sliding, lowest)
+    stops, _ = _windows(b, b.reshape(b.cast(is_masked, INT32), x.shape), sliding, 0)
+    is_past = b.eq(b.emit(Cumulative("max", axes[-1]), stops), 1)
+    return b.squeeze(b.reduce("max", b.select(is_past, lowest, values), axes), *axes)

@@ -1,6 +1,7 @@
 """RNN, GRU and LSTM: one product projects the inputs of all steps, and a loop runs a cell over the steps."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +13,11 @@ from graphkiln.frontends.onnx.operators.control import element_at, flipped
 from graphkiln.frontends.onnx.operators.experimental import affine, scaled_tanh
 from graphkiln.frontends.onnx.operators.quantized.matmul import dynamic_quantize_matmul
 from graphkiln.frontends.onnx.registry import Floats, Strings, operator
+from graphkiln.ir.condition import less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import INT64, show
-from graphkiln.ops import Builder, Trip
+from graphkiln.ops import Builder, Softmax, Trip
 from graphkiln.ops.rules import expect, expect_same_dtype
 
 Activation: TypeAlias = Callable[[Builder, Value], Value]
@@ -343,3 +345,75 @@ def dynamic_quantize_lstm(
     network = _Network(cell, 4, functions, clip, direction, hidden_size, layout=0, multiply=multiply)
     matrices = in_floats(*quantized["W"]), in_floats(*quantized["R"])
     return network.run(b, x, *matrices, bias, sequence_lens, [initial_h, initial_c])
+
+
+@operator("AttnLSTM", domain="com.microsoft")
+def attention_lstm(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    query_weights: Value,
+    memory_weights: Value,
+    scorer: Value,
+    memory: Value,
+    memory_seq_lens: Value | None = None,
+    mixer: Value | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+) -> list[Value]:
+    """An LSTM whose input is joined by what Bahdanau's attention finds in a memory for the last state.
+
+    The first step has found nothing yet. A third state, which is 0 until then, says so.
+    """
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    functions = _activations(defaults, direction, activations, activation_alpha, activation_beta)
+    for name, given in {"X": x, "W": weights, "R": recurrence, "MW": memory_weights, "M": memory}.items():
+        expect(given.rank == 3, f"{name!r} must have three axes, but is {given.type}")
+    expect_same_dtype(*(v.type for v in (x, query_weights, memory_weights, scorer, memory, mixer) if v))
+    count, (_, batch, inputs), hidden = len(functions), x.shape, recurrence.shape[2]
+    (_, places, depth), units = memory.shape, memory_weights.shape[2]
+    memory = _conform(b, "'M'", memory, (batch, places, depth))
+    keys = b.matmul(memory, b.unsqueeze(_conform(b, "'MW'", memory_weights, (count, depth, units)), 1))
+    query_weights = _conform(b, "'QW'", query_weights, (count, hidden, units))
+    scorer = _conform(b, "'V'", scorer, (count, units))
+    found = mixer.shape[-1] if mixer and mixer.rank else depth
+    mixer = mixer and _conform(b, "'AW'", mixer, (count, hidden + depth, found))
+    weights = b.conform(
+        weights, (count, 4 * hidden, inputs + found), f"'W' is {weights.type}: it does not fit"
+    )
+    feedback = b.move_axis(b.widen(b.narrow(weights, 2, inputs, found)), 1, 2)
+    b.require(less_equal(1, places), "the memory 'M' is empty")
+    lengths = b.full([batch], places, INT64)
+    if memory_seq_lens:
+        lengths = b.index(_conform(b, "'memory_seq_lens'", memory_seq_lens, [batch]))
+        complaint = "'memory_seq_lens' must lie between 1 and the length of the memory"
+        b.require_all(b.map("and", b.lt(0, lengths), b.le(lengths, places)), complaint)
+    plain = _lstm_cell(peepholes, input_forget, count)
+
+    def cell(b: Builder, layer: _Layer, projected: Value, states: Sequence[Value]) -> list[Value]:
+        (h, c, has_begun), n = states, layer.number
+        query = b.unsqueeze(b.matmul(h, element_at(b, query_weights, n)), 1)
+        terms = b.mul(b.map("tanh", b.add(element_at(b, keys, n), query)), element_at(b, scorer, n))
+        scores = b.squeeze(b.reduce("add", terms, [2]), 2)
+        scores = b.select(b.lt(b.iota(places), b.unsqueeze(lengths, 1)), scores, -math.inf)
+        context = b.squeeze(b.matmul(b.unsqueeze(b.emit(Softmax((1,)), scores), 1), memory), 1)
+        if mixer:
+            context = b.matmul(b.concat([h, context], 1), element_at(b, mixer, n))
+        added = b.mul(b.matmul(context, element_at(b, feedback, n)), b.reduce("max", has_begun, [1]))
+        return [*plain(b, layer, b.add(projected, added), [h, c]), b.full(h.shape, 1, h.dtype)]
+
+    network = _Network(cell, 4, functions, clip, direction, hidden_size, 0)
+    own = b.narrow(weights, 2, 0, inputs)
+    return network.run(b, x, own, recurrence, bias, sequence_lens, [initial_h, initial_c, None])[:3]

@@ -27,7 +27,7 @@ _HALVED_E4M3 = [
 
 
 @dataclass
-class _Blocks:
+class PackedBlocks:
     """Reads the fields of all blocks at once, in their stored order. Each is `[blocks, n]`."""
 
     b: Builder
@@ -77,10 +77,10 @@ class _Blocks:
         return result
 
 
-FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {}
+FORMATS: dict[str, tuple[int, int, Callable[[PackedBlocks], Value]]] = {}
 
 
-def _format(elements: int, size: int) -> Callable[[Callable[[_Blocks], Value]], None]:
+def _format(elements: int, size: int) -> Callable[[Callable[[PackedBlocks], Value]], None]:
     """Register the format that has the function's name, whose blocks hold `elements` in `size` bytes."""
     return lambda decode: FORMATS.update({f"gguf:{decode.__name__}": (elements, size, decode)})
 
@@ -95,7 +95,7 @@ def dequantize_packed(
     complaint = f"{x.type} does not hold a tensor {show(shape)} in blocks of {elements} in {size} bytes"
     expect(x.dtype == UINT8 and min(shape, default=-1) >= 0 and shape[-1] % elements == 0, complaint)
     count = product(shape) // elements
-    blocks = _Blocks(b, b.reshape(b.conform(x, [count * size], complaint), (count, size)))
+    blocks = PackedBlocks(b, b.reshape(b.conform(x, [count * size], complaint), (count, size)))
     return b.cast(b.reshape(decode(blocks), shape), output_dtype)
 
 
@@ -103,66 +103,66 @@ def dequantize_packed(
 
 
 @_format(128, 18)
-def q1_0(r: _Blocks) -> Value:
+def q1_0(r: PackedBlocks) -> Value:
     return r.times(r.number(), r.looked_up((-1, 1), r.fields(128, 1)))
 
 
 @_format(64, 18)
-def q2_0(r: _Blocks) -> Value:
+def q2_0(r: PackedBlocks) -> Value:
     return r.times(r.number(), r.less(r.fields(64, 2), 1))
 
 
 @_format(32, 18)
-def q4_0(r: _Blocks) -> Value:
+def q4_0(r: PackedBlocks) -> Value:
     return r.times(r.number(), r.less(r.fields(32, 4, 16), 8))
 
 
 @_format(32, 20)
-def q4_1(r: _Blocks) -> Value:
+def q4_1(r: PackedBlocks) -> Value:
     scale, offset = r.number(), r.number()
     return r.plus(r.times(scale, r.fields(32, 4, 16)), offset)
 
 
 @_format(32, 22)
-def q5_0(r: _Blocks) -> Value:
+def q5_0(r: PackedBlocks) -> Value:
     scale, high, low = r.number(), r.fields(32, 1), r.fields(32, 4, 16)
     return r.times(scale, r.less(r.joined(low, high, 4), 16))
 
 
 @_format(32, 24)
-def q5_1(r: _Blocks) -> Value:
+def q5_1(r: PackedBlocks) -> Value:
     scale, offset, high, low = r.number(), r.number(), r.fields(32, 1), r.fields(32, 4, 16)
     return r.plus(r.times(scale, r.joined(low, high, 4)), offset)
 
 
 @_format(32, 34)
-def q8_0(r: _Blocks) -> Value:
+def q8_0(r: PackedBlocks) -> Value:
     return r.times(r.number(), r.signed(32))
 
 
 @_format(32, 36)
-def q8_1(r: _Blocks) -> Value:
+def q8_1(r: PackedBlocks) -> Value:
     scale, _sum = r.number(), r.number()
     return r.times(scale, r.signed(32))
 
 
 @_format(256, 292)
-def q8_k(r: _Blocks) -> Value:
+def q8_k(r: PackedBlocks) -> Value:
     return r.times(r.number(FLOAT32), r.signed(256))
 
 
 @_format(32, 18)
-def iq4_nl(r: _Blocks) -> Value:
+def iq4_nl(r: PackedBlocks) -> Value:
     return r.times(r.number(), r.looked_up(_NONLINEAR, r.fields(32, 4, 16)))
 
 
 @_format(32, 17)
-def mxfp4(r: _Blocks) -> Value:
+def mxfp4(r: PackedBlocks) -> Value:
     return r.times(r.looked_up(_HALVED_E8M0, r.bytes(1)), r.looked_up(_DOUBLED_FP4, r.fields(32, 4, 16)))
 
 
 @_format(256, 54)
-def tq1_0(r: _Blocks) -> Value:
+def tq1_0(r: PackedBlocks) -> Value:
     """A byte is a fraction in base 3. Tripling it, with overflow, brings the next digit to the top."""
     b = r.b
     runs = ((r.bytes(32), 5), (r.bytes(16), 5), (r.bytes(4), 4))
@@ -171,7 +171,7 @@ def tq1_0(r: _Blocks) -> Value:
 
 
 @_format(256, 66)
-def tq2_0(r: _Blocks) -> Value:
+def tq2_0(r: PackedBlocks) -> Value:
     codes = r.less(r.fields(256, 2, 32), 1)
     return r.times(r.number(), codes)
 
@@ -180,31 +180,31 @@ def tq2_0(r: _Blocks) -> Value:
 
 
 @_format(64, 36)
-def nvfp4(r: _Blocks) -> Value:
+def nvfp4(r: PackedBlocks) -> Value:
     return r.times(r.looked_up(_HALVED_E4M3, r.bytes(4)), r.looked_up(_DOUBLED_FP4, r.fields(64, 4, 8)))
 
 
 @_format(256, 136)
-def iq4_xs(r: _Blocks) -> Value:
+def iq4_xs(r: PackedBlocks) -> Value:
     scale, high, low, codes = r.number(), r.fields(8, 2), r.fields(8, 4), r.fields(256, 4, 16)
     return r.times(scale, r.less(r.joined(low, high, 4), 32), r.looked_up(_NONLINEAR, codes))
 
 
 @_format(256, 84)
-def q2_k(r: _Blocks) -> Value:
+def q2_k(r: PackedBlocks) -> Value:
     parts, codes, scale, offset = r.fields(32, 4, 16), r.fields(256, 2, 32), r.number(), r.number()
     scales, offsets = r.b.narrow(parts, 1, 0, 16), r.b.narrow(parts, 1, 16, 16)
     return r.minus(r.times(scale, scales, codes), r.times(offset, offsets))
 
 
 @_format(256, 110)
-def q3_k(r: _Blocks) -> Value:
+def q3_k(r: PackedBlocks) -> Value:
     high, low = r.fields(256, 1, 32), r.fields(256, 2, 32)
     scales = r.less(r.joined(r.fields(16, 4, 8), r.fields(16, 2, 4), 4), 32)
     return r.times(r.number(), scales, r.less(r.joined(low, high, 2), 4))
 
 
-def _six_bit_parts(r: _Blocks) -> tuple[Value, Value]:
+def _six_bit_parts(r: PackedBlocks) -> tuple[Value, Value]:
     """Eight scales and eight offsets. The last four of each keep their high bits above the first four."""
     b = r.b
     factors, firsts, lasts = (r.number(), r.number()), (r.bytes(4), r.bytes(4)), r.fields(8, 4, 4)
@@ -218,18 +218,18 @@ def _six_bit_parts(r: _Blocks) -> tuple[Value, Value]:
 
 
 @_format(256, 144)
-def q4_k(r: _Blocks) -> Value:
+def q4_k(r: PackedBlocks) -> Value:
     scales, offsets = _six_bit_parts(r)
     return r.minus(r.times(scales, r.fields(256, 4, 32)), offsets)
 
 
 @_format(256, 176)
-def q5_k(r: _Blocks) -> Value:
+def q5_k(r: PackedBlocks) -> Value:
     (scales, offsets), high, low = _six_bit_parts(r), r.fields(256, 1, 32), r.fields(256, 4, 32)
     return r.minus(r.times(scales, r.joined(low, high, 4)), offsets)
 
 
 @_format(256, 210)
-def q6_k(r: _Blocks) -> Value:
+def q6_k(r: PackedBlocks) -> Value:
     codes, scales = r.joined(r.fields(256, 4, 64), r.fields(256, 2, 32), 4), r.signed(16)
     return r.times(r.number(), scales, r.less(codes, 32))
