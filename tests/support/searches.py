@@ -5,6 +5,8 @@ import numpy as np
 from support import node_model, normal, parse
 
 VOCABULARY, WIDTH, EOS, PAD, START = 11, 8, 3, 0, 1
+PLAIN = "MultiHeadAttention<unidirectional=1"
+IN_PLACE = "DecoderMaskedMultiHeadAttention<past_present_share_buffer=1"
 CACHE = "float[B, 2, {}, 4]"
 
 
@@ -29,26 +31,28 @@ def _heads(name, x):
     return f"{name}_split = Reshape({x}, as_heads) {name} = Transpose<perm=[0, 2, 1, 3]>({name}_split) "
 
 
-def gpt(gain=1.0, vocabulary=VOCABULARY):
+def gpt(gain=1.0, vocabulary=VOCABULARY, in_place=False):
     past = "float[2, B, 2, {}, 4]"
     inputs = ["int32[B, S] input_ids", "int32[B, S] position_ids", "int32[B, T] attention_mask"]
     body = f"""
         words = Gather(embedding, input_ids) where = Gather(places, position_ids) x = Add(words, where)
         projection = Concat<axis=1>(mixing, mixing, mixing)
-        attended, present_0 = com.microsoft.Attention<num_heads=2, unidirectional=1, scale={0.1 * gain}>(
-            x, projection, zeros, attention_mask, past_0)
+        attended, present_0 = com.microsoft.Attention<num_heads=2, unidirectional=1, scale={0.1 * gain},
+            past_present_share_buffer={int(in_place)}>(
+            x, projection, zeros, attention_mask, past_0{", , past_sequence_length" * in_place})
         {_logits("x", "attended")}"""
     body = f"zeros = Constant<value_floats={[0.0] * 3 * WIDTH}>() {body}"
     outputs = [f"float[B, S, {vocabulary}] logits", past.format("T") + " present_0"]
-    return {"decoder": _graph([*inputs, past.format("P") + " past_0"], outputs, body, vocabulary)}
+    inputs += [past.format("P") + " past_0", *["int32[1] past_sequence_length"] * in_place]
+    return {"decoder": _graph(inputs, outputs, body, vocabulary)}
 
 
-def _decoding(ids, past, cross, mask):
+def _decoding(ids, past, cross, mask, attention=PLAIN):
     """Attention to the earlier tokens, and then to the encoder's output."""
     return f"""
         x = Gather(embedding, {ids}) mixed = MatMul(x, mixing)
         attended, present_key_self_0, present_value_self_0 =
-            com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1, scale=0.2>(x, x, mixed{past})
+            com.microsoft.{attention}, num_heads=2, scale=0.2>(x, x, mixed{past})
         crossed = com.microsoft.MultiHeadAttention<num_heads=2>(
             attended, {cross}_key_cross_0, {cross}_value_cross_0{mask})
         {_logits("x", "attended", "crossed")}"""
@@ -58,7 +62,9 @@ def _caches(tense, kind, length):
     return [f"{CACHE.format(length)} {tense}_{part}_{kind}_0" for part in ("key", "value")]
 
 
-def encoder_and_decoder(whisper=False, reads_prompt=True, hidden_states=False, vocabulary=VOCABULARY):
+def encoder_and_decoder(
+    whisper=False, reads_prompt=True, hidden_states=False, vocabulary=VOCABULARY, in_place=False, tokens=1
+):
     mask = "" if whisper else ", , encoder_attention_mask"
     masks = [] if whisper else ["int32[B, E] encoder_attention_mask"]
     logits, hidden = f"float[B, S, {vocabulary}] logits", f"float[B, E, {WIDTH}] encoder_hidden_states"
@@ -76,9 +82,13 @@ def encoder_and_decoder(whisper=False, reads_prompt=True, hidden_states=False, v
         outputs = [logits, hidden, *_caches("present", "self", "S"), *outputs]
         body += _decoding("decoder_input_ids", "", "present", mask)
     encoder = _graph(inputs, outputs, body, vocabulary)
-    inputs = ["int32[B, 1] input_ids", *masks, *[hidden] * hidden_states]
+    inputs = [f"int32[B, {tokens}] input_ids", *masks, *[hidden] * hidden_states]
     inputs += [*_caches("past", "self", "P"), *_caches("past", "cross", "E")]
     body = _decoding("input_ids", ", , , , past_key_self_0, past_value_self_0", "past", mask)
+    if in_place:
+        inputs += ["int32[1] past_sequence_length", "int32[1] beam_width", "int32[N, W, L] cache_indirection"]
+        past = ", , , past_key_self_0, past_value_self_0, past_sequence_length, beam_width, cache_indirection"
+        body = _decoding("input_ids", past, "past", mask, IN_PLACE)
     decoder = _graph(inputs, [logits, *_caches("present", "self", "T")], body, vocabulary)
     kind = 2 if whisper else 1
     return {"encoder": encoder, "decoder": decoder, "model_type": kind, "decoder_start_token_id": START}

@@ -36,7 +36,7 @@ class _Beams(NamedTuple):
     sequences: Value
     scores: Value
     parents: Value
-    """The row from which each beam has grown."""
+    """The row from which each beam has grown. Those of an entry that is done follow row 0."""
     results: Value
     """The best sequences that have ended, in order."""
     result_scores: Value
@@ -79,7 +79,9 @@ class _BeamSearch:
 
         def trip(b: Builder, number: Size, carried: Sequence[Value]) -> Trip:
             state, length = _Beams(*carried[: len(first)]), start + 1 + number
-            caches = reordered(b, carried[len(first) :], b.reshape(state.parents, [rows]))
+            is_alone = b.eq(b.scalar(self.beams, INT64), 1)  # It keeps its cache even once it is done.
+            parents = b.select(is_alone, b.iota(rows), b.reshape(state.parents, [rows]))
+            caches = reordered(b, carried[len(first) :], parents)
             logits, caches = decoder.step(b, self._tokens(b, state, length), caches)
             state, scores = self._advance(b, state, logits, length)
             return Trip([*state, *caches], [scores] if wants_scores else [], _goes_on(b, state))

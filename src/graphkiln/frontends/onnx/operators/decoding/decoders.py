@@ -46,6 +46,11 @@ class TokenDecoder:
     cross_caches: Sequence[Value] = ()
     """The keys and values of the encoder's output."""
 
+    def __post_init__(self) -> None:
+        names = [spec.name for spec in self.graph.inputs]
+        expect(names[:1] == ["input_ids"], "the decoder's first input must be 'input_ids'")
+        expect(len(self.graph.outputs) > 1, "the decoder must give its logits, and then its caches")
+
     def step(self, b: Builder, tokens: Value, caches: Sequence[Value]) -> tuple[Value, list[Value]]:
         """The logits that follow each row of `tokens`, and the caches, which lacked only its last token."""
         rows, length = tokens.shape
