@@ -12,8 +12,6 @@ import graphkiln as gk
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 GROUPS = "cases", "new-cases/wrong", "new-cases/breadth"
 FOLDERS = sorted(path.parent for group in GROUPS for path in SHARED.glob(f"{group}/**/model.onnx"))
-REFUSED = {"experts_a": "com.microsoft.MoE", "squeeze_of_varying_length_a": "still changes after 32 trips"}
-"""Models that ONNX Runtime runs, and that graphkiln does not support."""
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="there is no ../shared/cases folder"))
 CAUSES = {
     "broadcast_mismatch": "Add.*cannot be broadcast",
@@ -63,10 +61,6 @@ def run_case(folder, target):
 def test_case(folder, target):
     if (folder / "why.txt").exists():
         with pytest.raises(gk.Error, match=CAUSES.get(folder.name)):
-            run_case(folder, target)
-        return
-    if folder.name in REFUSED:
-        with pytest.raises(gk.UnsupportedError, match=REFUSED[folder.name]):
             run_case(folder, target)
         return
     model = run_case(folder, target)

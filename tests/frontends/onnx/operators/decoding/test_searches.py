@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 from support import assert_close, assert_native, normal, onnxruntime_outputs, onnxruntime_session, run
-from support.searches import EOS, PAD, VOCABULARY, WIDTH, encoder_and_decoder, floats, gpt, ints, search_model
+from support.text_searches import (
+    EOS,
+    PAD,
+    VOCABULARY,
+    WIDTH,
+    encoder_and_decoder,
+    floats,
+    gpt,
+    ints,
+    search_model,
+)
 
 import graphkiln as gk
 
