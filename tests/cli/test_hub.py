@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import huggingface_hub
@@ -5,6 +6,8 @@ import numpy as np
 import onnx
 import pytest
 from support import assert_close, normal, parse
+
+import graphkiln as gk
 
 WEIGHTS, BIAS = normal(3, 4), normal(4)
 
@@ -38,9 +41,16 @@ def test_external_data_comes_from_the_commit_of_the_model(graphkiln, hub):
     assert_close(np.load("out.npz")["y"], WEIGHTS.sum(axis=0, keepdims=True) + BIAS)
     assert hub == [
         ("owner/repo", "onnx/model.onnx", "v2"),
-        ("owner/repo", "onnx/bias", "c0ffee"),
         ("owner/repo", "onnx/w", "c0ffee"),
+        ("owner/repo", "onnx/bias", "c0ffee"),
     ]
+
+
+@pytest.mark.parametrize("read", [str, gk.parse_onnx])
+def test_the_python_api_takes_an_address_and_its_pickle_needs_no_hub(hub, read):
+    model, x = gk.compile(read("hf://owner/repo/onnx/model.onnx")), normal(2, 3)
+    assert_close(pickle.loads(pickle.dumps(model)).run({"x": x})["y"], x @ WEIGHTS + BIAS)
+    assert [revision for *_, revision in hub] == [None, "c0ffee", "c0ffee"]
 
 
 @pytest.mark.parametrize("location", ["../../elsewhere", "/elsewhere", "\x1b[2J"])

@@ -155,6 +155,7 @@ def compile(
 ) -> Model:
     """Compile a model, given as a path, bytes, a `ModelProto` or a `Program`, for every input shape.
 
+    The path may be hf://OWNER/REPO/FILE, for a file on the Hugging Face Hub.
     `threads` defaults to the cores that this process may use. `dims` fixes named sizes, and `seed` makes
     the random operators repeatable. `arch` compiles for a GPU that need not be there. `tune` times a few
     schedules, once for a CPU or for each kernel on a GPU, and keeps the fastest in the cache. `device` is the

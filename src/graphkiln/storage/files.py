@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from graphkiln.errors import InputError, ModelError
-from graphkiln.storage import cache, links
+from graphkiln.storage import cache, hub, links
 from graphkiln.system.mapping import FileMapping
 from graphkiln.system.permissions import lock, require_unlocked
 
@@ -222,6 +222,19 @@ class ExternalData:
         return file
 
 
+class HubData(ExternalData):
+    """Those of a model on the Hub. Each is downloaded when it is first asked for."""
+
+    def __init__(self, address: str) -> None:
+        self._remote = hub.HubFile.at(address)
+        self.downloaded = self._remote.download()
+        super().__init__(self.downloaded)
+
+    def _locate(self, location: str) -> Path:
+        self._remote.beside(self.downloaded, location).download()
+        return super()._locate(location)
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     """A serialised `ModelProto`, and what it refers to. Every variant of a model starts from this."""
@@ -237,6 +250,9 @@ class ModelFiles:
 
     @classmethod
     def open(cls, model: object) -> ModelFiles:
+        if isinstance(model, str) and model.startswith(hub.SCHEME):
+            data = HubData(model)
+            return cls(open_file(data.downloaded, f"'{model}'"), data, f"'{model}'")
         if isinstance(model, str | os.PathLike):
             path = Path(model).absolute()
             return cls(open_file(path, f"'{model}'"), ExternalData(path), f"'{model}'")
