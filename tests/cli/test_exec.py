@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import venv
 
 import pytest
 
@@ -32,6 +33,14 @@ def test_other_kinds_of_program(graphkiln, monkeypatch, words, started):
     graphkiln(f"exec {words}")
     assert calls[0][0] == started
     assert calls[0][1].endswith(f"site{os.pathsep}theirs")
+
+
+def test_the_python_of_another_environment_is_told_what_to_install(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    python, program = tmp_path / "bin" / "python", "try: import onnxruntime\nexcept ImportError: exit(3)"
+    done = subprocess.run([*COMMAND, python, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 3
+    assert done.stderr.endswith(f"install it there: {python} -m pip install graphkiln\n")
 
 
 def test_a_missing_program(graphkiln):

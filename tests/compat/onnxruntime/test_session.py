@@ -126,7 +126,6 @@ def test_tuning_is_accepted(ort):
     "ask",
     [
         lambda: stand_in.SessionOptions().add_initializer("w", stand_in.OrtValue.ortvalue_from_numpy(X)),
-        lambda: stand_in.SessionOptions().add_external_initializers(["w"], [X]),
         lambda: stand_in.SessionOptions().register_custom_ops_library("ops.so"),
         lambda: stand_in.SessionOptions().add_session_config_entry("session.gqa_value_layout", "BNHS"),
         lambda: stand_in.RunOptions().add_active_adapter(None),
@@ -173,15 +172,51 @@ def test_the_optimised_file_can_be_loaded(ort, tmp_path):
     assert_close(ort.InferenceSession(tmp_path / "optimised.onnx").run(["z"], {"x": X})[0], X @ WEIGHTS)
 
 
-def test_the_optimised_file_is_not_parted_from_its_data(tmp_path):
-    onnx.save(
-        parse(TWO_OUTPUTS, w=WEIGHTS), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0
-    )
-    (tmp_path / "elsewhere").mkdir()
-    options = stand_in.SessionOptions(optimized_model_filepath=str(tmp_path / "elsewhere" / "m.onnx"))
-    for _ in "cold", "warm":
-        with pytest.raises(gk.UnsupportedError, match="beside the model's external data"):
-            stand_in.InferenceSession(tmp_path / "m.onnx", options)
+@pytest.mark.parametrize("data_name", [None, "weights"])
+def test_the_optimised_file_takes_its_data_along(tmp_path, data_name):
+    weights, x = normal(64, 32), normal(2, 64)
+    model = parse("(float[N, 64] x) => (y) { y = MatMul(x, w) }", w=weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
+    for folder in tmp_path / "cold", tmp_path / "warm":
+        folder.mkdir()
+        options = stand_in.SessionOptions(optimized_model_filepath=str(folder / "m.onnx"))
+        if data_name:
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", data_name
+            )
+        stand_in.InferenceSession(tmp_path / "m.onnx", options)
+        assert {path.name for path in folder.iterdir()} == {"m.onnx", data_name} - {None}
+        assert_close(gk.compile(folder / "m.onnx").run({"x": x})["y"], x @ weights)
+
+
+def test_external_initializers_are_given_by_name(ort):
+    model = parse(TWO_OUTPUTS, w=WEIGHTS)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "absent")
+    model.graph.initializer[0].ClearField("raw_data")
+
+    def product(name, weights):
+        options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(weights)
+        options.add_external_initializers([name], [value])
+        return ort.InferenceSession(model.SerializeToString(), options).run(["z"], {"x": X})[0]
+
+    for weights in WEIGHTS, -WEIGHTS:
+        assert_close(product("w", weights), X @ weights)
+    for name, weights in ("other", WEIGHTS), ("w", WEIGHTS[1:]), ("w", WEIGHTS.astype(np.float64)):
+        with pytest.raises(ort.capi._pybind_state.Fail):
+            product(name, weights)
+
+
+@pytest.mark.parametrize("body", ["y = Reshape(a, shape)", "y = Add(a, b)"])
+def test_a_node_that_fails_is_told_from_a_wrong_feed(ort, body):
+    model = parse(f"(float[N] a, float[M] b) => (float[?] y) {{ {body} }}", shape=np.array([4]))
+    session, state = ort.InferenceSession(model.SerializeToString()), ort.capi._pybind_state
+    with pytest.raises(state.Fail) as failure:
+        session.run(None, {"a": normal(3), "b": normal(2)})
+    assert isinstance(failure.value, state.InvalidArgument) or ort is not stand_in
+    for names, a in (None, normal(4, 1)), (None, np.arange(4)), (["other"], normal(4)):
+        with pytest.raises(state.InvalidArgument) as refusal:
+            session.run(names, {"a": a, "b": normal(4)})
+        assert not isinstance(refusal.value, state.Fail)
 
 
 def test_running_in_the_background():

@@ -1,8 +1,16 @@
 """graphkiln with the Python API of ONNX Runtime: `import graphkiln.compat.onnxruntime as ort`."""
 
 from graphkiln.compat.onnxruntime.descriptions import ModelMetadata, NodeArg
+from graphkiln.compat.onnxruntime.devices import (
+    OrtDevice,
+    OrtEpDevice,
+    OrtHardwareDevice,
+    OrtHardwareDeviceType,
+    get_ep_devices,
+)
 from graphkiln.compat.onnxruntime.imports import find_subpackage as __getattr__  # noqa: F401
 from graphkiln.compat.onnxruntime.imports import install
+from graphkiln.compat.onnxruntime.native import SessionIOBinding
 from graphkiln.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -27,10 +35,15 @@ __all__ = [
     "NodeArg",
     "OrtAllocatorType",
     "OrtArenaCfg",
+    "OrtDevice",
+    "OrtEpDevice",
+    "OrtHardwareDevice",
+    "OrtHardwareDeviceType",
     "OrtMemType",
     "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
     "create_and_register_allocator",
     "disable_telemetry_events",
@@ -39,6 +52,7 @@ __all__ = [
     "get_available_providers",
     "get_build_info",
     "get_device",
+    "get_ep_devices",
     "get_version_string",
     "install",
     "preload_dlls",

@@ -23,6 +23,10 @@ class InvalidArgument(InputError, ValueError):
     """It is a `ValueError` too, which is what ONNX Runtime raises for an input that is not fed."""
 
 
+class NodeFailure(InvalidArgument, Fail):
+    """The feeds are as the model declares, but a node cannot take them. ONNX Runtime raises either base."""
+
+
 class NeverRaised(Error):
     """Clients name these in their `except` clauses, for states that graphkiln does not have."""
 

@@ -1,11 +1,13 @@
 """Options. What only tunes ONNX Runtime is ignored; what we cannot honour is refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
 
+from graphkiln.compat.calls import any_arguments
 from graphkiln.compat.onnxruntime import errors
+from graphkiln.compat.onnxruntime.devices import OrtEpDevice
 
 REFUSED_ENTRIES = {
     "ep.context_enable": "0",
@@ -16,6 +18,7 @@ REFUSED_ENTRIES = {
 }
 """The configuration entries that do more than tune, each with the only value that we can serve."""
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+SAVED_DATA = "session.optimized_model_external_initializers_file_name"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -88,10 +91,17 @@ class SessionOptions:
     _providers: list[tuple[str, Any]] = field(default_factory=list)
     _sizes_by_name: dict[str, int] = field(default_factory=dict)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, Any] = field(default_factory=dict, init=False)
 
     add_initializer = _refused("initializers from outside the model")
-    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    add_external_initializers_from_files_in_memory = add_initializer
     register_custom_ops_library = _refused("libraries of custom operators")
+
+    @any_arguments(errors.InvalidArgument)
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        if len(names) != len(values):
+            raise errors.InvalidArgument(f"there are {len(names)} names for {len(values)} initializers")
+        self._initializers.update(zip(names, values))
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         if REFUSED_ENTRIES.get(key, value) != value:
@@ -109,6 +119,10 @@ class SessionOptions:
 
     def add_provider(self, name: str, options: object = None) -> None:
         self._providers.append((name, options))
+
+    def add_provider_for_devices(self, devices: Sequence[OrtEpDevice], options: dict[str, str]) -> None:
+        """A session runs on one device: the first that can be served."""
+        self._providers += [(device.ep_name, device.ep_options | options) for device in devices]
 
     def has_providers(self) -> bool:
         return bool(self._providers)

@@ -1,5 +1,6 @@
 """Execution providers, and the target that serves each."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
@@ -49,6 +50,11 @@ def get_available_providers() -> list[str]:
 
 def get_device() -> str:
     return "CPU" if get_available_providers() == [CPU] else "GPU"
+
+
+def gpu_count(name: str) -> int:
+    """How many GPUs can serve this provider."""
+    return next(n for n in itertools.count() if _refusal(Provider(name, {"device_id": str(n)})) is not None)
 
 
 def choose_provider(providers: Iterable[Any] | None, options: Sequence[Mapping[Any, Any]] | None) -> Provider:

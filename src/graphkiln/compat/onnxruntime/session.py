@@ -14,17 +14,21 @@ import numpy as np
 
 from graphkiln.compat.onnxruntime import errors
 from graphkiln.compat.onnxruntime.descriptions import ModelMetadata, NodeArg, key_types, merged
+from graphkiln.compat.onnxruntime.initializers import save_with_data, with_initializers
+from graphkiln.compat.onnxruntime.native import NativeSession, SessionIOBinding
 from graphkiln.compat.onnxruntime.options import (
     DATA_FOLDER,
+    SAVED_DATA,
     RunOptions,
     SessionOptions,
     ignore,
 )
 from graphkiln.compat.onnxruntime.providers import CPU, Provider, choose_provider
 from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue, to_host
-from graphkiln.errors import Error, ModelError
+from graphkiln.errors import Error, InputError, ModelError
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array
+from graphkiln.runtime.feeds import check_shape, fed_inputs, to_array
 from graphkiln.runtime.model import Model, dispatcher_of
 from graphkiln.runtime.options import Options
 from graphkiln.storage.files import ExternalData, ModelFiles, replacing
@@ -57,11 +61,13 @@ class InferenceSession:
 
         provider = choose_provider(providers or options._providers, provider_options)
         self._files = _with_fixed_sizes(_open(path_or_bytes, options), options)
+        if options._initializers:
+            self._files = with_initializers(_parse(self._files), options._initializers)
         self._compile(provider)
         self._signature, self._inferred = dispatcher_of(self._compiled).signature, self._compiled.outputs
         self._scalars = [spec.name for spec in self._signature.inputs if spec.shape == ()]
         if options.optimized_model_filepath:
-            _save(self._files, Path(options.optimized_model_filepath))
+            _save(self._files, Path(options.optimized_model_filepath), options)
 
     def _compile(self, provider: Provider) -> None:
         # Clients often ask for as many threads as the host has cores, whatever their container's quota.
@@ -80,6 +86,10 @@ class InferenceSession:
         self._provider_options: dict[str, dict[str, str]] = {provider.name: dict(provider.options), CPU: {}}
         self._providers = list(self._provider_options)
         vars(self).pop("_with_open_scalars", None)
+
+    @property
+    def _sess(self) -> NativeSession:
+        return NativeSession(self)
 
     # ------------------------------------------------------------ running
 
@@ -120,7 +130,11 @@ class InferenceSession:
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+    def run_with_iobinding(
+        self, iobinding: IOBinding | SessionIOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if isinstance(iobinding, SessionIOBinding):
+            iobinding = iobinding._binding
         if not iobinding._buffers:
             raise errors.InvalidArgument("no output is bound")
         into = {name: buffer for name, buffer in iobinding._buffers.items() if isinstance(buffer, np.ndarray)}
@@ -144,8 +158,22 @@ class InferenceSession:
             model = self._with_open_scalars if has_ranked_scalar else self._compiled
             results = model.run(feeds, wanted or None, into)
         except Error as error:
+            if isinstance(error, InputError) and self._is_as_declared(feeds, wanted or ()):
+                raise errors.NodeFailure(*error.args) from None
             raise errors.translated(error) from None
         return [results[name] for name in wanted] if wanted else list(results.values())
+
+    def _is_as_declared(self, feeds: Mapping[str, Any], wanted: Iterable[str]) -> bool:
+        """Whether ONNX Runtime would have begun this run."""
+        try:
+            for spec in fed_inputs(self._signature, feeds):
+                array = to_array(spec, to_host(feeds.get(spec.name)))
+                if spec.name not in self._scalars:
+                    check_shape(spec, array.shape)
+        except InputError:
+            return False
+        outputs = [spec.name for spec in self._signature.outputs]
+        return all(name in outputs for name in wanted)
 
     @cached_property
     def _with_open_scalars(self) -> Model:
@@ -241,11 +269,14 @@ def _with_fixed_sizes(files: ModelFiles, options: SessionOptions) -> ModelFiles:
     return source.serialized()
 
 
-def _save(files: ModelFiles, path: Path) -> None:
+def _save(files: ModelFiles, path: Path, options: SessionOptions) -> None:
     """Clients load this file in place of the original, so the original will do."""
-    home = files.data.model_path
-    leaves_data = files.data.opened and home and path.absolute().parent != home.parent
-    if path.suffix == ".ort" or leaves_data:
-        raise errors.NotImplemented(f"'{path}' must be an ONNX file, and beside the model's external data")
-    with replacing(path) as file:
-        file.writelines(files.model.pieces())
+    if path.suffix == ".ort":
+        raise errors.NotImplemented(f"'{path}' must be an ONNX file")
+    home, data_name = files.data.model_path, options._entries.get(SAVED_DATA)
+    keeps_data = home and path.absolute().parent == home.parent and not options._initializers
+    if data_name or (files.data.opened and not keeps_data):
+        save_with_data(_parse(files), path, data_name or None)
+    else:
+        with replacing(path) as file:
+            file.writelines(files.model.pieces())

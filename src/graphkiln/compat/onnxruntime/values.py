@@ -10,6 +10,8 @@ import numpy as np
 
 from graphkiln.compat.onnxruntime import errors
 from graphkiln.compat.onnxruntime.descriptions import tensor_type
+from graphkiln.compat.onnxruntime.devices import OrtDevice, gpu_of
+from graphkiln.compat.onnxruntime.native import SessionIOBinding
 from graphkiln.compat.onnxruntime.options import ignore
 from graphkiln.compat.pointers import bytes_at
 from graphkiln.ir.types import Array, DType, show
@@ -19,14 +21,6 @@ from graphkiln.targets.gpu.runtime.device import open_device
 
 Tensor = Array | DeviceArray
 DLPACK_GPUS = 2, 10
-GPU_NAMES = "cuda", "rocm", "migraphx", "gpu"
-
-
-def _gpu_of(device_type: str, device_id: int) -> int | None:
-    """Its number, or None for the host."""
-    if device_type.lower() not in ("cpu", *GPU_NAMES):
-        raise errors.NotImplemented(f"graphkiln keeps values on 'cpu' or on a GPU, not on {device_type!r}")
-    return None if device_type.lower() == "cpu" else device_id
 
 
 def to_host(value: Any) -> Any:
@@ -67,9 +61,9 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        cls, numpy_obj: Array, device_type: str | OrtDevice = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        return cls(_moved(np.asarray(numpy_obj, order="C"), _gpu_of(device_type, device_id)))
+        return cls(_moved(np.asarray(numpy_obj, order="C"), gpu_of(device_type, device_id)))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
@@ -78,7 +72,7 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls, shape: Sequence[int], element_type: Any, device_type: str | OrtDevice = "cpu", device_id: int = 0
     ) -> OrtValue:
         return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
 
@@ -88,6 +82,12 @@ class OrtValue:
         if kind in DLPACK_GPUS:
             return cls(borrow("data", data, number))
         return cls.ortvalue_from_numpy(np.from_dlpack(data))
+
+    def _get_c_value(self) -> OrtValue:
+        """ONNX Runtime wraps a native value with the same methods, for which clients ask."""
+        return self
+
+    _ortvalue = property(_get_c_value)
 
     @property
     def _tensor(self) -> Tensor:
@@ -161,6 +161,10 @@ class IOBinding:
 
     synchronize_outputs = ignore
 
+    @property
+    def _iobinding(self) -> SessionIOBinding:
+        return SessionIOBinding._beneath(self)
+
     def synchronize_inputs(self, *arguments: object, **keywords: object) -> None:
         """Another library's stream may still be filling what was bound by its address."""
         feeds = (x._contents if isinstance(x, OrtValue) else x for x in self._feeds.values())
@@ -190,13 +194,13 @@ class IOBinding:
     def bind_input(
         self,
         name: str,
-        device_type: str,
+        device_type: str | OrtDevice,
         device_id: int,
         element_type: Any,
-        shape: Sequence[int],
+        shape: Sequence[int] | None,
         buffer_ptr: int,
     ) -> None:
-        self._feeds[name] = _array_at(buffer_ptr, _gpu_of(device_type, device_id), element_type, shape)
+        self._feeds[name] = _array_at(buffer_ptr, gpu_of(device_type, device_id), element_type, shape)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._buffers[name] = ortvalue._tensor
@@ -204,17 +208,19 @@ class IOBinding:
     def bind_output(
         self,
         name: str,
-        device_type: str = "cpu",
+        device_type: str | OrtDevice = "cpu",
         device_id: int = 0,
         element_type: Any = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        gpu = _gpu_of(device_type, device_id)
+        gpu = gpu_of(device_type, device_id)
         self._buffers[name] = gpu if buffer_ptr is None else _array_at(buffer_ptr, gpu, element_type, shape)
 
     def get_outputs(self) -> list[OrtValue]:
         return [OrtValue(result) for result in self._results]
+
+    get_outputs_as_ortvaluevector = get_outputs
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [None if result is None else to_host(result).copy() for result in self._results]

@@ -19,8 +19,8 @@ from graphkiln.ops.views import replaced
 Bits: TypeAlias = Literal[2, 4, 8]
 
 # The 4-bit types of bitsandbytes: FP4, and the quantiles of a normal distribution.
-_FP4 = [sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
-_NF4 = [
+FP4 = [sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+NF4 = [
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 ]
@@ -117,7 +117,7 @@ def matmul_bnb4(
     _expect_sizes(K, N, block_size)
     pairs = unpack(b, _laid_out(b, packed, "B", ceil_div(N * K, 2), 1), 4)
     codes = b.reshape(b.narrow(pairs, 1, 1, 2, -1), [pairs.type.count])  # Here the high half comes first.
-    values = b.take(b.constant(_NF4 if quant_type else _FP4, FLOAT32), b.narrow(codes, 0, 0, N * K), 0)
+    values = b.take(b.constant(NF4 if quant_type else FP4, FLOAT32), b.narrow(codes, 0, 0, N * K), 0)
     scales = _laid_out(b, b.cast(absmax, FLOAT32), "absmax", ceil_div(N * K, block_size))
     weights = b.reshape(b.mul(values, spread(b, scales, values, 0, block_size)), (N, K))
     return b.cast(
