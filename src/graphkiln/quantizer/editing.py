@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -39,6 +39,18 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from all_graphs(inner)
+
+
+def rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """A sub-graph may have a value of its own by one of these names."""
+    for info in graph.output:
+        info.name = names.get(info.name, info.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        for inner in subgraphs(node):
+            own = {info.name for info in inner.input} | {tensor.name for tensor in inner.initializer}
+            own.update(name for each in inner.node for name in each.output)
+            rename_reads(inner, {old: new for old, new in names.items() if old not in own})
 
 
 def with_outputs(source: Source, names: Sequence[str]) -> Source:

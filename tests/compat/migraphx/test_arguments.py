@@ -72,3 +72,24 @@ def test_a_pointer_is_read_by_its_strides():
 def test_generated_values_follow_the_seed():
     first, again, other = (migraphx.generate_argument(migraphx.shape(lens=[9]), seed) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_a_permutation_orders_the_axes_in_memory():
+    assert migraphx.shape(lens=[2, 3, 4, 5], permutation=[0, 2, 3, 1]).strides() == [60, 1, 15, 3]
+    with pytest.raises(gk.InputError, match="not a permutation"):
+        migraphx.shape(lens=[2, 3], permutation=[0, 0])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [migraphx.shape("bf16", [2, 3], [1, 2]), migraphx.shape("int64", []), migraphx.shape(lens=[0, 2])],
+    ids=str,
+)
+def test_an_argument_is_saved_with_its_shape(tmp_path, shape):
+    saved, path = migraphx.generate_argument(shape), tmp_path / "argument.msgpack"
+    migraphx.argument.save(saved, str(path))
+    loaded = migraphx.argument.load(str(path))
+    assert (loaded, loaded.get_shape()) == (saved, saved.get_shape())
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(RuntimeError, match="is not an argument"):
+        migraphx.argument.load(path)

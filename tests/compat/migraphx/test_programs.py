@@ -155,8 +155,10 @@ def test_int8_touches_only_the_instructions_that_are_named(is_calibrated):
     ("call", "kind", "message"),
     [
         (lambda p: p.get_main_module().add_parameter("x", migraphx.shape()), gk.UnsupportedError, "by hand"),
-        (lambda p: migraphx.program().compile(CPU), gk.UnsupportedError, "by hand"),
-        (lambda p: migraphx.op("add"), gk.UnsupportedError, "by hand"),
+        (lambda p: migraphx.program().compile(CPU), gk.ModelError, "is empty"),
+        (lambda p: migraphx.argument_from_pointer(migraphx.shape(), 0), gk.InputError, "address 0"),
+        (lambda p: migraphx.save(p, "/"), gk.InputError, "cannot write"),
+        (lambda p: migraphx.shape("text"), gk.InputError, "not known"),
         (lambda p: migraphx.get_target("fpga"), gk.UnsupportedError, "choose from"),
         (lambda p: migraphx.quantize_fp16(p, ["dot"]), gk.UnsupportedError, "must list both"),
         (lambda p: migraphx.quantize_int8(p, CPU, [], ["add"]), gk.UnsupportedError, "'add'"),
@@ -169,5 +171,19 @@ def test_int8_touches_only_the_instructions_that_are_named(is_calibrated):
     ],
 )
 def test_refusals(call, kind, message):
-    with pytest.raises(kind, match=message):
+    with pytest.raises(kind, match=message) as refusal:
         call(migraphx.parse_onnx_buffer(LAYER))
+    assert isinstance(refusal.value, RuntimeError)
+
+
+@pytest.mark.parametrize("has_symbols", [True, False])
+def test_a_parsed_module_is_iterated(has_symbols):
+    model = parse("(float[2, 64] x) => (y) { [product] p = MatMul(x, w) [last] y = Tanh(p) }", w=WEIGHTS)
+    program = migraphx.parse_onnx_buffer(model.SerializeToString(), use_debug_symbols=has_symbols)
+    main = migraphx.load_buffer(migraphx.save_buffer(program)).get_main_module()
+    assert [each.name() for each in main] == ["@param", "@literal", "dot", "tanh", "@return"]
+    x, weights, product, last, _ = main
+    assert (product.inputs(), product.outputs(), product.shape().lens()) == ([x, weights], [last], [2, 32])
+    assert_close(np.array(weights.get_literal()), WEIGHTS)
+    assert main.has_debug_symbols() == has_symbols
+    assert last.get_debug_symbols() == ({"last"} if has_symbols else set())

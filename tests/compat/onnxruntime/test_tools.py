@@ -27,9 +27,8 @@ def save(quantizer, name):
     quantizer.process()
     quantizer.model.save_model_to_file(name)
 """
-MOST_TOOLS = """
+QUANTISERS = """
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
-from onnxruntime.transformers.optimizer import optimize_model
 
 class Reader(q.CalibrationDataReader):
     samples = iter(numpy.random.default_rng(0).normal(size=(4, 8, 64)).astype("f"))
@@ -40,6 +39,9 @@ q.quant_pre_process(onnx.load(source), "prepared", skip_symbolic_shape=True)
 q.quantize_dynamic(source, "dynamic")
 q.quantize_static(source, "static", Reader())
 save(MatMulBnb4Quantizer(onnx.load(source), 1, 64), "bnb")
+"""
+OPTIMISER = """
+from onnxruntime.transformers.optimizer import optimize_model
 optimize_model(source, opt_level=0).save_model_to_file("fused")
 """
 BLOCKS = """
@@ -62,9 +64,14 @@ def compare(folder, program, operators):
         assert_close(found, expected)
 
 
-def test_the_quantisers_and_the_optimiser(tmp_path):
+def test_the_quantisers(tmp_path):
     quantised = {"dynamic": "MatMulInteger", "static": "QuantizeLinear", "bnb": "MatMulBnb4"}
-    compare(tmp_path, MOST_TOOLS, {"prepared": "MatMul", "fused": "Gelu", **quantised})
+    compare(tmp_path, QUANTISERS, {"prepared": "MatMul", **quantised})
+
+
+def test_the_optimiser(tmp_path):
+    pytest.importorskip("sympy")
+    compare(tmp_path, OPTIMISER, {"fused": "Gelu"})
 
 
 def test_the_block_quantiser(tmp_path):

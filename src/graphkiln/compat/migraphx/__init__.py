@@ -1,7 +1,5 @@
 """graphkiln with the Python API of MIGraphX: `import graphkiln.compat.migraphx as migraphx`."""
 
-from typing import NoReturn
-
 from graphkiln.compat.migraphx.arguments import (
     allocate_gpu,
     argument,
@@ -13,6 +11,8 @@ from graphkiln.compat.migraphx.arguments import (
     gpu_sync,
     to_gpu,
 )
+from graphkiln.compat.migraphx.fp8 import autocast_fp8, quantize_fp8
+from graphkiln.compat.migraphx.instructions import instruction_ref, op
 from graphkiln.compat.migraphx.loading import (
     load,
     load_buffer,
@@ -21,16 +21,17 @@ from graphkiln.compat.migraphx.loading import (
     save,
     save_buffer,
 )
-from graphkiln.compat.migraphx.programs import build_by_hand, module, program, target
+from graphkiln.compat.migraphx.programs import module, program, target
 from graphkiln.compat.migraphx.quantizing import quantize_bf16, quantize_fp16, quantize_int8
 from graphkiln.compat.migraphx.shapes import shape
-from graphkiln.errors import UnsupportedError
+from graphkiln.compat.migraphx.tensorflow import parse_tf
 from graphkiln.frontends.onnx import operator_names
 
 __all__ = [
     "allocate_gpu",
     "argument",
     "argument_from_pointer",
+    "autocast_fp8",
     "create_argument",
     "fill_argument",
     "from_gpu",
@@ -38,6 +39,7 @@ __all__ = [
     "get_onnx_operators",
     "get_target",
     "gpu_sync",
+    "instruction_ref",
     "load",
     "load_buffer",
     "module",
@@ -62,12 +64,3 @@ __version__ = "2.16.0"
 
 get_onnx_operators = operator_names
 get_target = target
-op = build_by_hand
-
-
-def parse_tf(*arguments: object, **keywords: object) -> NoReturn:
-    raise UnsupportedError("TensorFlow's graphs cannot be read. Convert the model to ONNX")
-
-
-def quantize_fp8(*arguments: object, **keywords: object) -> NoReturn:
-    raise UnsupportedError("models cannot be quantised to fp8; there are int8, bf16 and fp16")

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import io
+import os
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphkiln.compat.migraphx import shapes
+from graphkiln.compat.migraphx.errors import InputError, ModelError, as_runtime_errors
 from graphkiln.compat.pointers import bytes_at
-from graphkiln.errors import InputError
 from graphkiln.ir.types import UINT8, Array, is_float
+from graphkiln.storage.files import open_file, replacing
 
 
 class argument(np.ndarray[Any, Any]):
@@ -32,6 +37,26 @@ class argument(np.ndarray[Any, Any]):
     def tolist(self) -> list[Any]:
         """It is flat."""
         return list(np.asarray(self).ravel().tolist())
+
+    @staticmethod
+    @as_runtime_errors()
+    def save(arg: Any, filename: str | os.PathLike[str]) -> None:
+        """Writes an archive of NumPy's, whatever the file is called."""
+        s = (given := argument(arg)).get_shape()
+        _laid_over(s, memory := np.zeros(s.bytes(), UINT8))[...] = given
+        with replacing(Path(filename)) as file:
+            np.savez(file, type=s.type_string(), lens=s.lens(), strides=s.strides(), memory=memory)
+
+    @staticmethod
+    @as_runtime_errors()
+    def load(filename: str | os.PathLike[str]) -> argument:
+        contents = open_file(Path(filename), f"'{filename}'").contents
+        try:
+            saved = np.lib.npyio.NpzFile(io.BytesIO(contents))
+            s = shapes.shape(str(saved["type"]), saved["lens"].tolist(), saved["strides"].tolist())
+            return argument(_laid_over(s, saved["memory"].astype(UINT8, casting="no")))
+        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
+            raise ModelError(f"'{filename}' is not an argument that graphkiln saved") from None
 
     def __eq__(self, other: Any) -> Any:
         if isinstance(other, argument):
@@ -65,6 +90,7 @@ def _laid_over(s: shapes.shape, memory: Array) -> Array:
     return np.ndarray(s.lens(), s._dtype, memory, strides=[stride * s.type_size() for stride in s.strides()])
 
 
+@as_runtime_errors()
 def argument_from_pointer(shape: shapes.shape, address: int) -> argument:
     return argument(_laid_over(shape, bytes_at(address, shape.bytes())))
 

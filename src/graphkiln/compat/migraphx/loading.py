@@ -9,15 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from graphkiln.compat.migraphx.errors import InputError, ModelError, as_runtime_errors
 from graphkiln.compat.migraphx.programs import Notes, program
 from graphkiln.compat.migraphx.shapes import dynamic_dimension
-from graphkiln.errors import InputError, ModelError, needs_memory
+from graphkiln.errors import needs_memory
 from graphkiln.runtime import model
 from graphkiln.runtime.model import dispatcher_of
 from graphkiln.runtime.program import parse_source
 from graphkiln.storage.files import SAVED_MAGIC, ExternalData, ModelFiles, open_file
 
 
+@as_runtime_errors()
 def parse_onnx(
     filename: str | os.PathLike[str] | bytes,
     default_dim_value: int = 0,
@@ -29,12 +31,15 @@ def parse_onnx(
     print_program_on_error: bool = False,
     max_loop_iterations: int = 10,
     limit_max_iterations: int = 65535,
-    external_data_path: str | os.PathLike[str] = "",
+    external_data_path: str | os.PathLike[str] | bool = "",
+    use_debug_symbols: bool = False,
 ) -> program:
     """A size that the model leaves open, and that no argument sets, becomes 1."""
+    if isinstance(external_data_path, bool):  # MIGraphX has `use_debug_symbols` in its place.
+        use_debug_symbols = external_data_path
     _check_sizes(dim_params, {**map_dyn_input_dims, **map_input_dims})
     files = ModelFiles.open(filename)
-    if external_data_path:
+    if external_data_path and external_data_path is not True:
         files = replace(files, data=ExternalData(Path(external_data_path, "model").absolute()))
     source = parse_source(files)
     graph, shapes = source.proto.graph, {**map_dyn_input_dims, **map_input_dims}
@@ -60,7 +65,7 @@ def parse_onnx(
                 dims.add(dim_value=allowed.min)
             else:
                 ranges[dims.add(dim_param=f"{info.name}_{axis}").dim_param] = allowed
-    parsed = program._of(source.serialized(), Notes(ranges))
+    parsed = program._of(source.serialized(), Notes(ranges, has_debug_symbols=bool(use_debug_symbols)))
     parsed.get_parameter_names()  # Imports the model, so that a faulty one fails here.
     return parsed
 
@@ -71,6 +76,7 @@ _BUFFER_ARGUMENTS = (
     "skip_unknown_operators",
     "print_program_on_error",
     "external_data_path",
+    "use_debug_symbols",
 )
 """Those of MIGraphX's `parse_onnx_buffer`, from the fourth on. It has no `dim_params` before them."""
 
@@ -113,11 +119,13 @@ def _as_range(name: str, size: Any) -> dynamic_dimension:
     return dynamic_dimension(int(low), int(high), set(map(int, best)))
 
 
+@as_runtime_errors()
 def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") -> None:
     """Writes graphkiln's format, whatever the file is called."""
     p._save(filename)
 
 
+@as_runtime_errors()
 def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
     if open_file(Path(filename), f"'{filename}'").contents[: len(SAVED_MAGIC)] != SAVED_MAGIC:
         raise ModelError(
@@ -130,6 +138,7 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
     return program._of(inner.files, notes, inner.options.precision, loaded if notes.is_compiled else None)
 
 
+@as_runtime_errors()
 @needs_memory("saving the model")
 def save_buffer(p: program) -> bytes:
     with tempfile.TemporaryDirectory() as folder:

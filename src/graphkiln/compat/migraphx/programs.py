@@ -1,19 +1,24 @@
-"""MIGraphX's `program`: an ONNX model whose sizes have been set, and which changes in place."""
+"""MIGraphX's `program`: an ONNX model, parsed or built by hand, which changes in place."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from graphkiln.compat.calls import any_arguments
 from graphkiln.compat.migraphx.arguments import argument
-from graphkiln.compat.migraphx.shapes import UNBOUNDED, dynamic_dimension, shape, type_name
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.compat.migraphx.building import Graph
+from graphkiln.compat.migraphx.errors import InputError, UnsupportedError, as_runtime_errors
+from graphkiln.compat.migraphx.instructions import instruction_ref, operation
+from graphkiln.compat.migraphx.listing import instructions_of
+from graphkiln.compat.migraphx.shapes import Ranges, dynamic_dimension, shape, shape_of
 from graphkiln.frontends.onnx import Source
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.runtime.model import Model
@@ -24,14 +29,11 @@ from graphkiln.storage.files import ModelFiles
 NOTES_KEY = "graphkiln.compat.migraphx"
 
 
-def build_by_hand(*arguments: object, **keywords: object) -> NoReturn:
-    raise UnsupportedError("a program cannot be built by hand. Write an ONNX model, and call parse_onnx")
-
-
 @dataclass(frozen=True)
 class target:
     name: str
 
+    @as_runtime_errors()
     def __post_init__(self) -> None:
         Options(self.name)
 
@@ -40,10 +42,10 @@ class target:
 class Notes:
     """What a program knows beyond its model. A saved file has them in the model's metadata."""
 
-    ranges: dict[str, dynamic_dimension] = field(default_factory=dict)
-    """By the names of the sizes that are open."""
+    ranges: Ranges = field(default_factory=dict)
     offload_copy: bool = True
     is_compiled: bool = True
+    has_debug_symbols: bool = False
 
     @classmethod
     def read(cls, files: ModelFiles) -> Notes:
@@ -69,8 +71,10 @@ class Notes:
 
 class program:
     def __init__(self) -> None:
+        self._graph: Graph | None = (graph := Graph())
+        """If it was built by hand. The files are then made when they are needed."""
         self._files: ModelFiles | None = None
-        self._notes, self._precision = Notes(), "fp32"
+        self._notes, self._precision = Notes(graph.ranges), "fp32"
         self._compiled: Model | None = None
 
     @classmethod
@@ -79,19 +83,37 @@ class program:
     ) -> program:
         made = cls()
         made._files, made._notes, made._precision, made._compiled = files, notes, precision, model
+        made._graph = None
         return made
 
     @property
     def _source(self) -> ModelFiles:
-        return self._files or build_by_hand()
+        return self._files or self._editable().files()
+
+    def _editable(self) -> Graph:
+        if self._graph is None:
+            raise UnsupportedError("a program that was parsed, loaded or quantised cannot be changed by hand")
+        return self._graph
 
     @cached_property
+    @as_runtime_errors()
+    def _listing(self) -> list[instruction_ref]:
+        return instructions_of(Source.parse(self._source), self._notes.ranges, self._notes.has_debug_symbols)
+
+    @cached_property
+    @as_runtime_errors()
     def _parsed(self) -> Program:
         return Program(self._source)
 
-    def _change(self, files: ModelFiles, precision: str) -> None:
+    def _change(self, files: ModelFiles | None, precision: str) -> None:
         self._files, self._precision, self._compiled = files, precision, None
         vars(self).pop("_parsed", None)
+
+    def _rewrite(self, files: ModelFiles) -> None:
+        """The model now has other instructions."""
+        self._change(files, self._precision)
+        self._graph = None
+        vars(self).pop("_listing", None)
 
     def _save(self, path: str | os.PathLike[str]) -> None:
         if self._compiled is None:
@@ -102,6 +124,7 @@ class program:
 
     # ------------------------------------------------------------ running
 
+    @as_runtime_errors()
     def compile(
         self, t: target, offload_copy: bool = True, fast_math: bool = True, exhaustive_tune: bool = False
     ) -> None:
@@ -114,6 +137,7 @@ class program:
     def is_compiled(self) -> bool:
         return self._compiled is not None
 
+    @as_runtime_errors()
     def run(self, params: Mapping[str, Any]) -> list[argument]:
         if (model := self._compiled) is None:
             raise InputError("the program must be compiled before it is run")
@@ -155,23 +179,14 @@ class program:
         return list(map(self._shape_of, (self._compiled or self._parsed).outputs))
 
     def _shape_of(self, spec: TensorSpec) -> shape:
-        if spec.containers:
-            raise UnsupportedError(f"MIGraphX's API cannot describe {spec}; use gk.compile")
-        sizes = spec.shape or ()
-        ranges = [
-            dynamic_dimension(size, size)
-            if isinstance(size, int)
-            else self._notes.ranges.get(str(size), UNBOUNDED)
-            for size in sizes
-        ]
-        if all(each.is_fixed() for each in ranges):
-            return shape(type_name(spec.dtype), [each.min for each in ranges])
-        return shape(type_name(spec.dtype), dyn_dims=ranges)
+        return shape_of(spec, self._notes.ranges)
 
     def get_main_module(self) -> module:
         return module(self)
 
-    create_module = build_by_hand
+    @any_arguments(InputError)
+    def create_module(self, name: str) -> module:
+        return module(self, Graph(name, self._editable()))
 
     def sort(self) -> program:
         return self
@@ -179,21 +194,71 @@ class program:
     def print(self) -> None:
         print(self)
 
+    @as_runtime_errors()
     def __repr__(self) -> str:
-        return str(self._parsed) if self._files else "an empty program"
+        return str(self._graph or self._parsed)
 
 
 @dataclass(frozen=True)
 class module:
     _program: program
+    _graph: Graph | None = None
+    """That of a module from `create_module`."""
 
-    add_instruction = add_literal = add_parameter = add_return = build_by_hand
+    @contextmanager
+    def _editing(self) -> Iterator[Graph]:
+        main = self._program._editable()
+        with as_runtime_errors():
+            yield self._graph or main
+        self._program._change(None, self._program._precision)
+
+    @any_arguments(InputError)
+    def add_parameter(self, name: str, shape: shape) -> instruction_ref:
+        with self._editing() as graph:
+            return graph.add_parameter(name, shape)
+
+    @any_arguments(InputError)
+    def add_literal(self, data: Any) -> instruction_ref:
+        with self._editing() as graph:
+            return graph.add_literal(data)
+
+    @any_arguments(InputError)
+    def add_instruction(
+        self, op: operation, args: Sequence[instruction_ref], mod_args: Sequence[module] = ()
+    ) -> instruction_ref:
+        with self._editing() as graph:
+            branches = [each._graph for each in mod_args if isinstance(each, module) and each._graph]
+            if len(branches) != len(mod_args):
+                raise InputError("'mod_args' must be modules from `create_module`")
+            return graph.add_instruction(op, args, branches)
+
+    @any_arguments(InputError)
+    def add_return(self, args: Sequence[instruction_ref]) -> instruction_ref:
+        with self._editing() as graph:
+            return graph.add_return(args)
+
+    def replace_return(self, args: Sequence[instruction_ref]) -> instruction_ref:
+        with self._editing() as graph:
+            return graph.add_return(args, replaces=True)
+
+    def __iter__(self) -> Iterator[instruction_ref]:
+        graph = self._graph or self._program._graph
+        return iter(list(graph.instructions if graph else self._program._listing))
+
+    def has_debug_symbols(self) -> bool:
+        return any(each._symbols for each in self)
+
+    def add_debug_symbols(self, ins: instruction_ref, symbols: Iterable[str]) -> None:
+        ins._symbols.update(symbols)
+
+    def remove_debug_symbols(self, ins: instruction_ref) -> None:
+        ins._symbols.clear()
 
     def print(self) -> None:
         print(self)
 
     def __repr__(self) -> str:
-        return repr(self._program)
+        return str(self._graph) if self._graph else repr(self._program)
 
 
 def _as_declared(spec: TensorSpec, buffer: Any) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from graphkiln.compat.migraphx.errors import UnsupportedError, as_runtime_errors
 from graphkiln.compat.migraphx.programs import program, target
-from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx import Source
 from graphkiln.frontends.onnx.support import node_name
 from graphkiln.quantizer import quantize
@@ -29,6 +29,7 @@ def _narrow(prog: program, precision: str, names: Collection[str]) -> None:
     prog._change(prog._source, precision)
 
 
+@as_runtime_errors()
 def quantize_int8(
     prog: program,
     t: target,
@@ -43,4 +44,4 @@ def quantize_int8(
     exclude = [node_name(node) for graph in graphs for node in graph.node if node.op_type in spared]
     samples = [prog._feeds(params) for params in calibration]
     proto = quantize(prog._parsed, "int8" if samples else "int8-dynamic", samples or None, exclude=exclude)
-    prog._change(ModelFiles.open(proto), prog._precision)
+    prog._rewrite(ModelFiles.open(proto))

@@ -6,30 +6,36 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any
+from enum import Enum, IntEnum
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.compat.migraphx.errors import InputError, UnsupportedError
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import DType, dtype_name
 
 _TYPES: dict[str, DType] = {
-    "bool_type": np.dtype(np.bool_),
-    "half_type": np.dtype(np.float16),
-    "float_type": np.dtype(np.float32),
-    "double_type": np.dtype(np.float64),
-    "bf16_type": np.dtype(ml_dtypes.bfloat16),
-    **{f"{u}int{bits}_type": np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
-    **{
-        f"fp8{kind}_type": np.dtype(getattr(ml_dtypes, f"float8_{kind}"))
-        for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
-    },
+    f"{name}_type": np.dtype(dtype)
+    for name, dtype in {
+        "bool": np.bool_,
+        "half": np.float16,
+        "float": np.float32,
+        "double": np.float64,
+        **{name: name for name in ("uint8", "int8", "uint16", "int16", "int32", "int64", "uint32", "uint64")},
+        "fp8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+        "fp8e4m3fn": ml_dtypes.float8_e4m3fn,
+        "fp8e5m2": ml_dtypes.float8_e5m2,
+        "bf16": ml_dtypes.bfloat16,
+        "fp8e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    }.items()
 }
+"""In the order of MIGraphX's numbers for them."""
+FP8_TYPES = [dtype for name, dtype in _TYPES.items() if name.startswith("fp8")]
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
-type_t = Enum("type_t", list(_TYPES))  # type: ignore[misc]
+type_t = IntEnum("type_t", list(_TYPES), start=0)  # type: ignore[misc]
 
 
 def type_name(dtype: DType | None) -> str:
@@ -57,6 +63,8 @@ class dynamic_dimension:
 
 
 UNBOUNDED = dynamic_dimension(0, sys.maxsize)
+Ranges: TypeAlias = dict[str, dynamic_dimension]
+"""By the names of the sizes that are open."""
 
 
 class shape:
@@ -71,8 +79,10 @@ class shape:
         lens: Sequence[int] = (1,),
         strides: Sequence[int] | None = None,
         dyn_dims: Sequence[Any] = (),
+        permutation: Sequence[int] | None = None,
     ) -> None:
-        name = type.name if isinstance(type, type_t) else str(type).removesuffix("_t")
+        """`permutation` lists the axes as they lie in memory, the slowest first."""
+        name = next((each.name for each in type_t if each == type), str(type).removesuffix("_t"))
         self._name = f"{name.removesuffix('_type')}_type"
         if self._name not in _TYPES:
             raise InputError(f"the type {type!r} is not known; choose from {list(_TYPES)}")
@@ -81,7 +91,10 @@ class shape:
         if len(lens) == 0:
             lens, strides = [1], [0]
         self._lens = [int(length) for length in lens]
-        usual = [math.prod(self._lens[axis + 1 :]) for axis in range(len(lens))]
+        order = list(range(len(lens)) if permutation is None else permutation)
+        if sorted(order) != list(range(len(lens))):
+            raise InputError(f"{order} is not a permutation of the axes of {self._lens}")
+        usual = [math.prod(self._lens[a] for a in order[order.index(axis) + 1 :]) for axis in sorted(order)]
         self._strides = usual if strides is None else [int(stride) for stride in strides]
         if len(self._strides) != len(lens) or min(*self._lens, *self._strides) < 0:
             raise InputError(f"{self} must have a stride for each length, and none that is negative")
@@ -142,3 +155,15 @@ class shape:
     def __repr__(self) -> str:
         parts = [self._ranges] if self._ranges else [self._lens, self._strides]
         return ", ".join([self._name, *map(_braced, parts)])
+
+
+def shape_of(spec: TensorSpec, ranges: Ranges) -> shape:
+    if spec.containers:
+        raise UnsupportedError(f"MIGraphX's API cannot describe {spec}; use gk.compile")
+    sizes = [
+        dynamic_dimension(size, size) if isinstance(size, int) else ranges.get(str(size), UNBOUNDED)
+        for size in spec.shape or ()
+    ]
+    if all(each.is_fixed() for each in sizes):
+        return shape(type_name(spec.dtype), [each.min for each in sizes])
+    return shape(type_name(spec.dtype), dyn_dims=sizes)
