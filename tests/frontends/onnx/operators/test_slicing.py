@@ -69,3 +69,11 @@ def test_split(target, inputs, attributes, lengths):
 def test_the_parts_of_a_split_must_add_up(target, inputs, attributes):
     with pytest.raises(gk.Error, match="Split 'node'"):
         run_node(target, "Split", normal(5), *inputs, outputs=2, **attributes)
+
+
+def test_the_last_n_elements_need_no_second_variant(target):
+    graph = "(float[M] x, float[N] like) => (y) { n = Shape(like)  start = Neg(n)  y = Slice(x, start, end) }"
+    model, x = gk.compile(parse(graph, end=[2**62]), target=target), normal(5)
+    for count, compilations in (2, 1), (7, 1), (0, 2):
+        assert_close(model.run({"x": x, "like": normal(count)})["y"], x[-count:])
+        assert model.stats.compilations == compilations

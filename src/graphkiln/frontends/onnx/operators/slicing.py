@@ -54,7 +54,9 @@ def _position(b: Builder, given: Size, length: Size, low: Size, high: Size) -> S
         return minimum(low, high)
     from_start = less_equal(0, given)
     if b.can_decide(from_start):
-        return clamp(given if b.decide(from_start) else given + length, low, high)
+        # In `x[-n:]` the position counts from the start only if n is 0, which is a poor guess.
+        from_end = b.decide(~from_start) if bounds(given)[1] <= 0 else not b.decide(from_start)
+        return clamp(given + length if from_end else given, low, high)
     return b.named(clamp(given + (~from_start).as_size() * length, low, high) + 1) - 1
 
 
