@@ -8,7 +8,7 @@ COMMITS ?= HEAD
 BIN := .venv/bin
 KERNEL_TESTS := tests/targets tests/frontends/onnx/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
-.PHONY: demo test test-cluster test-install differential replay mutants guarded bench bench-trees clients sweep gpu-models gpu-check lint format clean
+.PHONY: demo test test-cluster test-install differential replay mutants guarded bench bench-trees clients libraries sweep gpu-models gpu-check lint format clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/search.py
@@ -31,6 +31,9 @@ bench-trees: .venv-trees/ready  # Treelite needs gcc.
 
 clients: .venv-clients/ready
 	.venv-clients/bin/python -m benchmarks.clients
+
+libraries: .venv-libraries/ready  # Some of them download files and report usage, so they get no network.
+	unshare --map-root-user --net .venv-libraries/bin/python -m benchmarks.libraries
 
 sweep: .venv-sweep/ready
 	.venv-sweep/bin/python -m benchmarks.sweep export
