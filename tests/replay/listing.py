@@ -22,9 +22,12 @@ from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.microkernels.table import CpuMachine, extensions_of
 from graphkiln.targets.cpu.runtime import thread_pool, vm
 from graphkiln.targets.cpu.target import CpuTarget, isas_for
-from graphkiln.targets.gpu import kernels as gpu_kernels
+from graphkiln.targets.gpu.codegen.scope import Flavour
 from graphkiln.targets.gpu.compile import lower as lower_for_gpu
+from graphkiln.targets.gpu.merging import merge_launches
+from graphkiln.targets.gpu.source import CodeObject
 from graphkiln.targets.gpu.target import ARCHS
+from graphkiln.targets.gpu.versions import versions_of
 from graphkiln.targets.weights import Weights
 
 X86 = "x86_64-unknown-linux-gnu"
@@ -33,6 +36,7 @@ TARGETS = {
     for name, isa in isas_for(X86).items()
     for extensions in (extensions_of(isa), ())
 }
+UNBUILT = CodeObject("", b"", threads=1, shared_bytes=0, stack_bytes=0)
 GENERATED_NAME = r"\b[a-z_]+_[0-9a-f]{32}\b"
 
 
@@ -68,8 +72,10 @@ def hashes(path, precision):
         yield name, "bytecode", digest(str([*map(int, bytecode.words)]), str(bytecode.initial))
         yield name, "weights", weights_hash(plan)
     plan = make_plan(lowered(lower_for_gpu), ARCHS["sm_90"])
+    merge_launches(plan)
     for number, kernel in enumerate(plan.kernels):
-        sources = (code.source for code in gpu_kernels.emit(kernel, ARCHS["sm_90"], precision))
+        versions = versions_of(kernel, Flavour(ARCHS["sm_90"], precision), lambda _: UNBUILT)
+        sources = (version.code.source for version in versions)
         yield "sm_90", f"{kernel.kind}{number}", digest(*(text[text.index("def ") :] for text in sources))
     yield "sm_90", "weights", weights_hash(plan)
 

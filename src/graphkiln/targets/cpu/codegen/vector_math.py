@@ -165,6 +165,7 @@ def erf(x: Reg) -> Reg:
 
 
 def gelu(x: Reg) -> Reg:
+    """Within 2e-7 times `x`."""
     distance = abs(x)
     tail = (distance < NORMAL_TAIL_END).select(_exp2(_polynomial(distance, LOG2_NORMAL_TAIL)), 0)
     return x * (x < 0).select(tail, 1 - tail)
