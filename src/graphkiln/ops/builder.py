@@ -259,6 +259,10 @@ class Builder(NestingRecorder):
         axes = (*range(axis), None, *range(axis + indices.rank, len(shape)))
         return self.emit(Gather(axes), data, self.broadcast(spread, shape))
 
+    def take_along_last(self, data: Value, indices: Value) -> Value:
+        """`np.take_along_axis` on the last axis: each row of `indices` picks from its own row of `data`."""
+        return self.emit(Gather((*range(data.rank - 1), None)), data, indices)
+
     # ------------------------------------------------------------ arithmetic
 
     def cast(self, x: Value, dtype: DType) -> Value:

@@ -7,7 +7,7 @@ import numpy as np
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, bounds, ceil_div, maximum, minimum
 from graphkiln.ir.types import BOOL, extremes, is_float
-from graphkiln.ops import ArgSort, Attention, Conv, Gather, constant_of
+from graphkiln.ops import ArgSort, Attention, Conv, constant_of
 from graphkiln.ops.boxes import Suppress
 from graphkiln.ops.grouped import GroupedMatMul
 from graphkiln.ops.quantized import BlockMatMul
@@ -78,7 +78,7 @@ def tournament(b: Rewriter, value: Value) -> Value | None:
         if bounds(keys.shape[-1])[1] > MAX_FINALISTS:
             keys, positions = _winners(b, keys, positions, sort, heat)
     final = b.emit(replace(sort, axis=keys.rank - 1), keys)
-    return b.move_axis(_taken(b, positions, final), -1, sort.axis)
+    return b.move_axis(b.take_along_last(positions, final), -1, sort.axis)
 
 
 def _winners(b: Rewriter, keys: Value, positions: Value, sort: ArgSort, heat: Size) -> tuple[Value, Value]:
@@ -96,9 +96,7 @@ def _winners(b: Rewriter, keys: Value, positions: Value, sort: ArgSort, heat: Si
         for x, fill in ((keys, worst), (positions, 0))
     )
     order = b.emit(replace(sort, axis=keys.rank - 1), keys)
-    keys, positions = (b.reshape(_taken(b, x, order), (*rows, heats * sort.count)) for x in (keys, positions))
+    keys, positions = (
+        b.reshape(b.take_along_last(x, order), (*rows, heats * sort.count)) for x in (keys, positions)
+    )
     return keys, positions
-
-
-def _taken(b: Rewriter, x: Value, order: Value) -> Value:
-    return b.emit(Gather((*range(x.rank - 1), None)), x, order)

@@ -84,6 +84,10 @@ class Launch(Step):
     def buffers(self) -> tuple[Buffer, ...]:
         return self.slots
 
+    @property
+    def written(self) -> set[Buffer]:
+        return {self.slots[store.slot] for store in self.kernel.stores}
+
     def complaint(self, check: int, index: int, length: int) -> str:
         """For the three words of a fault, as a kernel reports them. It counts its checks from 1."""
         return self.checks[check - 1].blame(index_complaint(index, length))

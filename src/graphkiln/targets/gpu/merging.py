@@ -134,7 +134,7 @@ def _conflict(earlier: Step, later: Step) -> bool:
 
 
 def _written(step: Step) -> set[Buffer]:
-    return {step.slots[store.slot] for store in step.kernel.stores} if isinstance(step, Launch) else set()
+    return step.written if isinstance(step, Launch) else set()
 
 
 def _joined(bundle: Sequence[Step]) -> Launch:

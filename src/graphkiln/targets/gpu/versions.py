@@ -41,15 +41,14 @@ def versions_of(
     kernel: Kernel, general: Flavour, build: Callable[[TritonSource], CodeObject], tune: bool = False
 ) -> list[Version]:
     """Of those that share a schedule, the one that assumes most comes first. One of all assumes nothing."""
+    flavours = _usual_flavours(kernel, general)
 
     @cache
     def source(schedule: TileSchedule | None, flavour: Flavour) -> TritonSource:
         return emit(kernel, schedule, flavour)
 
     def versions(chosen: Sequence[TileSchedule | None], fallback: TileSchedule | None) -> Iterator[Version]:
-        codes = {
-            source(schedule, f): schedule for schedule in chosen for f in _usual_flavours(kernel, general)
-        }
+        codes = {source(schedule, flavour): schedule for schedule in chosen for flavour in flavours}
         if all(code.assumptions for code in codes):
             codes[source(fallback, general)] = fallback
         possible = (code for code in codes if all(bounds(size)[1] >= 0 for size in code.assumptions))

@@ -1,26 +1,12 @@
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from support import assert_close, assert_native, node_model, normal, onnxruntime_outputs, run
+from support import assert_close, node_model, normal, run
 from support.attention import rotary_tables
+from support.contrib import assert_agrees, contrib_model
 
 import graphkiln as gk
 from graphkiln.frontends.onnx.operators.hybrid.recurrence import CHUNK
-
-
-def contrib(op_type, *inputs, **keywords):
-    return node_model(op_type, *inputs, domain="com.microsoft", **keywords)
-
-
-def agrees(target, op_type, *calls, symbolic=True, **keywords):
-    """Each call is a list of inputs, and one compilation serves them all."""
-    proto, _ = contrib(op_type, *calls[0], symbolic=symbolic, **keywords)
-    model = gk.compile(proto, target=target)
-    for inputs in calls:
-        feeds = contrib(op_type, *inputs)[1]
-        for found, expected in zip(model.run(feeds).values(), onnxruntime_outputs(proto, feeds), strict=True):
-            assert_close(found, expected)
-    assert_native(model, target)
 
 
 def unit_keys(*shape):
@@ -62,20 +48,22 @@ def test_linear_attention(target, rule, heads, form):
     sizes = (2, 2 * CHUNK + 3), (1, 1), (3, 1), (2, 2), (1, CHUNK), (2, 0), (0, 3)
     calls = [attention_inputs(*size, heads, **form) for size in sizes]
     attributes = {"q_num_heads": heads[0], "kv_num_heads": heads[2], "update_rule": rule}
-    agrees(target, "LinearAttention", *calls, outputs=2, **attributes)
+    assert_agrees(target, "LinearAttention", *calls, outputs=2, **attributes)
 
 
 @pytest.mark.parametrize("count", [0, 1, 5])
 def test_linear_attention_with_fixed_shapes(target, count):
     attributes = {"q_num_heads": 2, "kv_num_heads": 2, "scale": 0.7, "state_window": 0, "chunk_size": 16}
-    agrees(target, "LinearAttention", attention_inputs(2, count), symbolic=False, outputs=2, **attributes)
+    assert_agrees(
+        target, "LinearAttention", attention_inputs(2, count), symbolic=False, outputs=2, **attributes
+    )
 
 
 def test_keys_that_repeat_and_decays_that_wipe_the_state(target):
     repeating, wiping = attention_inputs(1, 2 * CHUNK), attention_inputs(1, 2 * CHUNK)
     repeating[1][:], repeating[4][:], repeating[5][:] = repeating[1][:, :1], 0, 1
     wiping[4][0, 3], wiping[4][0, CHUNK + 2] = -np.inf, -1e8
-    agrees(target, "LinearAttention", repeating, wiping, outputs=2, q_num_heads=2, kv_num_heads=2)
+    assert_agrees(target, "LinearAttention", repeating, wiping, outputs=2, q_num_heads=2, kv_num_heads=2)
 
 
 @pytest.mark.parametrize(
@@ -119,13 +107,13 @@ def delta_net_inputs(rows, batch, offsets=None, packed=False, by_key=False, gate
 )
 def test_gated_delta_net(target, form, attributes):
     calls = [delta_net_inputs(rows, rows[0], **form) for rows in ((2, CHUNK + 3), (1, 1))]
-    agrees(target, "GatedDeltaNet", *calls, outputs=3, qk_l2_norm=bool(form), **attributes)
+    assert_agrees(target, "GatedDeltaNet", *calls, outputs=3, qk_l2_norm=bool(form), **attributes)
 
 
 def test_gated_delta_net_finds_the_batch_from_the_state(target):
     calls = [delta_net_inputs((total,), 2, counts=[2, 9]) for total in (10, 2)]
     calls = [[*call, np.int32([active])] for call in calls for active in (0, 1)]
-    agrees(target, "GatedDeltaNet", *calls, outputs=3, state_update_capacity=3)
+    assert_agrees(target, "GatedDeltaNet", *calls, outputs=3, state_update_capacity=3)
 
 
 def test_gated_delta_net_on_a_ragged_batch(target):
@@ -133,7 +121,7 @@ def test_gated_delta_net_on_a_ragged_batch(target):
         delta_net_inputs((offsets[-1],), len(counts), offsets, counts=counts)
         for offsets, counts in (([0, 1, CHUNK + 4, CHUNK + 4, CHUNK + 6], [3, 2, 1, -1]), ([0, 1], [1]))
     ]
-    agrees(target, "GatedDeltaNet", *calls, outputs=3, state_update_capacity=3)
+    assert_agrees(target, "GatedDeltaNet", *calls, outputs=3, state_update_capacity=3)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +135,9 @@ def test_varlen_causal_conv(target, taps, attributes):
         return [normal(offsets[-1], 5), normal(5, 1, taps), np.int32(offsets), bias, state, counts]
 
     calls = inputs(0, 7, 8, 10), inputs(0, 1)
-    agrees(target, "VarlenCausalConvWithState", *calls, outputs=3, state_update_capacity=2, **attributes)
+    assert_agrees(
+        target, "VarlenCausalConvWithState", *calls, outputs=3, state_update_capacity=2, **attributes
+    )
 
 
 POSITIONS = np.random.default_rng(0).integers(0, 20, (3, 2, 5))
@@ -192,7 +182,7 @@ SMALL_CASES = [
 def test_the_operators_without_state(target, op_type, inputs, attributes, dtype):
     wide = (1, 2) if op_type == "LinearAttentionGate" else ()
     inputs = [x if n in wide or x.dtype.kind != "f" else x.astype(dtype) for n, x in enumerate(inputs)]
-    agrees(target, op_type, inputs, **attributes)
+    assert_agrees(target, op_type, inputs, **attributes)
 
 
 HEADS = {"q_num_heads": 2, "kv_num_heads": 2, "outputs": 2}
@@ -228,11 +218,11 @@ CONVOLVED = [normal(4, 5), normal(5, 1, 2), np.int32([0, 1, 4]), None, normal(2,
 )
 def test_refusals(op_type, inputs, attributes, complaint):
     with pytest.raises(gk.Error, match=complaint):
-        run(*contrib(op_type, *inputs, **attributes), "ref")
+        run(*contrib_model(op_type, *inputs, **attributes), "ref")
 
 
 @pytest.mark.parametrize("offsets", [[0, 9, 4], [0, 2, 5], [-1, 2, 4]], ids=str)
 def test_offsets_are_checked_before_they_are_used(target, offsets):
     inputs = [*CONVOLVED[:2], np.int32(offsets), *CONVOLVED[3:]]
     with pytest.raises(gk.InputError, match="must rise"):
-        run(*contrib("VarlenCausalConvWithState", *inputs), target)
+        run(*contrib_model("VarlenCausalConvWithState", *inputs), target)

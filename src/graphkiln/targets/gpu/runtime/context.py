@@ -52,7 +52,7 @@ class GpuContext:
         self._labels = {step: n for n, step in enumerate(self._steps) if isinstance(step, Label)}
         launches = [step for step in plan.steps if isinstance(step, Launch)]
         self._slots = {buffer for launch in launches for buffer in launch.slots}
-        self._written = {launch.slots[store.slot] for launch in launches for store in launch.kernel.stores}
+        self._written = {buffer for launch in launches for buffer in launch.written}
         self._handed_over = handed_over(plan, donated)
 
         self._sizes: dict[str, int] = defaultdict(int)

@@ -14,7 +14,6 @@ from graphkiln.frontends.onnx.operators.experts.layers import (
 )
 from graphkiln.frontends.onnx.operators.experts.routing import (
     best_experts,
-    picked,
     positive_shares,
     softmax_shares,
 )
@@ -195,7 +194,7 @@ def qmoe(
     if router_weights is None:
         shares = softmax_shares(b, logits, chosen, normalize_routing_weights or is_plain)
     else:
-        shares = picked(b, floats(b, router_weights, "router_weights", *logits.shape), chosen)
+        shares = b.take_along_last(floats(b, router_weights, "router_weights", *logits.shape), chosen)
         if is_plain:
             shares = positive_shares(b, shares, normalize_routing_weights)
         elif normalize_routing_weights:  # ONNX Runtime's CPU ignores it here, so the meaning is in doubt.

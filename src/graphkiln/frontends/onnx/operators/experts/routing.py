@@ -8,16 +8,12 @@ from graphkiln.frontends.onnx.registry import Node, operator
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
 from graphkiln.ir.types import BOOL, FLOAT32
-from graphkiln.ops import ArgSort, Builder, Gather, Softmax
+from graphkiln.ops import ArgSort, Builder, Softmax
 from graphkiln.ops.rules import expect
 
 MIN_SHARE = 1e-8
 """ONNX Runtime leaves out an expert whose given weight is no more than this, so a negative one too."""
 MIN_SCORE = 1e-20
-
-
-def picked(b: Builder, x: Value, positions: Value) -> Value:
-    return b.emit(Gather((*range(x.rank - 1), None)), x, positions)
 
 
 def best_experts(b: Builder, logits: Value, k: int, last_wins: bool) -> Value:
@@ -31,8 +27,8 @@ def best_experts(b: Builder, logits: Value, k: int, last_wins: bool) -> Value:
 
 def softmax_shares(b: Builder, logits: Value, experts: Value, normalize: bool) -> Value:
     if normalize:
-        return b.emit(Softmax((1,)), picked(b, logits, experts))
-    return picked(b, b.emit(Softmax((1,)), logits), experts)
+        return b.emit(Softmax((1,)), b.take_along_last(logits, experts))
+    return b.take_along_last(b.emit(Softmax((1,)), logits), experts)
 
 
 def positive_shares(b: Builder, shares: Value, normalize: bool) -> Value:
@@ -85,7 +81,7 @@ def moe_group_router(
     size, is_allowed = count // n_group, b.full(biased.shape, True, BOOL)
     if topk_group < n_group:
         groups = b.reshape(biased, (tokens, n_group, size))
-        leaders = picked(b, groups, b.emit(ArgSort(2, True, min(group_topk, size)), groups))
+        leaders = b.take_along_last(groups, b.emit(ArgSort(2, True, min(group_topk, size)), groups))
         totals = b.squeeze(b.reduce("add", leaders, [2]), 2)
         is_allowed = b.repeat(_is_among_best(b, totals, topk_group), 1, size)
     is_chosen = b.map("and", is_allowed, _is_among_best(b, b.select(is_allowed, biased, -math.inf), top_k))
