@@ -20,7 +20,6 @@ from graphkiln.targets.gpu.runtime import device
 from graphkiln.targets.gpu.runtime.drivers import Call
 from graphkiln.targets.gpu.runtime.drivers.interpreter import Interpreter
 from graphkiln.targets.gpu.runtime.reports import Reports
-from graphkiln.targets.gpu.target import ARCHS
 
 MAX_LENGTH, CALLS = 256, 3000
 
@@ -76,7 +75,7 @@ def occupancy(driver: Counting, name: str, feeds: dict[str, np.ndarray]) -> Sequ
     programs = np.array([call.programs for call in driver.calls])
     variant, arrays, sizes = dispatcher_of(model).bind(feeds)
     flops = np.array([step.flops for step in variant.executable.profile(arrays, sizes)])
-    busy = np.minimum(programs / ARCHS[driver.arch].sms, 1)
+    busy = np.minimum(programs / driver.sms, 1)
     every, mean = (np.average(x, weights=flops) for x in (busy == 1, busy))
     text = f"{every:.0%} of the arithmetic has a program for every SM; on average {mean:.0%} have one"
     return f"{name} at batch 1", text

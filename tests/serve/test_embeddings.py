@@ -15,6 +15,7 @@ import graphkiln as gk
 from graphkiln.runtime.options import Options
 from graphkiln.serve.catalogue import open_models
 from graphkiln.serve.encoders import embedder
+from graphkiln.targets.gpu.runtime import device
 
 WIDTH, LENGTH = 8, 40
 TABLE = normal(VOCABULARY, WIDTH)
@@ -74,6 +75,13 @@ def embed(model, dimensions=None):
 def create(tmp_path_factory):
     with serving({"e": opened(write_encoder(tmp_path_factory.mktemp("encoder")), "mean")}) as clients:
         yield lambda given, **fields: clients.openai.embeddings.create(model="e", input=given, **fields)
+
+
+def test_on_a_gpu(gpu, tmp_path):
+    folder = str(write_encoder(tmp_path))
+    model = open_models([folder], Options("gpu", threads=1), None, "mean").find(None, embedder.Embedder)[1]
+    close(embed(model), [unit(states(text).mean(0)) for text in TEXTS])
+    assert device._devices
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 12, 2048])

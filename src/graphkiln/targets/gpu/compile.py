@@ -62,9 +62,8 @@ def compile_module(lowered: Module, arch: Arch, job: CompileJob, precision: str,
     in_parallel([partial(compile_kernel, kernel) for kernel in kernels], job.threads)
     candidate = cache(_candidate)
     candidates = {kernel: [*map(candidate, versions[kernel])] for kernel in kernels}
-    buffers = [*(b for step in plan.steps for b in step.buffers), *(b for b, _ in plan.outputs)]
-    buffers += [each.code_object for found in candidates.values() for each in found]
-    weights = Weights(buffers)
+    code_objects = [each.code_object for found in candidates.values() for each in found]
+    weights = Weights([*plan.buffers, *code_objects])
     binary = GpuBinary(arch.name, plan, candidates, weights.offsets, weights.extents, tune)
     return NativeCode(binary, job.weight_sink(weights), list(job.donations))
 

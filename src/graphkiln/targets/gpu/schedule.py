@@ -17,6 +17,9 @@ STEP_CYCLES = 60
 JOIN_CYCLES = 2500
 IDLE_CYCLES = 3000
 """If all SMs were idle. Weights come from memory only as fast as the busy ones can ask for them."""
+UNFILLED_SLOWDOWN = 1.3
+"""An SM that has no program is a certain loss, and the rest here is estimated. So a schedule that leaves one
+idle must look this much quicker than the others."""
 LOADED_BYTES = 40
 """What one SM moves in a cycle, here and in the next two."""
 STORED_BYTES = 20
@@ -64,7 +67,7 @@ class TileSchedule:
         in_flight = MAX_UNROLLED if tile.rows == 1 and steps <= MAX_UNROLLED else tile.stages
         waiting = -(-turns // self._resident(arch)) * LATENCY_CYCLES * (2 + steps / in_flight)
         joining = JOIN_CYCLES + self.parts * tile.rows * tile.columns * 4 / JOINED_BYTES
-        return (
+        return (1 if programs >= arch.sms else UNFILLED_SLOWDOWN) * (
             LAUNCH_CYCLES
             + IDLE_CYCLES * max(1 - programs / arch.sms, 0)
             + max(working, waiting)

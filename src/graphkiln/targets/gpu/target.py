@@ -31,7 +31,7 @@ class Arch:
     shared_bytes: int
     """The most that one program may use."""
     sms: int
-    """How many programs it takes to keep a typical GPU of this kind busy."""
+    """Of a typical GPU of this kind, for which schedules are compiled. A launch goes by its own GPU's."""
     matrix_rate: int
     """The multiplications of 16-bit floats that an SM makes in a cycle."""
     gemm_tiles: tuple[Tile, ...]

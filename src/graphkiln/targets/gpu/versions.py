@@ -22,7 +22,7 @@ from graphkiln.targets.gpu.source import CodeObject, TritonSource
 
 SAMPLES, MAX_SAMPLED_BITS = 128, 12
 """Schedules are compared at so many random sizes, with as many of each order of magnitude."""
-MAX_SCHEDULES, MAX_TUNED = 4, 12
+MAX_SCHEDULES, MAX_TUNED = 5, 12
 TOLERATED = 1.1
 """No further schedule is compiled to spare a launch less than this factor."""
 LONG_LAUNCH = 200_000
@@ -88,7 +88,7 @@ def _usual_flavours(kernel: Kernel, general: Flavour) -> list[Flavour]:
 def _sampled_cycles(
     kernel: Kernel, offered: Sequence[TileSchedule], flavour: Flavour
 ) -> dict[TileSchedule, Array]:
-    """The first sample has every size at 1, which is too common a case to leave to chance."""
+    """The first sample has every size at 1."""
     draw = random.Random(0).uniform
     samples = [
         {s: min(max(int(2 ** draw(0, MAX_SAMPLED_BITS * bool(n))), s.low), s.high) for s in kernel.symbols}
@@ -101,7 +101,10 @@ def _sampled_cycles(
 
 
 def _shortlist(cycles: Mapping[TileSchedule, Array], tune: bool) -> list[TileSchedule]:
-    """Each next one is the one that gains most. Then each earlier one may give way to a better partner."""
+    """The best for the first sample is sure of its place, since a batch of 1 is so common.
+
+    Each next one is the one that gains most. Then each earlier one may give way to a better partner.
+    """
     least = np.min(list(cycles.values()), axis=0)
     regrets = {schedule: np.log(x / least) for schedule, x in cycles.items()}
     weights = np.where(least < LONG_LAUNCH, 1, 0.1)
@@ -114,10 +117,10 @@ def _shortlist(cycles: Mapping[TileSchedule, Array], tune: bool) -> list[TileSch
         others = (schedule for schedule in regrets if schedule not in chosen)
         return [*chosen, min(others, key=lambda each: weights @ np.minimum(before, regrets[each]) ** 2)]
 
-    chosen: list[TileSchedule] = []
+    chosen = [min(regrets, key=lambda each: regrets[each][0])]
     while len(chosen) < MAX_SCHEDULES and remaining(chosen).max() > np.log(TOLERATED):
         chosen = extended(chosen)
-        for _ in range(len(chosen) - 1):
-            chosen = extended(chosen[1:])
+        for _ in range(len(chosen) - 2):
+            chosen = extended([chosen[0], *chosen[2:]])
     runners_up = sorted(regrets, key=lambda each: regrets[each].min()) if tune else []
     return list(dict.fromkeys([*chosen, *runners_up]))[:MAX_TUNED]

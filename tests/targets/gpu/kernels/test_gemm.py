@@ -77,6 +77,17 @@ def test_each_launch_takes_a_tile_that_suits_its_rows():
     assert few.tile.rows <= 16 and many.tile.rows >= 128 and many.parts == 1
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(196, 1024, 256), (49, 2048, 512), (128, 384, 384), (784, 128, 512)]
+)
+def test_a_small_gemm_has_a_program_for_every_sm(m, k, n):
+    source = parse(f"(float[{m}, {k}] x) => (y) {{ y = MatMul(x, w) }}", w=normal(k, n))
+    (schedule,) = {
+        version.schedule for version in unbuilt(launches(gpu_plan(source, "fp16"))[-1].kernel, "fp16")
+    }
+    assert schedule.tiles * schedule.parts >= ARCHS["sm_90"].sms
+
+
 def test_transposed_operands_are_read_where_they_lie():
     assert kinds(gpu_plan(parse(TRANSPOSED))) == ["matmul"]
     OnGpu(parse(TRANSPOSED)).sweep(b=[0, 3], m=[11], k=[1, 5], n=[21])

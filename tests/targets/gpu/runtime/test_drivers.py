@@ -12,6 +12,7 @@ from support.bindings import STREAM, Amd, Nvidia, Status
 import graphkiln as gk
 from graphkiln.targets.gpu.runtime import launcher
 from graphkiln.targets.gpu.runtime.arrays import to_device
+from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import SCRATCH_BYTES
 
 WEIGHTS = normal(8, 8)
@@ -240,3 +241,11 @@ def test_tuning_takes_the_fastest_tile_and_remembers_it(mock_gpu, empty_cache, m
     mock_gpu.launched.clear()
     gk.compile(source, target="gpu", tune=True).run({"x": np.vstack([x, x[:3]])})
     assert mock_gpu.launched == [mock_gpu.codes[-1]]
+
+
+def test_a_launch_is_planned_for_the_sms_that_its_own_gpu_has(mock_gpu, monkeypatch):
+    mock_gpu.sms, seen, cycles = 7, set(), TileSchedule.cycles
+    model = gk.compile(LAYERS, target="gpu")
+    monkeypatch.setattr(TileSchedule, "cycles", lambda *args: seen.add(args[1].sms) or cycles(*args))
+    check(model, 5)
+    assert seen == {7}

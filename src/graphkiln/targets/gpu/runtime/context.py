@@ -27,12 +27,12 @@ from graphkiln.planner.ir.plan import (
     Tensor,
 )
 from graphkiln.planner.native import NATIVE_TYPES
-from graphkiln.targets.execution import check_sizes, for_kernels, grown_capacity, handed_over, owned
+from graphkiln.targets.execution import for_kernels, handed_over, owned
 from graphkiln.targets.gpu.runtime.arrays import DeviceArray
 from graphkiln.targets.gpu.runtime.device import ALIGNMENT, Device, Memory
 from graphkiln.targets.gpu.runtime.groups import LaunchGroup, group_launches
 from graphkiln.targets.gpu.runtime.launcher import Launcher
-from graphkiln.targets.gpu.runtime.reports import Reports
+from graphkiln.targets.gpu.runtime.reports import Reports, check_sizes
 from graphkiln.targets.gpu.runtime.resident import Resident
 
 KERNEL_ALIGNMENT = 16
@@ -187,7 +187,8 @@ class GpuContext:
         number = self._plan.blocks[buffer]
         old = self._blocks.get(number)
         if old is None or old.size < count:
-            self._blocks[number] = new = self._device.allocate(grown_capacity(old.size if old else 0, count))
+            # It at least doubles, so that all the copies of a growing buffer cost less than two.
+            self._blocks[number] = new = self._device.allocate(max(count, 2 * old.size if old else 0))
             if old:
                 self._device.copy(new.address, old.address, old.size)
             self._addresses.update({b: new.address for b, n in self._plan.blocks.items() if n == number})

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 
@@ -67,6 +68,7 @@ class Launcher:
         faults: Mapping[Launch, int],
     ) -> None:
         self._device, self._binary, self._functions = device, resident.binary, resident.functions
+        self._arch = replace(ARCHS[self._binary.arch], sms=device.driver.sms)
         self._sizes, self._addresses, self._faults = sizes, addresses, faults
         self._checked = {k: [*k.symbols, *launch_bounds(k)] for k in self._binary.candidates}
         self._recordings = cache(lambda group: _Recordings(group, resident.addresses))
@@ -123,7 +125,7 @@ class Launcher:
 
     def _choose(self, launch: Launch) -> _Choice:
         """The steps before this one must have been issued, since tuning runs it."""
-        kernel, arch = launch.kernel, ARCHS[self._binary.arch]
+        kernel, arch = launch.kernel, self._arch
         if any(abs(self._value(size)) >= 2**63 for size in self._checked[kernel]):
             raise overflow_error()
         candidates = self._binary.candidates[kernel]

@@ -1,13 +1,13 @@
 """What kernels leave for the host to check. It comes back in one copy, whenever the host waits."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import INT64
 from graphkiln.planner.ir.plan import Buffer, Launch, Plan, ReadSizes, Require, Step
-from graphkiln.targets.execution import check_sizes
 from graphkiln.targets.gpu.runtime.device import Device
 from graphkiln.targets.gpu.runtime.groups import LaunchGroup
 
@@ -55,3 +55,16 @@ class Reports:
         for launch, start in zip(self._checking, range(0, len(words), FAULT_WORDS)):
             if words[start]:
                 raise InputError(launch.complaint(*words[start : start + 3].tolist()))
+
+
+def check_sizes(step: ReadSizes | Require, value_of: Callable[[Symbol], int]) -> None:
+    """Raises the step's complaint, unless the sizes are as it needs them."""
+    if isinstance(step, Require):
+        if not step.condition.holds(value_of):
+            raise InputError(step.condition.explain(step.complaint, value_of))
+        return
+    for symbol in step.symbols:
+        if not symbol.low <= value_of(symbol) <= symbol.high:
+            from graphkiln.ops.control import range_complaint  # A warm start imports no op.
+
+            raise InputError(step.instruction.blame(range_complaint(value_of(symbol), symbol)))

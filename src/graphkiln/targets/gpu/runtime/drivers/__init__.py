@@ -32,6 +32,8 @@ class Driver(Protocol):
 
     name: str
     arch: str
+    sms: int
+    """GPUs of one architecture differ in it by several times."""
     dlpack_device: tuple[int, int]
 
     @property

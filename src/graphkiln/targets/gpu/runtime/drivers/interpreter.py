@@ -10,11 +10,12 @@ from graphkiln.ir.types import Array
 from graphkiln.system.memory import require_memory
 from graphkiln.targets.gpu.runtime.binary import Candidate
 from graphkiln.targets.gpu.runtime.drivers import Call, Driver, OutOfMemory
+from graphkiln.targets.gpu.target import ARCHS
 from graphkiln.targets.memory import address_of, aligned_bytes
 
 
 class Interpreter(Driver):
-    name, arch = "Triton's interpreter", "sm_90"
+    name, arch, sms = "Triton's interpreter", "sm_90", ARCHS["sm_90"].sms
     dlpack_stream = None
 
     def __init__(self, ordinal: int) -> None:

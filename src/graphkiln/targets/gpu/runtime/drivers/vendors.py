@@ -112,6 +112,7 @@ class Cuda(_Vendor):
         minor = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)
         self.name = self._call("DeviceGetName", 256, ordinal).partition(b"\0")[0].decode()
         self.arch = f"sm_{major}{minor}"
+        self.sms = self._call("DeviceGetAttribute", ask.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, ordinal)
         self._context = self._call("DevicePrimaryCtxRetain", ordinal)  # PyTorch's and CuPy's memory is in it.
         self._has_programmatic_edges = self._call("DriverGetVersion") >= PROGRAMMATIC_EDGES_SINCE
         self.dlpack_device = 2, number
@@ -182,7 +183,7 @@ class Hip(_Vendor):
         self._call("Init", 0)
         facts = self._call("GetDeviceProperties", number)
         self.name, self.arch = facts.name, facts.gcnArchName.partition(":")[0]
-        self.dlpack_device = 10, number
+        self.sms, self.dlpack_device = facts.multiProcessorCount, (10, number)
 
     @contextmanager
     def current(self) -> Iterator[None]:
