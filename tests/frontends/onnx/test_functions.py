@@ -4,7 +4,7 @@ import pytest
 from support import assert_close, normal, onnxruntime_outputs, parse, run
 
 import graphkiln as gk
-from graphkiln.frontends.onnx import registry
+from graphkiln.frontends.onnx.operators import all_operators
 
 
 def with_functions(graph, *functions, opset=21):
@@ -101,11 +101,11 @@ def test_invalid_calls_are_refused(call, body, error, complaint):
 )
 def test_an_operator_without_an_importer_falls_back_on_its_body(monkeypatch, node):
     model = parse(f"(float[N, 3] x) => (y) {{ y = {node} }}", top=np.float32(0.2))
-    monkeypatch.delitem(registry.OPERATORS, ("", model.graph.node[0].op_type))
+    monkeypatch.delitem(all_operators(), ("", model.graph.node[0].op_type))
     assert_close(run(model, {"x": X}, "ref")[0], onnxruntime_outputs(model, {"x": X})[0])
 
 
 def test_a_fault_within_such_a_body_names_only_the_node_of_the_file(monkeypatch):
-    monkeypatch.delitem(registry.OPERATORS, ("", "GreaterOrEqual"))
+    monkeypatch.delitem(all_operators(), ("", "GreaterOrEqual"))
     with pytest.raises(gk.ModelError, match=r"^GreaterOrEqual 'y': the shapes"):
         gk.compile(parse("(float[2] a, float[3] b) => (y) { y = GreaterOrEqual(a, b) }"), target="ref")

@@ -1,6 +1,5 @@
 """From ONNX to the IR."""
 
-from graphkiln.frontends.onnx import operators
 from graphkiln.frontends.onnx.catalogue import operator_names
 from graphkiln.frontends.onnx.model import Imported, import_model
 from graphkiln.frontends.onnx.signature import read_signature
@@ -13,6 +12,5 @@ __all__ = [
     "check_supported",
     "import_model",
     "operator_names",
-    "operators",
     "read_signature",
 ]

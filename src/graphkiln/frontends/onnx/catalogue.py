@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import onnx
 
 from graphkiln.frontends.onnx.functions import body_opsets
-from graphkiln.frontends.onnx.registry import OPERATORS, OWN_DOMAIN, Operator
+from graphkiln.frontends.onnx.operators import all_operators
+from graphkiln.frontends.onnx.registry import OWN_DOMAIN, Operator
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ def catalogue() -> list[CatalogueEntry]:
     found: dict[tuple[str, str], Operator | None] = {
         (schema.domain, schema.name): None for schema in onnx.defs.get_all_schemas() if body_opsets(schema)
     }
-    found |= {key: versions[0] for key, versions in OPERATORS.items() if key[0] != OWN_DOMAIN}
+    found |= {key: versions[0] for key, versions in all_operators().items() if key[0] != OWN_DOMAIN}
     return [CatalogueEntry(*key, found[key]) for key in sorted(found)]
 
 

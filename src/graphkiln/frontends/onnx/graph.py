@@ -15,9 +15,10 @@ from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
 from graphkiln.frontends.onnx.channel_blocks import channel_block
 from graphkiln.frontends.onnx.forks import Nodes, record_fork
 from graphkiln.frontends.onnx.functions import LocalFunctions, function_schema, standard_body
+from graphkiln.frontends.onnx.operators import find_operator
 from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.frontends.onnx.questions import Answers, Fork, Questions
-from graphkiln.frontends.onnx.registry import Node, Subgraph, canonical_domain, find_operator
+from graphkiln.frontends.onnx.registry import Node, Subgraph, canonical_domain
 from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.frontends.onnx.support import (

@@ -193,9 +193,3 @@ def operator(
 
 def canonical_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
-
-
-def find_operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Operator | None:
-    domain = canonical_domain(node.domain)
-    versions = OPERATORS.get((domain, node.op_type), [])
-    return next((version for version in versions if version.since <= opsets.get(domain, 1)), None)

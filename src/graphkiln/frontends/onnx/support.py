@@ -6,7 +6,8 @@ import onnx
 
 from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.functions import LocalFunctions, function_schema
-from graphkiln.frontends.onnx.registry import canonical_domain, find_operator
+from graphkiln.frontends.onnx.operators import find_operator
+from graphkiln.frontends.onnx.registry import canonical_domain
 
 NEWEST_OPSET = 29
 MAX_NESTING = 30
