@@ -17,6 +17,7 @@ from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.microkernels.loop import microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.microkernels.table import MICROKERNELS, CpuMachine
+from graphkiln.targets.cpu.microkernels.unpacking import unpacking_for
 from graphkiln.targets.cpu.target import CpuTarget, isas_for
 
 TRIPLE = "aarch64-unknown-linux-gnu"
@@ -36,7 +37,8 @@ def tiles() -> Iterator[tuple[str, RegisterTile]]:
         machine = CpuMachine(replace(NEON, extensions=row.needs))
         yield row.name, RegisterTile(machine.target, row.packing_at(row.max_vectors(NEON) * NEON.lanes))
         if row.takes_codes:
-            yield f"{row.name}, int4", RegisterTile(machine.target, machine.block_packing(BLOCKS, 64))
+            packed = RegisterTile(machine.target, machine.block_packing(BLOCKS, 64))
+            yield f"{row.name}, int4", unpacking_for(packed).unpacked
 
 
 class Loop(NamedTuple):

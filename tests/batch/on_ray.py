@@ -34,9 +34,11 @@ SENTENCES = [[(row + n) % 50 for n in range(row % 5 + 1)] for row in range(1024)
 @pytest.fixture(scope="module")
 def address():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this file through test_cluster.py"
+    os.environ["TRITON_INTERPRET"] = "1"  # That is the workers' GPU.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # The path of a socket must be short.
         context = ray.init(
             num_cpus=4,
+            num_gpus=1,
             include_dashboard=False,
             object_store_memory=200 << 20,
             _node_ip_address="127.0.0.1",
@@ -98,6 +100,13 @@ def test_the_command_reads_what_ray_wrote_and_names_a_bad_row(address):
         done = subprocess.run([*COMMAND, *words], capture_output=True, text=True)
         assert done.returncode == 2 and "Traceback" not in done.stderr and os.listdir("out") == []
         assert done.stderr.splitlines()[-1].startswith(f"graphkiln: row 71 of '{os.getcwd()}/in/")
+
+
+def test_the_command_on_a_gpu(address):
+    onnx.save(EMBED, "model.onnx")
+    pq.write_table(pa.table({"ids": SENTENCES[:20]}), "in.parquet")
+    subprocess.run([*COMMAND, "model.onnx", "in.parquet", "out", "--ray", address, "--gpu"], check=True)
+    assert pq.read_table("out")["y"].to_pylist() == [TABLE[ids].tolist() for ids in SENTENCES[:20]]
 
 
 @pytest.mark.parametrize("batch_format", ["numpy", "pyarrow"])

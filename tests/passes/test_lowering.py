@@ -67,8 +67,9 @@ def test_a_window_is_not_split_whatever_its_size_may_be():
         (normal(64, 64, 3, 2), "", False),
         (normal(64, 3, 3, 3), "", False),
         (np.full((64, 64, 3, 3), np.nan, np.float32), "", False),
+        (np.full((64, 64, 3, 3), 3e38, np.float32), "", False),
     ],
-    ids=["wide", "strided", "dilated", "other window", "few channels", "not finite"],
+    ids=["wide", "strided", "dilated", "other window", "few channels", "not finite", "huge"],
 )
 def test_winograd_is_for_wide_convolutions_of_3_by_3(weights, attributes, is_chosen):
     graph = f"(float[1, {weights.shape[1]}, 18, 18] x) => (y) {{ y = Conv{attributes}(x, w) }}"

@@ -23,6 +23,8 @@ STREAM, RELAXED, SHARED_BYTES = 0x5000, "relaxed", 60_000
 class MockGpu:
     """Its methods have the names of the bindings' functions, less their prefix."""
 
+    sms = 100
+
     def __init__(self, monkeypatch):
         self.calls, self.refusals, self.memory, self.codes, self.launched = Counter(), {}, {}, [], []
         self.queues, self.recording, self.of_thread, self.ordinals = {}, None, threading.local(), set()
@@ -153,7 +155,9 @@ class Nvidia(MockGpu):
     CUgraphDependencyType = SimpleNamespace(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC=1)
     CUfunction_attribute = SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES="shared_bytes")
     CUdevice_attribute = SimpleNamespace(
-        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=0, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=0,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1,
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT=2,
     )
     DeviceGet = DevicePrimaryCtxRetain = staticmethod(int)
     FuncSetAttribute, CtxPushCurrent, CtxPopCurrent = staticmethod(setattr), MockGpu.push, MockGpu.pop
@@ -162,7 +166,7 @@ class Nvidia(MockGpu):
         return self.version
 
     def DeviceGetAttribute(self, attribute, ordinal):
-        return divmod(int(self.arch[3:]), 10)[attribute]
+        return (*divmod(int(self.arch[3:]), 10), self.sms)[attribute]
 
     def DeviceGetName(self, length, ordinal):
         return b"a green GPU\0".ljust(length)
@@ -198,7 +202,9 @@ class Amd(MockGpu):
     StreamCreateWithFlags = MockGpu.StreamCreate
 
     def GetDeviceProperties(self, ordinal):
-        return SimpleNamespace(name="a red GPU", gcnArchName=f"{self.arch}:sramecc+:xnack-")
+        return SimpleNamespace(
+            name="a red GPU", gcnArchName=f"{self.arch}:sramecc+:xnack-", multiProcessorCount=self.sms
+        )
 
     def GetDevice(self):
         return "another"

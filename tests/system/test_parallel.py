@@ -1,3 +1,4 @@
+import sys
 import threading
 from functools import partial
 
@@ -51,3 +52,11 @@ def test_the_caller_does_all_if_no_thread_can_be_had(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert in_parallel([int, str], 2) == [0, ""]
+
+
+def test_threads_take_shorter_turns_only_while_the_jobs_run():
+    usual = sys.getswitchinterval()
+    inner, outer = in_parallel(
+        [lambda: in_parallel([sys.getswitchinterval] * 2, 2), sys.getswitchinterval], 2
+    )
+    assert max(*inner, outer) < usual == sys.getswitchinterval()

@@ -76,10 +76,14 @@ def _float_weights(value: Value) -> Array | None:
 
 
 def _as_halves(weights: Array, may_round: bool) -> Array | None:
+    if not np.isfinite(weights).all():
+        return None
     with np.errstate(over="ignore"):
         halves = weights.astype(FLOAT16)
-    allowed = HALF_ROUNDING * abs(weights).max() if may_round else 0
-    return halves if np.isfinite(halves).all() and abs(halves - weights).max() <= allowed else None
+    if not may_round:
+        return halves if np.array_equal(halves, weights) else None
+    allowed = HALF_ROUNDING * abs(weights).max()
+    return halves if abs(halves - weights).max() <= allowed else None
 
 
 def half_weights(may_round: bool) -> Callable[[Module], Rewrite]:

@@ -19,6 +19,8 @@ TRANSFORM_COST = 40
 BANDED_TRANSFORM_COST = 10
 MAX_BANDED_WEIGHTS = 64 * 64
 """For each point. So few stay in the cache, and then so do the elements."""
+MAX_WEIGHT = 2.0**64
+"""With larger ones, a transform might overflow where the direct method does not."""
 USUAL_SIDE = 32
 """Stands in for a height or a width that is known only at run time."""
 
@@ -61,6 +63,6 @@ def tile_chooser(multiply_cost: Callable[[DType, DType], float], lanes: int) -> 
 
 def _suits(weights: Array, tile: int) -> bool:
     if weights.dtype == FLOAT32:
-        return bool(np.isfinite(weights).all())
+        return bool(abs(weights).max(initial=0) < MAX_WEIGHT)
     extremes = (part(weights, 0).sum((1, 2, 3), np.int64) for part in (np.maximum, np.minimum))
     return all(255 * abs(sums).max(initial=0) < 2 ** EXACT_BITS[tile] for sums in extremes)

@@ -4,6 +4,7 @@
 may need a new variant after that.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from typing import Any
 
 CTRL_C_SECONDS = 0.05
 """On Windows Ctrl-C does not end the wait for a lock, so the main thread waits only this long at a time."""
+SWITCH_SECONDS = 2**-13
+"""A job that is mostly in C needs the GIL between its calls. It waits this long for one that is in Python."""
 
 _errors: ContextVar[list[BaseException]] = ContextVar("errors")
 """Those of the outermost `in_parallel` that this thread is working for."""
@@ -41,7 +44,11 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
 
     wanted, started = min(threads, len(jobs)), 0
     is_main = threading.current_thread() is threading.main_thread()
+    usual_interval = sys.getswitchinterval()
+    shortens_turns = wanted > 1 and usual_interval > SWITCH_SECONDS  # Another call may have seen to it.
     try:
+        if shortens_turns:
+            sys.setswitchinterval(SWITCH_SECONDS)
         with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
             while started < (wanted if is_main else wanted - 1):
                 threading.Thread(target=work).start()
@@ -55,6 +62,8 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
                 pass
     except BaseException as error:
         errors.append(error)
+    if shortens_turns:
+        sys.setswitchinterval(usual_interval)
     if errors:
         raise errors[0]
     return results

@@ -1,6 +1,8 @@
 """Puts the weights of a GEMM into the layout that its kernel reads. Every target packs them here."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from graphkiln.targets.memory import allocate
 PIECE_BYTES = 32 << 20
 MAX_PIECES = 32
 """Of one tensor. Each piece may have to page all of the tensor's source in again."""
+MIXED_AT_ONCE, MAX_MIXED_RUN = 4, 4096
+"""For larger products BLAS wakes its own threads, which then spin on the cores that LLVM needs."""
 
 
 def pack(source: Unpacked) -> Iterator[Array]:
@@ -19,6 +23,10 @@ def pack(source: Unpacked) -> Iterator[Array]:
     if isinstance(weights, QuantizedMatrix) and source.batch_rank:
         for matrix in zip(*weights):
             yield from pack(Unpacked(QuantizedMatrix(*matrix), packing, source.batch_rank - 1))
+        return
+    if source.mixture is not None:
+        assert not isinstance(weights, QuantizedMatrix)
+        yield from _mixed(weights, source.mixture, packing)
         return
     if isinstance(weights, QuantizedMatrix):
         assert packing.blocks is not None
@@ -29,6 +37,16 @@ def pack(source: Unpacked) -> Iterator[Array]:
     step = grain * (length // grain // pieces + 1)
     for part in np.split(weights, range(step, length, step), axis):
         yield _panels(part, packing, source.batch_rank)
+
+
+def _mixed(weights: Array, mixture: Array, packing: Packing) -> Iterator[Array]:
+    """The matrices are packed before they are mixed, since there are fewer of them then."""
+    given = _panels(weights, replace(packing, dtype=mixture.dtype), 1).reshape(len(weights), -1)
+    runs = given.reshape(len(given), -1, math.gcd(given.shape[1], MAX_MIXED_RUN)).swapaxes(0, 1)
+    for factors in np.array_split(mixture, len(mixture) // MIXED_AT_ONCE):
+        mixed = np.empty((len(factors), *runs.shape[::2]), mixture.dtype)
+        np.matmul(factors, runs, out=mixed.swapaxes(0, 1))
+        yield mixed.astype(packing.dtype, copy=False).reshape(-1)
 
 
 def _panels(weights: Array, packing: Packing, batch_rank: int) -> Array:

@@ -25,7 +25,7 @@ from graphkiln.ir.size import (
 )
 from graphkiln.ir.types import INT64
 from graphkiln.planner.ir.expressions import Apply, Literal, Reduction, ScalarExpr, position, walk
-from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Partials
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Partials, TileTransform
 
 MAX_SMALL = 8
 """Generators unroll loops and shuffle lanes for extents and strides up to this, so those are never holes."""
@@ -50,7 +50,9 @@ class Outline:
         self.slots: dict[int, int] = {}
         """For each of the kernel's slots, the form's. They count up in the order in which they are met."""
         self._seen: dict[Hashable, _Earlier] = {}
-        self._takes_any_size = isinstance(kernel, Gemm | LoopNest)
+        self._takes_any_size = isinstance(kernel, Gemm | LoopNest | TileTransform)
+        self._tiles = kernel.rows[:-1] if isinstance(kernel, TileTransform) else ()
+        """A transform does so much for each that it gains nothing from knowing their number or any pitch."""
         reductions = (node for node in walk(*kernel.roots) if isinstance(node, Reduction))
         self._summed = {loop for reduction in reductions for loop in reduction.loops}
         """Their extents decide the order of a sum, and so its bits."""
@@ -114,12 +116,15 @@ class Outline:
                 self._seen[atom] = self._row(BinaryOp, atom.operation, *sides)
             else:
                 assert isinstance(atom, Symbol)
-                extent = self._hole(atom.extent, self._is_long(atom.extent) and atom not in self._summed)
+                may_vary = atom in self._tiles or (self._is_long(atom.extent) and atom not in self._summed)
+                extent = self._hole(atom.extent, may_vary)
                 self._seen[atom] = self._row(index_symbol, f"i{len(self.rows)}", extent)
         return self._seen[atom]
 
     def _is_long(self, size: Size) -> bool:
-        return self._takes_any_size and isinstance(size, int) and abs(size) > MAX_SMALL
+        if isinstance(size, Expr):
+            return bool(self._tiles)
+        return self._takes_any_size and abs(size) > MAX_SMALL
 
     def _hole(self, size: Size, even_if_integer: bool) -> _Earlier:
         """Generators act on a low bound of a symbolic size, so that is part of the outline."""

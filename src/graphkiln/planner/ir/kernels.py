@@ -81,8 +81,6 @@ class LoopNest(Kernel):
     """Whether memory runs along the last row loop, rather than along the reductions and the inner loops."""
     more_stores: tuple[Store, ...] = ()
     """Further elements, which share the loops and perhaps some arithmetic with the first."""
-    prefetches: tuple[Load, ...] = ()
-    """What later steps will come to, in an order that a processor does not foresee. It need not exist."""
 
     @property
     def roots(self) -> tuple[Store, ...]:
@@ -216,6 +214,41 @@ class SideBySide(Kernel):
 
 
 @dataclass(frozen=True)
+class TileTransform(Kernel):
+    """For each row, the accumulators are `matrix @ square @ matrix.T`. Memory runs along the last."""
+
+    rows: tuple[Symbol, ...]
+    matrix: tuple[tuple[float, ...], ...]
+    source: ScalarExpr
+    reads: tuple[Symbol, Symbol]
+    """Which element of the square `source` is."""
+    writes: tuple[Symbol, Symbol]
+    """Which element of the result the accumulator is."""
+    prefetches: tuple[Load, ...]
+    """What later rows will come to, in an order that a processor does not foresee. It need not exist."""
+
+    @property
+    def kind(self) -> str:
+        return "transform"
+
+    @property
+    def loops(self) -> tuple[Symbol, ...]:
+        return *self.rows, *self.reads, *self.writes
+
+    @property
+    def roots(self) -> tuple[ScalarExpr, ...]:
+        return self.store, self.source
+
+    @property
+    def cost(self) -> Size:
+        """Roughly, how many loads and operations the whole kernel does."""
+        terms = sum(factor != 0 for factors in self.matrix for factor in factors)
+        combining = terms * (self.reads[0].extent + self.writes[0].extent)
+        storing = sum(isinstance(node, Apply | Load) for node in walk(self.store))
+        return volume(*self.rows) * (volume(*self.reads) + combining + volume(*self.writes) * storing)
+
+
+@dataclass(frozen=True)
 class BandBuffer:
     """It holds only the rows of one band, though offsets into it count from the first row of all."""
 
@@ -229,10 +262,10 @@ class BandBuffer:
 class Bands(Kernel):
     """Kernels that one thread runs in turn on a band of at most `height` rows, and then on the next band.
 
-    They share their slots, and their rows: the M of the one GEMM, and all loops but the last of a loop nest.
+    They share their slots, and their rows: the M of the one GEMM, and all but the last of a transform's.
     """
 
-    stages: tuple[Gemm | LoopNest, ...]
+    stages: tuple[Gemm | TileTransform, ...]
     height: int
     buffers: tuple[BandBuffer, ...]
 

@@ -87,6 +87,8 @@ class Unpacked:
     weights: Array | QuantizedMatrix
     packing: Packing
     batch_rank: int = 0
+    mixture: Array | None = None
+    """For a batch of one axis: each row of factors makes a matrix, as a weighted sum of those given."""
 
 
 class Banding(NamedTuple):

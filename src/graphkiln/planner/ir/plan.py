@@ -212,6 +212,11 @@ class Plan:
         """Each distinct one, in the order of their first launches."""
         return list(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Those of the steps, in the order of their uses, and then those of the outputs. They may repeat."""
+        return [*(each for step in self.steps for each in step.buffers), *(each for each, _ in self.outputs)]
+
     def detach(self) -> None:
         """Through its operands, one instruction would keep most of the module and its constants alive."""
         for step in self.steps:

@@ -3,7 +3,15 @@
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Size, Symbol
 from graphkiln.planner.ir import expressions
-from graphkiln.planner.ir.kernels import AttentionMerge, Bands, Gemm, Kernel, SideBySide, TiledAttention
+from graphkiln.planner.ir.kernels import (
+    AttentionMerge,
+    Bands,
+    Gemm,
+    Kernel,
+    SideBySide,
+    TiledAttention,
+    TileTransform,
+)
 from graphkiln.planner.ir.plan import (
     Assign,
     Buffer,
@@ -21,11 +29,7 @@ from graphkiln.planner.ir.plan import (
 
 def print_plan(plan: Plan) -> str:
     names: dict[Buffer | Label, str] = {}
-    for buffer in (
-        *plan.inputs,
-        *(b for step in plan.steps for b in step.buffers),
-        *(b for b, _ in plan.outputs),
-    ):
+    for buffer in *plan.inputs, *plan.buffers:
         names.setdefault(buffer, f"{buffer.kind}{len(names)}")
     names |= {step: f"L{n}" for n, step in enumerate(plan.steps) if isinstance(step, Label)}
     lines = [_step(step, names) for step in plan.steps]
@@ -110,6 +114,8 @@ class _BodyPrinter:
         if isinstance(kernel, TiledAttention):
             operands = ", ".join(self._texts[root] for root in kernel.operands)
             lines.append(f"acc = {describe(kernel.op)}({operands})")
+        if isinstance(kernel, TileTransform):
+            lines.insert(0, f"acc = transform of {self._texts[kernel.source]}")
         if isinstance(kernel, AttentionMerge):
             lines.append(f"acc = merge of the records at {self._texts[kernel.record]}")
         return [*lines, *(self._texts[store] for store in kernel.stores)]

@@ -16,6 +16,7 @@ from graphkiln.planner.ir.kernels import (
     Sort,
     Suppression,
     TiledAttention,
+    TileTransform,
     volume,
 )
 from graphkiln.planner.ir.packing import Machine
@@ -60,6 +61,9 @@ def _check_kernel(kernel: Kernel, machine: Machine) -> None:
             _check_gemm(kernel, machine)
         case TiledAttention():
             _check_attention(kernel)
+        case TileTransform():
+            _check_loops([kernel.source], "the square", *kernel.rows, *kernel.reads)
+            _check_loops([kernel.store], "the store", *kernel.rows, *kernel.writes)
         case ForestWalk():
             _check_dense(kernel.rows, "the rows", kernel.feature)
         case Sort() | Suppression():
@@ -107,7 +111,7 @@ def _check_bands(kernel: Bands, machine: Machine) -> None:
     buffers = {buffer.slot: buffer for buffer in kernel.buffers}
     for stage in kernel.stages:
         _check_kernel(stage, machine)
-        loops = (stage.m,) if isinstance(stage, Gemm) else stage.loops[:-1]
+        loops = (stage.m,) if isinstance(stage, Gemm) else stage.rows[:-1]
         _require(volume(*loops) == kernel.gemm.m.extent, "the stages do not have the same rows")
         row = flatten(loops, tuple(loop.extent for loop in loops))
         for node in walk(*stage.roots):

@@ -8,20 +8,17 @@ The points take over twice the image's memory. So unless the weights take more s
 tiles through all three stages, and the points stay in its cache.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from graphkiln import ops
 from graphkiln.ir.condition import less_equal
 from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol, substitute
-from graphkiln.ir.types import DType
+from graphkiln.ir.types import Array, DType
 from graphkiln.ops.rules import integers
 from graphkiln.ops.views import flatten
 from graphkiln.planner.fusion.epilogues import Epilogue
 from graphkiln.planner.ir.expressions import Accumulator, Load, ScalarExpr, Store, rebuild, walk
-from graphkiln.planner.ir.kernels import BandBuffer, Bands, Gemm, LoopNest, volume
+from graphkiln.planner.ir.kernels import BandBuffer, Bands, Gemm, TileTransform, volume
 from graphkiln.planner.ir.packing import Unpacked
 from graphkiln.planner.ir.plan import Buffer, Jump, Label, Launch
 from graphkiln.planner.lower.bodies import BodyWriter, within
@@ -73,9 +70,15 @@ def _packed_weights(builder: PlanBuilder, epilogue: Epilogue, conv: ops.Conv) ->
     assert window is not None
     (maps, channels, *_), transforms = window.shape, transforms_for(conv.tile, window.dtype)
     packing = builder.machine.packing(transforms.operand, transforms.operand, maps)
-    points = transforms.windows(window).reshape(-1, channels // packing.kr, packing.kr, maps)
-    count = len(points) * packing.matrix_elements(channels // packing.kr, maps)
-    return Buffer("packed", transforms.operand, count, unpacked=Unpacked(points, packing, 1))
+    taps = window.transpose(2, 3, 1, 0).reshape(-1, channels // packing.kr, packing.kr, maps)
+    count = len(transforms.of_taps) * packing.matrix_elements(channels // packing.kr, maps)
+    return Buffer(
+        "packed", transforms.operand, count, unpacked=Unpacked(taps, packing, 1, transforms.of_taps)
+    )
+
+
+def _square(down: str, across: str, side: int) -> tuple[Symbol, Symbol]:
+    return index_symbol(down, side), index_symbol(across, side)
 
 
 class _Stages:
@@ -90,13 +93,15 @@ class _Stages:
         self.image = index_symbol("b", self.x.shape[0])
         self.tiles = self.image, down, across
         self.tile = flatten(self.tiles, tuple(loop.extent for loop in self.tiles))
+        self.points = _square("u", "v", self.side)
+        self.point = flatten(self.points, (self.side, self.side))
         self.corner = down * conv.tile, across * conv.tile
         self.maps, channels = integers(window.shape[:2])
         point_bytes = (
             channels * self.transforms.operand.itemsize + self.maps * self.transforms.product.itemsize
         )
         self.tile_bytes = self.side**2 * point_bytes
-        self._stages: list[tuple[BodyWriter, Gemm | LoopNest]] = []
+        self._stages: list[tuple[BodyWriter, Gemm | TileTransform]] = []
 
     def launches(self) -> list[Launch]:
         self._to_outputs(self._multiply(self._to_points()))
@@ -111,28 +116,33 @@ class _Stages:
         return _Matrices(self.builder.reserve(temporary(dtype, count), count), pitch, column)
 
     def _add_transform(
-        self, writer: BodyWriter, stores: Sequence[Store], column: Symbol, fresh: Sequence[Load | Store]
+        self,
+        writer: BodyWriter,
+        points: _Matrices,
+        matrix: Array,
+        source: ScalarExpr,
+        reads: tuple[Symbol, Symbol],
+        store: Store,
+        writes: tuple[Symbol, Symbol],
     ) -> None:
-        """`fresh` are the pixels that no earlier tile has touched. Those of the next tile are prefetched."""
+        """It prefetches the next tile's pixels, in each image that it reads or writes."""
         across = self.tiles[-1]
-        offsets = (substitute(pixel.offset, {across: across + 1}) for pixel in fresh)
-        ahead = tuple(Load(pixel.dtype, pixel.slot, offset, (), ()) for pixel, offset in zip(fresh, offsets))
-        self._stages.append(
-            (writer, LoopNest(stores[0], (*self.tiles, column), (), True, tuple(stores[1:]), ahead))
+        accesses = (x for x in walk(source, store) if isinstance(x, Load | Store) and not x.indirect)
+        pixels = (x for x in accesses if across in x.symbols and writer.slots[x.slot] is not points.buffer)
+        ahead = tuple(
+            Load(x.dtype, x.slot, substitute(x.offset, {across: across + 1}), (), ()) for x in pixels
         )
+        rows, factors = (*self.tiles, points.column), tuple(map(tuple, matrix.tolist()))
+        self._stages.append((writer, TileTransform(store, rows, factors, source, reads, writes, ahead)))
 
     def _to_points(self) -> _Matrices:
         x, writer = with_channels_last(self.builder, self.x), self._writer()
-        channel = index_symbol("k", x.shape[1])
-        pixels = []
-        for shift in np.ndindex(self.side, self.side):
-            at = tuple(start + n - ahead for start, n, ahead in zip(self.corner, shift, self.conv.before))
-            pixels.append(writer.load(x, (self.image, channel, *at), within(at, x.shape[2:])))
-        inputs, values = self._reserve(channel, self.transforms.operand), self.transforms.inputs(pixels)
-        stores = [inputs.store(writer, n, self.tile, value) for n, value in enumerate(values)]
-        overlap = self.side - self.conv.tile
-        fresh = [pixel for n, pixel in enumerate(pixels) if min(divmod(n, self.side)) >= overlap]
-        self._add_transform(writer, stores, channel, fresh)
+        channel, shifts = index_symbol("k", x.shape[1]), _square("dy", "dx", self.side)
+        at = tuple(start + n - ahead for start, n, ahead in zip(self.corner, shifts, self.conv.before))
+        pixel = self.transforms.input(writer.load(x, (self.image, channel, *at), within(at, x.shape[2:])))
+        inputs = self._reserve(channel, pixel.dtype)
+        store = inputs.store(writer, self.point, self.tile, Accumulator(pixel.dtype))
+        self._add_transform(writer, inputs, self.transforms.of_inputs, pixel, shifts, store, self.points)
         return inputs
 
     def _multiply(self, inputs: _Matrices) -> _Matrices:
@@ -150,21 +160,15 @@ class _Stages:
         return products
 
     def _to_outputs(self, products: _Matrices) -> None:
-        writer, tile = self._writer(), self.conv.tile
-        shifts = index_symbol("dy", tile), index_symbol("dx", tile)
+        writer, shifts = self._writer(), _square("dy", "dx", self.conv.tile)
         at = tuple(start + shift for start, shift in zip(self.corner, shifts))
-        index = (self.image, products.column, *at)
+        index, total = (self.image, products.column, *at), Accumulator(self.transforms.product)
         store = epilogue_store(self.builder, writer, self.epilogue, index, within(at, self.conv.positions))
-        values = self.transforms.outputs([products.load(writer, n, self.tile) for n in range(self.side**2)])
-        stores = [
-            rebuild(store, dict(zip(shifts, shift)), {Accumulator(value.dtype): value})
-            for shift, value in zip(np.ndindex(tile, tile), values)
-        ]
-        accesses = (node for node in walk(*stores) if isinstance(node, Load | Store) and not node.indirect)
-        fresh = [
-            x for x in accesses if self.tiles[-1] in x.symbols and writer.slots[x.slot] is not products.buffer
-        ]
-        self._add_transform(writer, stores, products.column, fresh)
+        store = rebuild(store, {}, {total: self.transforms.output(total)})
+        product = products.load(writer, self.point, self.tile)
+        self._add_transform(
+            writer, products, self.transforms.of_products, product, self.points, store, shifts
+        )
 
 
 class _StagesInBands(_Stages):

@@ -5,7 +5,6 @@ multiplying. Interpolation then turns the products into a tile of outputs.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,19 +34,16 @@ class Transforms:
     gain: int = 1
     """The outputs come out this many times too large, so that all the factors can be whole numbers."""
 
-    def inputs(self, square: Sequence[ScalarExpr]) -> list[ScalarExpr]:
-        cast = [x if x.dtype == self.operand else Apply(self.operand, "cast", (x,)) for x in square]
-        return _along_both_axes(self.of_inputs, cast)
+    def input(self, pixel: ScalarExpr) -> ScalarExpr:
+        return pixel if pixel.dtype == self.operand else Apply(self.operand, "cast", (pixel,))
 
-    def windows(self, weights: Array) -> Array:
-        """From `[maps, channels, 3, 3]` to `[points, channels, maps]`. Floats hold the integers exactly."""
-        maps, channels = weights.shape[:2]
-        both_axes = np.kron(self.of_window, self.of_window).astype(FLOAT32)
-        points: Array = both_axes @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
-        return points.astype(self.operand, copy=False).reshape(-1, channels, maps)
+    @property
+    def of_taps(self) -> Array:
+        """`of_window` along both axes at once: `[points, 9]`. Floats hold the integers exactly."""
+        return np.kron(self.of_window, self.of_window).astype(FLOAT32)
 
-    def outputs(self, square: Sequence[ScalarExpr]) -> list[ScalarExpr]:
-        return [_exact_quotient(x, self.gain) for x in _along_both_axes(self.of_products, square)]
+    def output(self, transformed: ScalarExpr) -> ScalarExpr:
+        return _exact_quotient(transformed, self.gain)
 
 
 @cache
@@ -77,21 +73,3 @@ def _exact_quotient(multiple: ScalarExpr, divisor: int) -> ScalarExpr:
         inverse = np.uint32(pow(divisor // twos, -1, 2**32)).view(INT32)
         multiple = Apply(INT32, "mul", (multiple, literal(inverse, INT32)))
     return Apply(INT32, "shr", (multiple, literal(twos.bit_length() - 1, INT32))) if twos > 1 else multiple
-
-
-def _along_both_axes(matrix: Array, square: Sequence[ScalarExpr]) -> list[ScalarExpr]:
-    """`matrix @ square @ matrix.T`. Both squares are in row-major order."""
-    side = matrix.shape[1]
-    lines = [[_combination(row, square[column::side]) for column in range(side)] for row in matrix]
-    return [_combination(row, line) for line in lines for row in matrix]
-
-
-def _combination(factors: Array, nodes: Sequence[ScalarExpr]) -> ScalarExpr:
-    terms = ((factor, node) for factor, node in zip(factors, nodes) if factor)
-    (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
-    dtype = total.dtype
-    if factor != 1:
-        total = Apply(dtype, "mul", (total, literal(factor, dtype)))
-    for factor, node in others:
-        total = Apply(dtype, "fma", (node, literal(factor, dtype), total))
-    return total

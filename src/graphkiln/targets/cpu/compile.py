@@ -51,29 +51,34 @@ def lower(
     return run_passes(module, portable + lowerings(target, precision_name, compact_weights))
 
 
-def generate(
-    lowered: Module,
-    target: CpuTarget,
-    donations: Mapping[int, int],
-    shapes: Sequence[Shape],
-    guards: Sequence[Guard],
-) -> tuple[Plan, list[Function], Bytecode, Weights]:
-    """All that comes before LLVM's work and the packing of the weights."""
+def plan_for(lowered: Module, target: CpuTarget, donations: Mapping[int, int]) -> tuple[Plan, Weights]:
     plan = make_plan(lowered, CpuMachine(target), donations)
     plan.detach()
+    return plan, Weights(plan.buffers)
+
+
+def generate(
+    plan: Plan,
+    weights: Weights,
+    target: CpuTarget,
+    inputs: Sequence[tuple[str, Shape]],
+    guards: Sequence[Guard],
+) -> tuple[list[Function], Bytecode]:
     emitted = emit_all(plan.kernels, target)
-    bytecode = assemble(plan, emitted, named_shapes(lowered, shapes), guards)
-    weights = Weights([*bytecode.addresses, *(buffer for buffer, _ in plan.outputs)])
-    functions = [each.function for each in emitted.values()]
-    return plan, functions, bytecode.with_weights_at(weights.offsets), weights
+    bytecode = assemble(plan, emitted, inputs, guards)
+    return [each.function for each in emitted.values()], bytecode.with_weights_at(weights.offsets)
 
 
 def compile_module(lowered: Module, target: CpuTarget, job: CompileJob) -> NativeCode:
-    """The weights are packed while LLVM is at work, if there are threads for both."""
-    plan, functions, bytecode, weights = generate(lowered, target, job.donations, job.shapes, job.guards)
-    compile_kernels = partial(compile_functions, functions, target, job.threads, job.progress)
-    kernels, stored = in_parallel([compile_kernels, partial(job.weight_sink, weights)], job.threads)
-    vm_code = _vm_code(target.baseline)
+    """If there are threads for it, the weights are packed and the VM is compiled beside the kernels."""
+    (plan, weights), inputs = plan_for(lowered, target, job.donations), named_shapes(lowered, job.shapes)
+
+    def compile_kernels() -> tuple[MachineCode, Bytecode]:
+        functions, bytecode = generate(plan, weights, target, inputs, job.guards)
+        return compile_functions(functions, target, job.threads, job.progress), bytecode
+
+    jobs = compile_kernels, partial(job.weight_sink, weights), partial(_vm_code, target.baseline)
+    (kernels, bytecode), stored, vm_code = in_parallel(jobs, job.threads)
     binary = CpuBinary(target, plan, bytecode, kernels, vm_code, weights.offsets, weights.extents)
     return NativeCode(binary, stored, list(job.donations))
 

@@ -15,8 +15,9 @@ MIXES = {
     "neon-usdot": {"sudot": 96},
     "neon-usmmla": {"usmmla": 48, "zip": 6},
     "neon-bfmmla": {"bfmmla": 48, "zip": 6},
-    "neon-sdot, int4": {"sdot": 64, "and": 4, "ushr": 4},
-    "neon-usdot, int4": {"smmla": 32, "and": 4, "ushr": 4, "zip": 4, "uzp": 8},
+    "neon-smmla": {"smmla": 48, "zip": 6},
+    "neon-sdot, int4": {"sdot": 96},
+    "neon-smmla, int4": {"smmla": 48, "zip": 6},
 }
 """All that the busiest loop asks of the vector units."""
 MAX_OTHER_INSTRUCTIONS = 29

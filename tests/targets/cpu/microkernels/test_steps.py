@@ -145,6 +145,15 @@ def test_blocks_that_fill_few_vectors_or_none(processor, bits, size):
     check_blocks(3 * size, 11, bits, size, 4, None)
 
 
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (8, "packed")])
+@on_each_block_microkernel
+def test_a_row_meets_blocks_with_the_same_bits_in_any_company(processor, bits, zeros):
+    model, x = gk.compile(nbits_model(128, 21, bits, 32, 4, zeros, np.float32)[0]), normal(19, 128)
+    together = result(model, x)
+    for rows in range(1, 10):
+        assert result(model, x[-rows:]).tobytes() == together[-rows:].tobytes()
+
+
 @pytest.mark.parametrize(
     ("K", "N", "bits", "size", "level", "zeros"),
     [

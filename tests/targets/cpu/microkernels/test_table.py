@@ -8,7 +8,14 @@ import pytest
 from support import assert_close, normal, parse
 from support.native import between_guard_pages, native_executable
 from support.plans import launches
-from support.processors import BARE, Processor, each_microkernel, microkernel_targets, ways_to_run
+from support.processors import (
+    BARE,
+    HOST_TRIPLE,
+    Processor,
+    each_microkernel,
+    microkernel_targets,
+    ways_to_run,
+)
 from support.quantized import random_codes
 
 import graphkiln as gk
@@ -126,6 +133,7 @@ def test_the_dot_products_are_single_instructions(name, instruction):
     assert instruction in assembly(microkernel(tile_of(row, target, 1)), target)
 
 
+@pytest.mark.skipif(BARE["avx2"].triple != HOST_TRIPLE, reason="this processor is no x86")
 def test_one_more_row_is_all_that_another_instruction_needs(monkeypatch):
     (row,) = (row for row in MICROKERNELS if row.name == "avx-vnni")
     target = replace(BARE["avx2"], extensions=("avxvnni",))

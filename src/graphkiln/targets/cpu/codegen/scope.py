@@ -304,7 +304,7 @@ class VectorScope:
         index, length, valid = self.value(node.index), self.size(node.length), self._in_range(node)
         faulty = self.holds(node.mask, ~valid, self.active)
         assert faulty is not None
-        with self.fn.when(faulty.any()):
+        with self.fn.when(faulty.any(), is_rare=True):
             culprit = reduce_lanes("max", faulty.select(index, -(2**63)))
             self.frame.report_fault(node.check, culprit, length)
         return valid.select((index < 0).select(index + length, index), 0)

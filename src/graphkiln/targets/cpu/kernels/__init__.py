@@ -17,6 +17,7 @@ from graphkiln.planner.ir.kernels import (
     Sort,
     Suppression,
     TiledAttention,
+    TileTransform,
 )
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel
 from graphkiln.targets.cpu.kernels.attention import emit_attention
@@ -28,12 +29,14 @@ from graphkiln.targets.cpu.kernels.scan import emit_scan
 from graphkiln.targets.cpu.kernels.scatter import emit_scatter
 from graphkiln.targets.cpu.kernels.sort import emit_sort
 from graphkiln.targets.cpu.kernels.suppression import emit_suppression
+from graphkiln.targets.cpu.kernels.tile_transform import emit_tile_transform, has_whole_vectors
 from graphkiln.targets.cpu.kernels.trees import emit_forest_walk
 from graphkiln.targets.cpu.target import CpuTarget
 
 _GENERATORS: dict[type[Kernel], Callable[..., EmittedKernel]] = {
     LoopNest: emit_loop_nest,
     Gemm: emit_gemm,
+    TileTransform: emit_tile_transform,
     TiledAttention: emit_attention,
     AttentionMerge: emit_merge,
     ScatterUpdate: emit_scatter,
@@ -45,6 +48,7 @@ _GENERATORS: dict[type[Kernel], Callable[..., EmittedKernel]] = {
 _STRATEGIES: dict[type[Kernel], Callable[[Any, CpuTarget], Hashable]] = {
     LoopNest: nest_strategy,
     Gemm: gemm_strategy,
+    TileTransform: has_whole_vectors,
 }
 """What these generators decide from a kernel's sizes. A form hides those, so they are told the outcome."""
 

@@ -17,7 +17,7 @@ from graphkiln.planner.ir.expressions import rebuild
 from graphkiln.planner.ir.kernels import Bands, Gemm, Kernel
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
-from graphkiln.targets.cpu.kernels.loop_nest import nest_strategy, row_units
+from graphkiln.targets.cpu.kernels.loop_nest import row_units
 from graphkiln.targets.cpu.llvm.values import I64, U8, Pointer, Reg
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.runtime.bytecode import BAND_BYTES, FAULT_REGISTERS, KERNEL_BYTES
@@ -29,14 +29,14 @@ _COUNT = Symbol("band's rows", "data", 1, BAND_BYTES)
 
 
 def stages_of(kernel: Bands) -> list[Kernel]:
-    """The GEMM is cut down to one band. A loop nest need not be: a band is a range of its units."""
+    """The GEMM is cut down to one band. A transform need not be: a band is a range of its units."""
     gemm, row = kernel.gemm, index_symbol("row in band", _COUNT)
     store, lhs = rebuild(gemm.store, {gemm.m: _FIRST + row}), rebuild(gemm.lhs, {gemm.m: _FIRST + row})
     return [replace(gemm, m=row, store=store, lhs=lhs) if stage is gemm else stage for stage in kernel.stages]
 
 
 def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget) -> EmittedKernel:
-    """It does for each stage what the VM does for a launch. Loop nests' sizes are its own operands too."""
+    """It does for each stage what the VM does for a launch. Transforms' sizes are its own operands too."""
     gemm = kernel.gemm
     passed_on = [
         size for stage, code in zip(kernel.stages, codes) if stage is not gemm for size in code.sizes
@@ -75,7 +75,7 @@ def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget)
                 begin, end = fn.integer(0), scope.size(code.units)
                 work.append(units * substitute(code.work, {_COUNT: grain}))
             else:
-                per_row = scope.size(row_units(stage.rows[-1:], nest_strategy(stage, target).lanes))
+                per_row = scope.size(row_units(stage.rows[-1:], target.lanes))
                 begin, end = top * per_row, (top + count) * per_row
                 work.append(code.work)
             for at, slot in enumerate(code.slots, start + len(code.sizes)):

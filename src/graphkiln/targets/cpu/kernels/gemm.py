@@ -34,19 +34,15 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.lockstep import chains_for, write_together
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.schedule import GemmSchedule, default_schedule
-from graphkiln.targets.cpu.llvm.values import BIT, F32, I64, PTR, U8, Int, Pointer, Reg, concatenate
+from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, U8, Int, Pointer, Reg
 from graphkiln.targets.cpu.microkernels.calls import LhsRows, Prefetch, call_microkernel
 from graphkiln.targets.cpu.microkernels.gemv import MAX_PANELS, gemv, has_gemv
 from graphkiln.targets.cpu.microkernels.loop import microkernel, ready_for
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
+from graphkiln.targets.cpu.microkernels.unpacking import unpacking_for
 from graphkiln.targets.cpu.target import CpuTarget
 
 SHORT_K = 32
-MIN_CONVERTING_TILES = 16
-"""A pass that converts a panel takes a little less time than multiplying one tile by it."""
-MIN_UNPACKING_TILES = 3
-"""The same for quantised blocks, which take far longer to unpack, and for Arm, where converting
-takes the units that multiply."""
 
 
 class GemmStrategy(NamedTuple):
@@ -188,7 +184,7 @@ class _GemmEmitter:
             is_last = fn.constant(True, BIT) if self.is_one_pass else done + steps >= all_steps
             rhs, at_block = weights + done * step_bytes, scope.at({self.channel: channel})
             following = rhs + sharers.eq(1).select(self.schedule.prefetch_bytes, steps * step_bytes)
-            address, rhs, parts = self._converted(rhs, steps, count)
+            address, rhs, parts = self._unpacked(rhs, steps, count)
             for number, top, bottom in self._each_tile(scope, origin + first, count):
                 indirection = self._indirection_for(at_block, first + number, top, tap, taps)
                 lhs = LhsRows(indirection, bottom - top, taps, length * parts, stride // parts)
@@ -222,26 +218,25 @@ class _GemmEmitter:
             edge.value += height + is_taller.to(I64)
             yield number, top, edge.value
 
-    def _converted(self, rhs: Pointer, steps: Reg, tiles: Reg) -> tuple[Reg, Pointer, Reg]:
-        """For enough tiles, narrow weights become float32 only once.
+    def _unpacked(self, rhs: Pointer, steps: Reg, tiles: Reg) -> tuple[Reg, Pointer, Reg]:
+        """For enough tiles, narrow weights are unpacked only once.
 
         Returns the microkernel's address, its weights, and how many steps it takes for one of the packing's.
         """
-        fn, tile, usual = self.fn, self.tile, self.fn.address_of(microkernel(self.tile))
-        if (floats := tile.in_floats) is None:
-            return usual, rhs, fn.integer(1)
-        depth = tile.packing.k_per_step
-        converted = self.frame.scratch(F32, self.schedule.kc * depth * self.nr)
-        is_costly = tile.packing.blocks or tile.target.is_arm
-        converts = tiles >= (MIN_UNPACKING_TILES if is_costly else MIN_CONVERTING_TILES)
-        for step in fn.range(0, converts.select(steps, 0)):
-            for k, vectors in tile.float_weights(rhs + step * tile.rhs_step_bytes):
-                (converted + (step * depth + k) * self.nr).store(concatenate(vectors))
-        address = converts.select(fn.address_of(microkernel(floats)), usual)
+        fn, tile = self.fn, self.tile
+        if (unpacking := unpacking_for(tile)) is None:
+            return fn.address_of(microkernel(tile)), rhs, fn.integer(1)
+        scratch = self.frame.scratch(U8, self.schedule.kc * unpacking.step_bytes)
+        unpacks = tiles >= unpacking.min_tiles
+        for step in fn.range(0, unpacks.select(steps, 0)):
+            unpacking.emit_step(rhs + step * tile.rhs_step_bytes, scratch + step * unpacking.step_bytes)
+        address = fn.address_of(microkernel(unpacking.unpacked))
+        if unpacking.min_tiles == 1:
+            return address, scratch, fn.integer(unpacking.steps)
         return (
-            address,
-            converts.select(converted.address, rhs.address).pointing_at(U8),
-            converts.select(depth, 1),
+            unpacks.select(address, fn.address_of(microkernel(tile))),
+            unpacks.select(scratch.address, rhs.address).pointing_at(U8),
+            unpacks.select(unpacking.steps, 1),
         )
 
     def _k_blocks(self, scope: VectorScope) -> Iterator[tuple[Reg, Reg, Reg, Reg]]:

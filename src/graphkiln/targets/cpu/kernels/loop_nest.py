@@ -70,8 +70,6 @@ def emit_loop_nest(kernel: LoopNest, target: CpuTarget, strategy: NestStrategy) 
             for reduction in kernel.reductions:
                 row = row.at({reduction: emit_reduction(row, reduction, kept.get(reduction))})
             for element in _each_element(row, kernel.inner, stores):
-                for load in kernel.prefetches:
-                    element.prefetch_ahead(load, 0)
                 for store in stores:
                     element.write(store)
     return EmittedKernel(root.fn, row_units(kernel.rows, lanes), kernel.cost // target.lanes)
@@ -128,12 +126,12 @@ def _each_element(
         yield from wide_vectors(line, loops[-1], lanes, 0, line.size(ceil_div(loops[-1].extent, lanes)))
 
 
-def _row_counts(rows: Sequence[Symbol], lanes: int) -> list[Size]:
+def row_counts(rows: Sequence[Symbol], lanes: int) -> list[Size]:
     return [*(row.extent for row in rows[:-1]), *(ceil_div(row.extent, lanes) for row in rows[-1:])]
 
 
 def row_units(rows: Sequence[Symbol], lanes: int) -> Size:
-    return product(_row_counts(rows, lanes))
+    return product(row_counts(rows, lanes))
 
 
 def each_row(root: VectorScope, rows: Sequence[Symbol], lanes: int) -> Iterator[VectorScope]:
@@ -141,5 +139,5 @@ def each_row(root: VectorScope, rows: Sequence[Symbol], lanes: int) -> Iterator[
     if not rows:
         yield root
         return
-    for outer, first, stop in root.frame.runs(*map(root.size, _row_counts(rows, lanes))):
+    for outer, first, stop in root.frame.runs(*map(root.size, row_counts(rows, lanes))):
         yield from wide_vectors(root.at(dict(zip(rows, outer))), rows[-1], lanes, first, stop)

@@ -11,6 +11,8 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 def emit_scatter(kernel: ScatterUpdate, target: CpuTarget) -> EmittedKernel:
     root, lanes, store = VectorScope(Frame(kernel, target)), lanes_for(kernel, target), kernel.store
+    # A scalar loop is mostly checks of its indices, which LLVM can merge.
+    root.fn.is_hot = lanes == 1
     for row in each_row(root, kernel.rows, lanes):
         for step in row.nest(kernel.steps):
             value = step.value(store.value)

@@ -6,6 +6,7 @@ from graphkiln.ir.size import bounds
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.llvm.function import ZERO_BYTES
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
+from graphkiln.targets.cpu.microkernels.unpacking import unpacking_for
 from graphkiln.targets.cpu.runtime.bytecode import KERNEL_BYTES
 
 RESIDENT_MC_TILES = 8
@@ -41,10 +42,8 @@ def default_schedule(kernel: Gemm, tile: RegisterTile) -> GemmSchedule:
     )
     row_bytes = min(blocking.lhs_tile_bytes // tile.mr, ZERO_BYTES)
     panel_steps = blocking.panel_bytes // tile.rhs_step_bytes
-    if floats := tile.in_floats:
-        panel_steps = min(blocking.panel_bytes, KERNEL_BYTES // 4) // (
-            floats.rhs_step_bytes * tile.packing.k_per_step
-        )
+    if unpacking := unpacking_for(tile):
+        panel_steps = min(blocking.panel_bytes, KERNEL_BYTES // 4) // unpacking.step_bytes
     return GemmSchedule(
         mc_tiles=RESIDENT_MC_TILES if weight_bytes <= blocking.resident_bytes else blocking.mc_tiles,
         kc=max(min(panel_steps, row_bytes // tile.lhs_step_bytes), 1),

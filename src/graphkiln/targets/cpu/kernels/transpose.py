@@ -3,6 +3,8 @@
 It loads a tile in vectors along the first, transposes that in registers, and goes on as usual.
 """
 
+from collections.abc import Iterator
+
 from graphkiln.ir.size import Symbol, bounds, ceil_div, product, stride_of
 from graphkiln.ir.types import FLOAT32
 from graphkiln.planner.ir.expressions import Load, Store, walk
@@ -58,13 +60,11 @@ def _move_tile(
     left: Reg,
 ) -> None:
     fn, (down, across), lanes = scope.fn, loops, scope.target.lanes
-    start = left // lanes
-    end = (start + SIDE // lanes).min(scope.size(ceil_div(across.extent, lanes)))
     for load, tile in tiles.items():
-        for vector in fn.range(start, end):
-            _load_columns(scope, load, loops, top, vector * lanes, tile + (vector - start) * lanes)
+        for vector in [left // lanes] if lanes == SIDE else fn.range(*_side(scope, across, left)):
+            _load_columns(scope, load, loops, top, vector * lanes, tile + (vector * lanes - left))
     for row in fn.range(0, (scope.size(down.extent) - top).min(SIDE)):
-        for part in scope.at({down: top + row}).vectors(across, lanes, start, end):
+        for part in _along_side(scope.at({down: top + row}), across, left):
             part.prefetch_ahead(store, 2 * CACHE_LINE)
             at = row * SIDE + part.first(across) - left
             part.at({load: (tile + at).load(lanes) for load, tile in tiles.items()}).write(store)
@@ -75,8 +75,7 @@ def _load_columns(
 ) -> None:
     """A vector of the tile's columns. Beyond the last loop's end, its last column repeats."""
     (down, across), lanes = loops, scope.target.lanes
-    stop = (top // lanes + SIDE // lanes).min(scope.size(ceil_div(down.extent, lanes)))
-    for part in scope.vectors(down, lanes, top // lanes, stop):
+    for part in _along_side(scope, down, top):
         positions = ((left + n).min(scope.size(across.extent - 1)) for n in range(lanes))
         places = [part.at({across: position}) for position in positions]
         for place in places:
@@ -84,3 +83,15 @@ def _load_columns(
         columns = [place.value(load).splat(lanes) for place in places]
         for number, row in enumerate(transposed(columns)):
             (tile + (part.first(down) - top + number) * SIDE).store(row)
+
+
+def _side(scope: VectorScope, loop: Symbol, start: Reg) -> tuple[Reg, Reg]:
+    """The first of the vectors along one side of a tile, and the one after the last."""
+    lanes = scope.target.lanes
+    return start // lanes, (start // lanes + SIDE // lanes).min(scope.size(ceil_div(loop.extent, lanes)))
+
+
+def _along_side(scope: VectorScope, loop: Symbol, start: Reg) -> Iterator[VectorScope]:
+    """A single vector gets no loop, before which its 16 addresses would be worked out only to be spilled."""
+    lanes, (first, stop) = scope.target.lanes, _side(scope, loop, start)
+    return scope.one_vector(loop, lanes, first) if lanes == SIDE else scope.vectors(loop, lanes, first, stop)

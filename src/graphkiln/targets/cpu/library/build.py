@@ -11,7 +11,8 @@ from graphkiln.ir.shape_env import Guard
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import Shape
 from graphkiln.planner.ir.plan import HostStep, Plan
-from graphkiln.targets.cpu.compile import generate
+from graphkiln.targets.cpu.assembler import named_shapes
+from graphkiln.targets.cpu.compile import generate, plan_for
 from graphkiln.targets.cpu.library.calls import calls
 from graphkiln.targets.cpu.library.layout import HEADER_BYTES, MAGIC, Interface, Port, tables
 from graphkiln.targets.cpu.library.lifecycle import lifecycle
@@ -38,9 +39,10 @@ class LibraryJob:
 
 def build_library(lowered: Module, target: CpuTarget, job: LibraryJob, weights_file: BinaryIO) -> bytes:
     """Write the weights, and return the object file."""
-    plan, kernels, bytecode, weights = generate(lowered, target, {}, job.shapes, job.guards)
+    plan, weights = plan_for(lowered, target, {})
     if step := next((step for step in plan.steps if isinstance(step, HostStep)), None):
         raise UnsupportedError(step.instruction.blame("it runs in Python, so the model cannot be exported"))
+    kernels, bytecode = generate(plan, weights, target, named_shapes(lowered, job.shapes), job.guards)
     code = "".join(kernel.name for kernel in kernels).encode() + bytecode.words.tobytes()
     header = _write_weights(weights, code, weights_file)
     interface = _interface(plan, bytecode, job, HEADER_BYTES + weights.size)

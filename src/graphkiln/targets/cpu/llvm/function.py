@@ -222,11 +222,13 @@ class Function:
         self._may_have_left(0)
 
     @contextmanager
-    def when(self, condition: Reg) -> Iterator[None]:
+    def when(self, condition: Reg, is_rare: bool = False) -> Iterator[None]:
+        """What is rare is laid out apart, so that the usual way takes no jump."""
         assert condition.type == BIT
         start, end = self._label(), self._label()
         with self._region(is_certain=bool(condition.number)):
-            self.do(f"br {condition}, label %{start}, label %{end}", f"{start}:")
+            weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if is_rare else ""
+            self.do(f"br {condition}, label %{start}, label %{end}{weights}", f"{start}:")
             yield
         self._continue_at(end)
 

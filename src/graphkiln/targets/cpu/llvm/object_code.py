@@ -77,7 +77,7 @@ def assembly(function: Function, target: CpuTarget) -> str:
 
 
 def _object_file(function: Function, target: CpuTarget) -> bytes:
-    name = cache.name_for("kernel", function.name, _toolchain(target))
+    name = cache.name_for("kernel", function.name, function.is_hot, _toolchain(target))
     code = cache.read(name)
     if code is None:
         code = _compile(function, target, binary=True)

@@ -16,7 +16,7 @@ MAX_PANELS = 2
 
 def has_gemv(tile: RegisterTile) -> bool:
     """Rows of the table that read a run of steps at once, or two rows, take one in their usual loops."""
-    return not (tile.packing.needs_dense_lhs or tile.row.by_pairs)
+    return not (tile.packing.needs_dense_lhs or (tile.row.by_pairs and not tile.packing.blocks))
 
 
 @cache

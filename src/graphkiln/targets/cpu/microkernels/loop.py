@@ -76,10 +76,11 @@ class _Segment:
         """
         (lhs, rhs, _, _, next_lhs, next_rhs), fn, tile = self.arguments, self.fn, self.tile
         is_short = tile.step_multiplications == tile.vectors and not tile.row.by_pairs
+        is_sparing = is_short or tile.has_unpacked_codes
         for k in fn.range(first, stop):
             step = self.number * lhs.steps + k
             (ahead := next_rhs.start + step * next_rhs.stride).prefetch(2)
-            with fn.when(fn.integer(next_rhs.stride) > self.line) if is_short else nullcontext():
+            with fn.when(fn.integer(next_rhs.stride) > self.line) if is_sparing else nullcontext():
                 for line in range(self.line, tile.rhs_step_bytes, self.line):
                     (ahead + line).prefetch(2)
             (next_lhs.start + k * next_lhs.stride).prefetch(1)

@@ -56,3 +56,13 @@ def swap_squares(totals: Accumulators) -> None:
         first, second = upper.value.regrouped(U64), lower.value.regrouped(U64)
         for half, total in enumerate([upper, lower]):
             total.value = first.shuffle([half, half + 2], second).regrouped(total.element.times(1))
+
+
+def rows_of_squares(upper: Reg, lower: Reg) -> Reg:
+    """A scalar of each row, in the lanes that the row has in a square."""
+    return upper.splat(4).shuffle([0, 0, 4, 4], lower.splat(4))
+
+
+def columns_of_squares(line: Sequence[Reg], half: int) -> list[Reg]:
+    """The same for a scalar of each column, in the squares that take the place of an upper or a lower row."""
+    return [vector.shuffle([2 * half, 2 * half + 1] * 2) for vector in line]

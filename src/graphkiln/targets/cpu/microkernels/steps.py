@@ -7,16 +7,28 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 
-from graphkiln.ir.types import FLOAT16
-from graphkiln.planner.ir.packing import Packing
+from graphkiln.planner.ir.packing import BlockQuantization, Packing
 from graphkiln.targets.cpu.codegen.conversions import decode, stored_type
 from graphkiln.targets.cpu.llvm.values import F32, I16, I32, Int, Pointer, Reg, Type
 from graphkiln.targets.cpu.microkernels import x86
-from graphkiln.targets.cpu.microkernels.codes import QuantizedBlock
-from graphkiln.targets.cpu.microkernels.operands import Accumulators, by_lane, by_pairs, by_splat
+from graphkiln.targets.cpu.microkernels.codes import (
+    QuantizedBlock,
+    RowFactors,
+    add_scaled,
+    unpacked_shift,
+    zero_point,
+)
+from graphkiln.targets.cpu.microkernels.operands import (
+    Accumulators,
+    by_lane,
+    by_pairs,
+    by_splat,
+    rows_of_squares,
+)
 from graphkiln.targets.cpu.microkernels.table import (
     MATRIX_SIDE,
     MAX_MR,
@@ -33,6 +45,8 @@ class RegisterTile:
 
     target: CpuTarget
     packing: Packing
+    has_unpacked_codes: bool = False
+    """Whether its blocks are not as they were packed, but as `unpacking.py` leaves them."""
 
     @classmethod
     def of(
@@ -60,7 +74,9 @@ class RegisterTile:
     @property
     def mr(self) -> int:
         """Unpacking codes takes a register for their word, and one for a mask."""
-        return self.row.mr(self.target, self.vectors, more_spares=2 if self.packing.blocks else 0)
+        blocks = self.packing.blocks
+        unpacks = blocks is not None and not (blocks.in_bytes and self.row.holds_rows)
+        return self.row.mr(self.target, self.vectors, more_spares=2 if unpacks else 0)
 
     @property
     def max_mr(self) -> int:
@@ -74,6 +90,8 @@ class RegisterTile:
 
     @property
     def rhs_step_bytes(self) -> int:
+        if self.has_unpacked_codes:
+            return (self.packing.k_per_step + 4 * self._factor_lines) * self.packing.nr
         return self.packing.step_elements * self.packing.dtype.itemsize
 
     @property
@@ -90,13 +108,6 @@ class RegisterTile:
         return math.ceil(self.vectors * self.packing.k_per_step / self.row.kr * self.row.instructions)
 
     @property
-    def in_floats(self) -> "RegisterTile | None":
-        """If each step converts its weights to float32, the tile that takes them converted already."""
-        blocks = self.packing.blocks
-        converts = not blocks.in_bytes if blocks else self.packing.dtype == FLOAT16
-        return RegisterTile.of(self.target, self.vectors) if converts else None
-
-    @property
     def accumulates_in_memory(self) -> bool:
         """A block's integer sums take the registers."""
         return self.packing.blocks is not None and self.packing.blocks.in_bytes
@@ -110,19 +121,66 @@ class RegisterTile:
                 by_pairs(self.row.multiply, lhs, [self._column_pairs(rhs)], accumulators)
             else:
                 by_splat(self.row.multiply, lhs, self._plain_rhs(rhs), accumulators)
+        elif self.has_unpacked_codes:
+            self._unpacked_step(blocks, lhs, rhs, accumulators)
         elif blocks.in_bytes:
-            line = partial(self._line, rhs)
-            for block in rhs.fn.range(0, blocks.per_step):
-                records = [row.cast(I32) + block * blocks.lhs_words for row in lhs]
-                QuantizedBlock(self.row, blocks, block, records, line).add_to(accumulators)
+            for block in self.blocks_of(rhs):
+                block.add_to(lhs, accumulators)
         else:
             for k, weights in self.float_weights(rhs):
                 by_splat(self.row.multiply, [row.cast(F32) + k for row in lhs], weights, accumulators)
 
+    def blocks_of(self, rhs: Pointer) -> Iterator[QuantizedBlock]:
+        """A loop over those of a packed step. A matrix product leaves them to the dot product."""
+        assert self.packing.blocks is not None
+        row = find_microkernel(self.target, self.row.lhs, self.row.rhs) if self.row.by_pairs else self.row
+        for number in rhs.fn.range(0, self.packing.blocks.per_step):
+            yield QuantizedBlock(row, self.packing.blocks, number, partial(self._line, rhs))
+
+    def _unpacked_step(
+        self, blocks: BlockQuantization, lhs: Sequence[Pointer], rhs: Pointer, totals: Accumulators
+    ) -> None:
+        """The row's usual loop over the bytes of one block, and then their scaling."""
+        fn, nr, vector_bytes = rhs.fn, self.packing.nr, self.target.isa.vector_bytes
+        plain, sides = RegisterTile(self.target, self.row.packing_at(nr)), 2 if self.row.by_pairs else 1
+
+        def factors_of_rows() -> list[RowFactors]:
+            rows = [RowFactors.of(row, blocks) for row in lhs]
+            if not self.row.by_pairs:
+                return rows
+            pairs = zip(rows[::2], [*rows[1::2], rows[-1]])
+            return [RowFactors(*map(rows_of_squares, *pair)) for pair in pairs for _ in pair]
+
+        left = unpacked_shift(blocks) - zero_point(blocks)
+        sums = [
+            [fn.variable((row.sum * left).splat(self.lanes)) for _ in range(self.vectors)]
+            for row in factors_of_rows()
+        ]
+        in_vectors = blocks.size - blocks.size % vector_bytes
+        for k in fn.range(0, in_vectors, vector_bytes):
+            plain.dense_steps([row + k for row in lhs], rhs + k * nr, sums)
+        for rest in range(in_vectors, blocks.size, self.row.kr):
+            plain.step([row + rest for row in lhs], rhs + rest * nr, sums)
+
+        rows, factors = factors_of_rows(), (rhs + blocks.size * nr).cast(F32)
+        for side, n in product(range(sides), range(self.vectors)):
+            # LLVM would load these too early, and carry the totals from block to block, and spill.
+            lines = range(side, self._factor_lines, sides)
+            columns = [(factors + (line * nr + n * self.lanes)).load_in_order(self.lanes) for line in lines]
+            for row in range(side, len(rows), sides):
+                total = totals[row][n].load_in_order(self.lanes)
+                totals[row][n].value = add_scaled(total, sums[row][n].value, rows[row], *columns)
+
+    @property
+    def _factor_lines(self) -> int:
+        """After a block of unpacked codes. Squares have one line for upper rows, and one for lower."""
+        assert self.packing.blocks is not None
+        return (2 if self.packing.blocks.has_zero_points else 1) * (2 if self.row.by_pairs else 1)
+
     @property
     def steps_at_once(self) -> int:
         """How many `dense_steps` takes: all that a vector of a row holds, if the instruction can use that."""
-        loads_vectors = (self.row.by_lane or self.row.by_pairs) and not self.packing.blocks
+        loads_vectors = self.row.holds_rows and not self.packing.blocks
         return self.target.isa.vector_bytes // self.lhs_step_bytes if loads_vectors else 1
 
     def dense_steps(self, lhs: Sequence[Pointer], rhs: Pointer, accumulators: Accumulators) -> None:

@@ -60,15 +60,23 @@ class Microkernel:
     """Whether `multiply` can take its lhs from one lane of a register. Each row of a tile then has one."""
     by_pairs: bool = False
     """Whether `multiply` takes two rows and two columns, and accumulates their 2 × 2 sums."""
-    multiply_code_pairs: Multiply | None = None
-    """The same for rounded activations and unpacked codes, both signed. `multiply` is left an odd row."""
 
     def suits(self, target: CpuTarget) -> bool:
         return self.isa in (None, target.isa.name) and target.has(*self.needs)
 
     @property
+    def holds_rows(self) -> bool:
+        """Whether a vector of each row stays in a register, while the rhs passes through two.
+
+        That leaves none in which to unpack codes, so they come from scratch memory as signed bytes.
+        """
+        return self.by_lane or self.by_pairs
+
+    @property
     def takes_codes(self) -> bool:
-        """Whether its multiplication serves for codes that were unpacked in vector registers."""
+        """Whether its multiplication serves for rounded activations and the codes of quantised blocks."""
+        if self.holds_rows:
+            return self.lhs == "int8"
         return self.rhs == "int8" and not (self.may_saturate or self.accepts or self.matrix_instruction)
 
     def may_unroll(self, target: CpuTarget) -> bool:
@@ -85,7 +93,7 @@ class Microkernel:
     def mr(self, target: CpuTarget, vectors: int, more_spares: int = 0) -> int:
         if self.matrix_instruction:
             return 2 * MATRIX_SIDE
-        if self.by_lane or self.by_pairs:  # The rows stay in registers, and the rhs passes through two.
+        if self.holds_rows:
             rows = min((target.isa.registers - 2 - more_spares) // (vectors + 1), MAX_MR)
             return rows - rows % 2 if self.by_pairs else rows
         free = target.isa.registers - vectors - self.spare_registers - more_spares
@@ -128,7 +136,6 @@ _AMX_BYTES: dict[str, Any] = {**_AMX, "needs": ("amx-tile", "amx-int8"), "matrix
 _AMX_BF16: dict[str, Any] = {**_AMX, "needs": ("amx-tile", "amx-bf16"), "matrix_instruction": "tdpbf16ps"}
 _BY_LANE: dict[str, Any] = {"isa": "neon", "by_lane": True}
 _BY_PAIRS: dict[str, Any] = {"isa": "neon", "by_pairs": True, "accepts": arm.fills_halves}
-_I8MM: dict[str, Any] = {**_BY_LANE, "needs": ("i8mm",), "multiply_code_pairs": arm.smmla}
 
 MICROKERNELS = (
     Microkernel("amx-int8", *_BYTES, generic.dot_bytes, kr=4, **_AMX_BYTES),
@@ -143,7 +150,8 @@ MICROKERNELS = (
     Microkernel("avx512-int8", *_BYTES, x86.widened_bytes, kr=4, isa="avx512", instructions=4),
     Microkernel("avx2-int8", *_BYTES, x86.widened_bytes, kr=4, isa="avx2", instructions=4),
     Microkernel("neon-usmmla", *_BYTES, arm.usmmla, kr=8, needs=("i8mm",), **_BY_PAIRS),
-    Microkernel("neon-usdot", *_BYTES, arm.usdot, kr=4, **_I8MM),
+    Microkernel("neon-usdot", *_BYTES, arm.usdot, kr=4, needs=("i8mm",), **_BY_LANE),
+    Microkernel("neon-smmla", *_SIGNED_BYTES, arm.smmla, kr=8, needs=("i8mm", "dotprod"), **_BY_PAIRS),
     Microkernel("neon-sdot", *_SIGNED_BYTES, arm.sdot, kr=4, needs=("dotprod",), **_BY_LANE),
     Microkernel("int8", *_BYTES, generic.dot_bytes, kr=4, instructions=16),
     Microkernel("avx512-int16", *_INT16, x86.vpmaddwd, isa="avx512", **_TWO_STEPS),
@@ -171,7 +179,7 @@ def find_microkernel(
 
 
 def find_block_microkernel(target: CpuTarget, bits: int) -> Microkernel:
-    """For codes of this many bits times rounded activations. The codes are unpacked in registers."""
+    """For codes of this many bits times rounded activations."""
     codes = ("uint8", "int8", "uint4") if bits <= 4 else ("uint8", "int8")
     rows = (row for row in MICROKERNELS if row.lhs in codes and row.takes_codes)
     return next(row for row in rows if row.suits(target))
@@ -230,9 +238,10 @@ class CpuMachine:
         return find_microkernel(self.target, "uint8", "int8", weights).may_saturate
 
     def block_packing(self, blocks: BlockQuantization, columns: Size) -> Packing:
-        """Codes are unpacked once for all the rows of a tile, so their tile is narrow and tall."""
+        """Where codes are unpacked in registers, once for all the rows of a tile, it is narrow and tall."""
         if blocks.in_bytes:
             row = find_block_microkernel(self.target, blocks.bits)
         else:
             row = find_microkernel(self.target)
-        return Packing(UINT32, row.nr(self.target, columns, vectors=2), blocks=blocks, microkernel=row.name)
+        vectors = row.max_vectors(self.target) if blocks.in_bytes and row.holds_rows else 2
+        return Packing(UINT32, row.nr(self.target, columns, vectors), blocks=blocks, microkernel=row.name)
