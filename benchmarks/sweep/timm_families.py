@@ -23,6 +23,8 @@ class Uninitialised(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__.endswith("_") and not function.__name__.startswith("_"):
             return args[0] if args else kwargs["tensor"]
+        if function.__name__ == "any":  # `trunc_normal_` draws again for as long as any is out of range.
+            return False
         return function(*args, **(kwargs or {}))
 
 

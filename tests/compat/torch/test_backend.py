@@ -155,7 +155,10 @@ def mutating(x):
     [
         (mutating, r"aten\.add_.* at .*test_backend\.py:\d+ mutates an input"),
         (lambda x: torch.special.bessel_j0(x), r"aten\.special_bessel_j0.* at .*test_backend\.py:\d+"),
-        (lambda x: (x[1:], x * 2), "an input's own memory"),
+        (lambda x: (x.view_as(x * 2), x * 3), "an input's own memory"),
+        (lambda x: (x.add_(1), x * 2), "mutates an input"),
+        (lambda x: x.cumsum(0)[::2].as_strided([2], [1]) * 2, "lies in memory"),
+        (lambda x: x.cumsum(0)[1:].as_strided([2], [1], 1) * 2, "lies in memory"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
         (lambda x: torch.fft.fft(x * 2), "complex"),
     ],
@@ -197,3 +200,113 @@ def test_options():
     with pytest.raises(Exception, match="only the options") as refusal:
         compiled(perceptron(), options={"epilogue_fusion": True})(x)
     assert isinstance(refusal.value.inner_exception, gk.UnsupportedError)
+
+
+@pytest.mark.parametrize(
+    ("side", "upper", "left", "unit"),
+    [(1, True, True, False), (13, True, False, False), (64, False, True, True)],
+)
+def test_a_triangular_system_is_solved_without_a_look_at_the_other_triangle(runs, side, upper, left, unit):
+    def function(matrix, given):
+        return torch.linalg.solve_triangular(matrix, given, upper=upper, left=left, unitriangular=unit)
+
+    matrix = torch.randn(3, side, side) / side**0.5 + 2 * torch.eye(side)
+    ones = torch.ones(side, side, dtype=torch.bool)
+    matrix[:, ones.tril(unit - 1) if upper else ones.triu(1 - unit)] = torch.nan
+    agrees(compiled(function), function, matrix, torch.randn((side, 5) if left else (5, side)))
+    assert len(runs) == 1
+
+
+def test_complex_numbers_may_move_within_a_graph(runs):
+    def function(x, angles, order):
+        turns = torch.polar(torch.ones_like(angles), angles)[order].flip(-1).unsqueeze(1).repeat(1, 2, 1)
+        turns = turns[:, :1].squeeze(1).index_select(0, order)[None].expand(2, -1, -1)[1]
+        return torch.view_as_real(torch.view_as_complex(x) * turns).flatten(-2).unsqueeze(0)
+
+    agrees(compiled(function), function, torch.randn(3, 4, 2), torch.randn(3, 4), torch.tensor([2, 0, 1]))
+    assert len(runs) == 1
+
+
+def test_a_graph_with_nothing_to_compute_gives_no_warning(runs):
+    def function(x):
+        torch.zeros(3)
+        torch._dynamo.graph_break()
+        return x + 1
+
+    agrees(compiled(function), function, torch.randn(4))
+    assert len(runs) == 1
+
+
+def test_a_view_of_an_input_stays_one_beside_what_is_computed(runs):
+    def function(x):
+        return x[1:].T, x * 2, x.to(torch.float32)[0, : x.shape[0]], x + 1
+
+    fast = compiled(function, dynamic=True)
+    for x in torch.randn(3, 5), torch.randn(4, 7):
+        agrees(fast, function, x)
+    assert [y.data_ptr() for y in fast(x)[::2]] == [x[1].data_ptr(), x.data_ptr()]
+    assert (len(runs), variants(runs)) == (3, 1)
+
+
+@pytest.mark.parametrize(("scan", "axis"), [(torch.cummax, -1), (torch.cummin, 0)])
+def test_running_extremes_at_any_length_with_ties_and_nan(runs, scan, axis):
+    def function(x):
+        return *scan(x, axis), *scan(x.nan_to_num().long(), 1), *scan(x[0, 0] * 2, 0)
+
+    fast = compiled(function, dynamic=True)
+    for shape in (2, 3), (17, 64), (33, 5):
+        x = torch.randint(9, shape).float()
+        x[torch.rand(shape) < 0.03] = torch.nan
+        torch.testing.assert_close(fast(x), function(x), rtol=0, atol=0, equal_nan=True)
+    assert (len(runs), variants(runs)) == (3, 1)
+
+
+def test_a_call_that_only_pytorch_can_serve_is_not_left_to_it_in_silence(runs):
+    def function(x, amount):
+        return x + amount
+
+    fast, x = compiled(function, dynamic=True), torch.randn(3)
+    with pytest.warns(UserWarning, match="integer is negative") as caught:
+        for amount in 5, -2, -3, 7:
+            agrees(fast, function, x, amount)
+    assert sum("graphkiln" in str(warning.message) for warning in caught) == 1 and len(runs) == 2
+
+
+def test_a_search_at_any_length_with_ties_and_nan(runs):
+    def function(ordered, values):
+        return (
+            torch.searchsorted(ordered, values),
+            torch.searchsorted(ordered.long(), values.nan_to_num().long(), right=True, out_int32=True),
+            torch.searchsorted(ordered[0], values, side="right"),
+        )
+
+    fast = compiled(function, dynamic=True)
+    for length in 2, 7, 8, 9, 100:
+        ordered, values = (
+            torch.randint(9, (3, length)).float().sort()[0],
+            torch.randint(-1, 11, (3, 40)).float(),
+        )
+        values[:, 0] = torch.nan
+        torch.testing.assert_close(fast(ordered, values), function(ordered, values))
+    assert (len(runs), variants(runs)) == (5, 1)
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_a_query_that_sees_no_key_gives_zeros_and_a_nan_stays(runs, is_additive):
+    attend, (q, k, v) = nn.functional.scaled_dot_product_attention, torch.randn(3, 2, 4, 12, 16).clone()
+    mask = torch.rand(2, 1, 12, 12) < 0.7
+    mask[0, 0, 3], mask[1, 0, 5], q[1, 2, 5, 0] = False, True, torch.nan
+    args = q.clone(), k.clone(), v.clone(), torch.where(mask, 0.5, -torch.inf) if is_additive else mask
+    found = compiled(lambda *args: attend(*args))(*args)
+    torch.testing.assert_close(found, attend(*args), rtol=1e-4, atol=1e-5, equal_nan=True)
+    assert not found[0, :, 3].any() and found[1, 2, 5].isnan().all()
+    assert "attention" in [kernel.kind for kernel in runs[0][0].executable.plan.kernels]
+
+
+def test_strides_count_in_memory_and_a_long_axis_is_not_squeezed(runs):
+    def function(x):
+        turned = x.cumsum(0).permute(2, 0, 1)
+        return turned.as_strided([3, 4], [5, 2]) + 1, x.squeeze(1) * 2, x[:, :1].squeeze(1) * 2
+
+    agrees(compiled(function), function, torch.randn(2, 3, 4))
+    assert len(runs) == 1

@@ -110,3 +110,15 @@ def test_the_tutorial(tmp_path):
     )
     assert re.search(r"\[1, 10\]( \S+){6}\n$", done.stdout.decode())
     assert (tmp_path / "report.html").exists()
+
+
+def test_a_dynamic_axis_that_squeeze_would_drop_is_refused():
+    class Squeezing(torch.nn.Module):
+        def forward(self, x):
+            return x.squeeze(0) * 2
+
+    dynamic = ({0: torch.export.Dim.AUTO},)
+    model = gk.compile(torch.export.export(Squeezing(), (torch.ones(3, 4),), dynamic_shapes=dynamic))
+    assert [y.shape for y in model.run({"x": torch.ones(5, 4).numpy()}).values()] == [(5, 4)]
+    with pytest.raises(gk.InputError):
+        model.run({"x": torch.ones(1, 4).numpy()})

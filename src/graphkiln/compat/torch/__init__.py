@@ -31,11 +31,14 @@ def backend(
     if mode is not None or not set(options or ()) <= set(OPTIONS):
         raise UnsupportedError(f"graphkiln takes no mode, and only the options {list(OPTIONS)}")
     settings = Options(**{"threads": torch.get_num_threads()} | (options or {}))
+    eager: Callable[..., Any] = module.forward
+    has_tensors = any(isinstance(x, torch.Tensor) for x in example_inputs)
+    if not has_tensors and not module.graph.output_node().all_input_nodes:
+        return eager  # Dynamo leaves such a graph between two breaks. There is nothing in it to compute.
     try:
         return CompiledGraph(module, TracedGraph(module, example_inputs), settings)
     except UnsupportedError as error:
         _warn(error)
-        eager: Callable[..., Any] = module.forward
         return eager
 
 
@@ -45,32 +48,40 @@ class CompiledGraph:
     def __init__(self, module: GraphModule, graph: TracedGraph, options: Options) -> None:
         self._module, self._graph, self._options = module, graph, options
         self._translations: list[tuple[list[float], Translation]] = []
-        self._has_given_up = False
+        self._has_given_up = self._has_warned = False
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         try:
             results = self._run(args)
-        except InputError:
-            results = None  # Such as a bad index, for which PyTorch has an exception of its own.
-        return self._module(*args) if results is None else results
+        except InputError as error:
+            refusal = error
+        else:
+            return self._module(*args) if results is None else self._graph.results_from(results, args)
+        outputs: Sequence[Any] = self._module(*args)  # For a bad index, PyTorch has an exception of its own.
+        self._warn_once(refusal)
+        return outputs
 
-    def _run(self, args: Sequence[Any]) -> Sequence[Any] | None:
+    def _warn_once(self, cause: Exception) -> None:
+        has_warned, self._has_warned = self._has_warned, True
+        if not has_warned:
+            _warn(cause)
+
+    def _run(self, args: Sequence[Any]) -> list[torch.Tensor] | None:
         """None if PyTorch is to do it."""
         tensors, floats = self._graph.tensors_for(args), self._graph.floats_of(args)
         try:
             for its_floats, translation in self._translations:
                 if its_floats == floats:
                     with suppress(Mismatch):
-                        return self._graph.results_from(translation.run(tensors))
+                        return translation.run(tensors)
             with _tracing:
                 return None if self._has_given_up else self._translate_and_run(tensors, floats)
         except (Mismatch, ModelError, UnsupportedError) as error:
-            if not self._has_given_up:
-                _warn(error)
             self._has_given_up = True
+            self._warn_once(error)
             return None
 
-    def _translate_and_run(self, tensors: list[torch.Tensor], floats: list[float]) -> Sequence[Any]:
+    def _translate_and_run(self, tensors: list[torch.Tensor], floats: list[float]) -> list[torch.Tensor]:
         if len(self._translations) >= MAX_TRANSLATIONS:
             raise UnsupportedError(f"its sizes and floats have needed {MAX_TRANSLATIONS} translations")
         translation = Translation(self._graph.export(tensors, floats), self._graph.frozen, self._options)
@@ -80,7 +91,7 @@ class CompiledGraph:
         except (Mismatch, ModelError, UnsupportedError):
             self._translations.pop()
             raise
-        return self._graph.results_from(results)
+        return results
 
 
 def _warn(cause: Exception) -> None:

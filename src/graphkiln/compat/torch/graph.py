@@ -8,9 +8,10 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
 
+from graphkiln.compat.torch.views import InputViews, traced_value
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends.torch import quietly
-from graphkiln.frontends.torch.blame import blame, storages_of
+from graphkiln.frontends.torch.blame import blame
 from graphkiln.ir.size import MAX_AXIS_LENGTH
 
 
@@ -24,10 +25,11 @@ class TracedGraph(torch.nn.Module):
         super().__init__()
         self._interpreter = Interpreter(module)
         inputs = module.graph.find_nodes(op="placeholder")
-        self._traced = [_traced(node) for node in inputs]
-        self._outputs = outputs = module.graph.output_node().args[0]
-        _check(inputs, example_inputs, outputs)
-        self._output_kinds = [_kind_of(_traced(node)) for node in outputs]
+        self._traced = [traced_value(node) for node in inputs]
+        _check(inputs, example_inputs, outputs := module.graph.output_node().args[0])
+        self._views = InputViews(module)
+        self._outputs = self._computed(outputs)
+        self._output_kinds = [_kind_of(traced_value(node)) for node in self._outputs]
 
         self._floats = [n for n, node in enumerate(inputs) if _is_float(node)]
         self._constants: dict[int, float] = {}
@@ -43,17 +45,21 @@ class TracedGraph(torch.nn.Module):
         }
         self._tensor_count = len(self._passed)
         for position, (node, x) in enumerate(zip(inputs, self._traced)):
-            if isinstance(x, torch.SymInt) and node.users and x.node.expr not in self._axes:
+            is_open = isinstance(x, torch.SymInt) and not x.node.expr.is_Integer
+            if is_open and node.users and x.node.expr not in self._axes:
                 self._axes[x.node.expr] = len(self._passed), 0
                 self._passed.append(position)
         self.frozen = [n for n, position in enumerate(self._passed) if _is_state(inputs[position])]
         """Which of the function's arguments are parameters or buffers."""
 
+    def _computed(self, outputs: Sequence[Any]) -> list[Any]:
+        return [x for position, x in enumerate(outputs) if position not in self._views.positions]
+
     def tensors_for(self, args: Sequence[Any]) -> list[torch.Tensor]:
         passed = [args[position] for position in self._passed]
         for number in range(self._tensor_count, len(passed)):
             if not 0 <= passed[number] < MAX_AXIS_LENGTH:
-                raise InputError("an integer argument is out of the range of a size")
+                raise InputError("a dynamic integer is negative, or too large for a size")
             passed[number] = torch.empty(passed[number], 0)
         return passed
 
@@ -65,25 +71,28 @@ class TracedGraph(torch.nn.Module):
         for position, tensor in zip(self._passed, tensors):
             args[position] = tensor
         for position, x in enumerate(self._traced):
-            if isinstance(x, torch.SymInt) and (place := self._axes.get(x.node.expr)):
+            if isinstance(x, torch.SymInt) and x.node.expr.is_Integer:  # Tracing has fixed it, as an axis.
+                args[position] = int(x.node.expr)
+            elif isinstance(x, torch.SymInt) and (place := self._axes.get(x.node.expr)):
                 args[position] = tensors[place[0]].shape[place[1]]
         inputs = self._interpreter.graph.find_nodes(op="placeholder")
         known = {user: x for position, x in self._constants.items() for user in inputs[position].users}
         with preserve_node_meta():
             results = self._interpreter.run(*args, initial_env=known)
-        pairs = zip(results, self._output_kinds)
+        pairs = zip(self._computed(results), self._output_kinds)
         return tuple(x if kind is None else torch.scalar_tensor(x, dtype=kind) for x, kind in pairs)
 
     def check_results(self, tensors: Sequence[torch.Tensor]) -> None:
         for node, found in zip(self._outputs, tensors, strict=True):
-            if isinstance(x := _traced(node), torch.Tensor) and (x.dtype, x.ndim) != (
+            if isinstance(x := traced_value(node), torch.Tensor) and (x.dtype, x.ndim) != (
                 found.dtype,
                 found.ndim,
             ):
                 raise UnsupportedError(f"the translation of {blame(node)} gives another type or rank")
 
-    def results_from(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        return [x if kind is None else x.item() for x, kind in zip(tensors, self._output_kinds, strict=True)]
+    def results_from(self, tensors: Sequence[torch.Tensor], args: Sequence[Any]) -> list[Any]:
+        pairs = zip(tensors, self._output_kinds, strict=True)
+        return self._views.among([x if kind is None else x.item() for x, kind in pairs], args)
 
     def export(self, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> ExportedProgram:
         self._constants = dict(zip(self._floats, floats))
@@ -101,21 +110,17 @@ class TracedGraph(torch.nn.Module):
             ) from error
 
 
-def _traced(node: Node | None) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
 def _is_float(node: Node) -> bool:
-    is_double = getattr(_traced(node), "dtype", None) == torch.float64
+    is_double = getattr(traced_value(node), "dtype", None) == torch.float64
     return is_double and bool(node.users) and all(user.target == "item" for user in node.users)
 
 
 def _is_state(node: Node) -> bool:
     is_marked = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
     is_fixed = not any(
-        isinstance(size, torch.SymInt) for size in getattr(_traced(node), "shape", [_traced(node)])
+        isinstance(size, torch.SymInt) for size in getattr(traced_value(node), "shape", [traced_value(node)])
     )
-    return is_fixed and (is_marked or isinstance(_traced(node), torch.nn.Parameter))
+    return is_fixed and (is_marked or isinstance(traced_value(node), torch.nn.Parameter))
 
 
 def _kind_of(output: object) -> torch.dtype | None:
@@ -139,11 +144,8 @@ def _check(inputs: Sequence[Node], examples: Sequence[Any], outputs: Sequence[No
             raise UnsupportedError(f"its input {node.name} is not a plain tensor on the CPU")
     if torch.is_autocast_enabled("cpu"):
         raise UnsupportedError('autocast is on. In its place, give options={"precision": "bf16"}')
-    given = storages_of(*map(_traced, inputs))
     for node in outputs:
-        if getattr(_traced(node), "requires_grad", False):
+        if getattr(traced_value(node), "requires_grad", False):
             raise UnsupportedError("it needs gradients. For inference, call it under torch.no_grad()")
-        if not getattr(_traced(node), "is_cpu", True):
+        if not getattr(traced_value(node), "is_cpu", True):
             raise UnsupportedError(f"{blame(node)} gives a tensor that is not on the CPU")
-        if given & storages_of(_traced(node)):
-            raise UnsupportedError(f"{blame(node)} returns an input's own memory, as a view or mutated")

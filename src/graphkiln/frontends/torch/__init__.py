@@ -14,8 +14,11 @@ from torch.export import ExportedProgram
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx import check_supported, requirements
-from graphkiln.frontends.torch.blame import blame, refuse_complex, refuse_mutation, user_line
+from graphkiln.frontends.torch.blame import blame, refuse_complex, refuse_mutation, refuse_strides, user_line
+from graphkiln.frontends.torch.corrections import CORRECTIONS
+from graphkiln.frontends.torch.decompositions import decomposed
 from graphkiln.frontends.torch.guards import conditions_on_sizes
+from graphkiln.frontends.torch.loops import LOOPS
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles
 
 
@@ -25,11 +28,17 @@ def translate(program: ExportedProgram) -> ModelFiles:
     refuse_complex(program)
     try:
         with quietly():
-            translated = torch.onnx.export(program, optimize=False, verbose=False)
+            translated = torch.onnx.export(
+                decomposed(program),
+                optimize=False,
+                verbose=False,
+                custom_translation_table=LOOPS | CORRECTIONS,
+            )
     except torch.onnx.OnnxExporterError as error:
         raise _refusal(program, error) from error
     assert translated is not None and translated.exported_program is not None
     refuse_mutation(translated.exported_program)
+    refuse_strides(translated.exported_program)
 
     blobs = {}
     for number, (name, value) in enumerate(translated.model.graph.initializers.items()):

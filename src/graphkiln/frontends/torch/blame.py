@@ -33,10 +33,8 @@ def refuse_mutation(program: ExportedProgram) -> None:
     nodes = {node.name: node for node in program.graph.nodes}
     inputs = storages_of(*(node.meta.get("val") for node in nodes.values() if node.op == "placeholder"))
     for node in nodes.values():
-        if (
-            node.target == torch.ops.aten.detach_.default
-        ):  # It follows each `torch.tensor`, and writes nothing.
-            continue
+        if node.target == torch.ops.aten.detach_.default:
+            continue  # It follows each `torch.tensor`, and writes nothing.
         parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
         given = {parameter.name: arg for parameter, arg in zip(parameters, node.args)} | dict(node.kwargs)
         written = (given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write)
@@ -56,3 +54,13 @@ def refuse_complex(program: ExportedProgram) -> None:
         is_fed = node.name in program.graph_signature.user_inputs or node.op != "placeholder"
         if is_fed and isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_complex():
             raise UnsupportedError(f"{blame(node)} gives complex numbers, as an input or an output")
+
+
+def refuse_strides(program: ExportedProgram) -> None:
+    """`as_strided` reads memory as it lies. The exporter takes that to be the operand, in row-major order."""
+    for node in program.graph.nodes:
+        if str(node.target).startswith("aten.as_strided"):
+            x, last = node.args[0].meta["val"], node.kwargs.get("storage_offset", node.args[-1])
+            has_offset = last is not None and not isinstance(last, list | tuple)
+            if not x.is_contiguous() or (has_offset and x.storage_offset() != 0):
+                raise UnsupportedError(f"{blame(node)} depends on how a tensor lies in memory")

@@ -47,7 +47,7 @@ def conditions_on_sizes(program: ExportedProgram, names: Container[str]) -> list
         except _Unspeakable:
             conditions.append(f"{text} == {size.hint}")
     environment = next(iter(sizes.values())).shape_env
-    for guard in _assumptions(environment, symbols):
+    for guard in *_assumptions(environment, symbols), *_not_squeezed(program, symbols):
         try:
             conditions.append(_spell(guard, symbols))
         except _Unspeakable:
@@ -67,6 +67,16 @@ def _assumptions(environment: Any, symbols: Container[Any]) -> Iterator[Any]:
         expression = environment.replace(guard.expr)
         if expression.free_symbols and all(symbol in symbols for symbol in expression.free_symbols):
             yield expression
+
+
+def _not_squeezed(program: ExportedProgram, symbols: Container[Any]) -> Iterator[Any]:
+    """A dynamic axis is traced as one that `squeeze` leaves alone. PyTorch records no guard for that."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.squeeze.dim):
+        shape = node.args[0].meta["val"].shape
+        if shape and isinstance(size := shape[node.args[1]], torch.SymInt):
+            free = size.node.expr.free_symbols
+            if free and all(symbol in symbols for symbol in free):
+                yield sympy.Ne(size.node.expr, 1, evaluate=False)
 
 
 def _spell(expression: Any, symbols: dict[Any, str]) -> str:

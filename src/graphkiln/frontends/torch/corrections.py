@@ -1,0 +1,46 @@
+"""Translations that replace the exporter's own, where those do not mean what PyTorch does."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnxscript import BOOL, UINT8
+from onnxscript import opset18 as op
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
+from onnxscript.onnx_types import TensorType
+
+
+def _attention(
+    query: TensorType,
+    key: TensorType,
+    value: TensorType,
+    attn_mask: TensorType | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> TensorType:
+    """A query that sees no key gives zeros. The exporter gives NaN, or the mean of all the values."""
+    options = dropout_p, is_causal, scale, enable_gqa
+    if attn_mask is None:
+        return aten_scaled_dot_product_attention(query, key, value, None, *options)
+    zero, hidden = (op.CastLike(op.Constant(value_float=x), query) for x in (0.0, -math.inf))
+    bias = (
+        op.Where(attn_mask, zero, hidden) if attn_mask.dtype == BOOL.dtype else op.CastLike(attn_mask, query)
+    )
+    is_seen = op.Cast(op.Not(op.Equal(bias, hidden)), to=UINT8.dtype)
+    sees_any = op.Cast(op.ReduceMax(is_seen, [-1]), to=BOOL.dtype)
+    return op.Where(sees_any, aten_scaled_dot_product_attention(query, key, value, bias, *options), zero)
+
+
+def _squeeze(self: TensorType, dim: int) -> TensorType:
+    """An axis of another length stays. Tracing has made any length of 1 an integer."""
+    x: Any = self
+    return op.Squeeze(x, [dim]) if len(x.shape) and x.shape[dim] == 1 else op.Identity(x)
+
+
+CORRECTIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.scaled_dot_product_attention.default: _attention,
+    torch.ops.aten.squeeze.dim: _squeeze,
+}
