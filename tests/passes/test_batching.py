@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from support import normal, parse
-from support.native import Checked
+from support.native import Checked, made_up_feeds
 from support.plans import kinds, planned
 from support.rewrites import Rewritten
 
+from graphkiln import InputError
 from graphkiln.ops import Map, MatMul
 
 CONSTANTS = {
@@ -116,3 +117,41 @@ def test_a_constant_that_is_tiled_for_each_sample_is_packed_once(product):
     model = parse(graph, table=normal(3, 4, 4), ones=np.array([1, 1]), merged=np.array([-1, 5, 4]))
     assert kinds(planned(model)) == ["matmul"]
     Checked(model).sweep(n=[1, 2])
+
+
+STACK = normal(5, 24, 48)
+BY_ROW = {
+    "row": ("float[n, 1, 24] x", "g = Gather(w, i) y = MatMul(x, g)"),
+    "column": ("float[n, 48, 1] x", "g = Gather(w, i) y = MatMul(g, x)"),
+    "halves": ("float[n, 1, 24] x", "g = Gather(h, i) f = Cast<to = 1>(g) y = MatMul(x, f)"),
+}
+
+
+def gathering(inputs, nodes, outputs="y"):
+    weights = {"w": STACK, "h": STACK.astype(np.float16), "small": STACK[..., :4]}
+    return parse(f"({inputs}, int64[n] i) => ({outputs}) {{ {nodes} }}", **weights)
+
+
+@pytest.mark.parametrize("case", BY_ROW)
+def test_rows_that_gather_their_matrices_are_grouped(case):
+    model = gathering(*BY_ROW[case])
+    assert "group_batch" in Rewritten(model, given={"i": np.array([4, -1, 0, 4])}, atol=1e-5).fired
+    checked = Checked(model, atol=1e-5)
+    for rows in 0, 1, 37:
+        checked.at({"i": np.random.default_rng(0).integers(-5, 5, rows)}, n=rows)
+    with pytest.raises(InputError, match="index 5 is out of range"):
+        checked.native.run(made_up_feeds(checked.native, n=2) | {"i": np.array([0, 5])})
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("float[n, 2, 24] x", "g = Gather(w, i) y = MatMul(x, g)"),
+        ("float[n, 1, 24] x", "g = Gather(small, i) y = MatMul(x, g)"),
+        ("float[n, 1, 24] x, float[5, 24, 48] fed", "g = Gather(fed, i) y = MatMul(x, g)"),
+        (*BY_ROW["row"], "y, g"),
+    ],
+    ids=["two rows", "small matrices", "fed matrices", "shared"],
+)
+def test_other_gathered_matrices_are_not_grouped(case):
+    assert "group_batch" not in Rewritten(gathering(*case), given={"i": np.arange(4)}, atol=1e-5).fired

@@ -20,7 +20,7 @@ from graphkiln.ir.size import MAX_WEIGHT, Expr, Shape, Size, maximum, minimum, p
 from graphkiln.ir.types import FLOAT32, INT32, INT64, STRING, DType, is_float, is_integer, show
 from graphkiln.ops.control import Check
 from graphkiln.ops.elementwise import Bitcast, Cast, Map
-from graphkiln.ops.indexing import Gather
+from graphkiln.ops.indexing import Gather, Scatter
 from graphkiln.ops.leaves import Constant, Iota, Sizes
 from graphkiln.ops.matmul import MatMul
 from graphkiln.ops.nesting import NestingRecorder
@@ -262,6 +262,10 @@ class Builder(NestingRecorder):
     def take_along_last(self, data: Value, indices: Value) -> Value:
         """`np.take_along_axis` on the last axis: each row of `indices` picks from its own row of `data`."""
         return self.emit(Gather((*range(data.rank - 1), None)), data, indices)
+
+    def inverse_permutation(self, order: Value) -> Value:
+        """Where each position is to be found in `order`."""
+        return self.emit(Scatter((None,)), self.full(order.shape, 0, INT64), self.iota(order.shape[0]), order)
 
     # ------------------------------------------------------------ arithmetic
 

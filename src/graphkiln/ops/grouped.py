@@ -42,6 +42,10 @@ class GroupedMatMul(Op):
         return out
 
 
+def few_rows_for(matrices: int, per_token: int = 1) -> int:
+    return max(per_token, matrices // 8)
+
+
 def gemm_of(op: Op) -> Op:
     """What a grouped GEMM does with each group. Any other op is returned as it is."""
     return op.gemm if isinstance(op, GroupedMatMul) else op

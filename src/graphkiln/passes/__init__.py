@@ -35,7 +35,7 @@ def optimisations(codes: DType = UINT8) -> tuple[Pass, ...]:
         Pass("attention", (attention.fuse_attention,)),
         Pass("cache", (precision.narrow_cache,), repeat=False),
         # Afterwards, a GEMM with one rhs is a 2-D MatMul.
-        Pass("batching", (batching.fold_batch, batching.split_batch, batching.slice_before_matmul)),
+        Pass("batching", batching.RULES),
         Pass("integers", (*byte_gemms, integers.block_gemm)),
         # Afterwards, all weights are constants.
         Pass("dequantize", (integers.fold_dequantize,), optional=False),

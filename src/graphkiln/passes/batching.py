@@ -1,10 +1,27 @@
-"""Turns a stack of GEMMs that share their rhs into one tall GEMM."""
+"""Turns a stack of GEMMs that share their rhs into one tall GEMM, or into one for each rhs."""
 
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import product
-from graphkiln.ops import Broadcast, Cast, Constant, Map, MatMul, Reshape, Slice, Transpose, beneath_views
+from graphkiln.ir.types import FLOAT32
+from graphkiln.ops import (
+    ArgSort,
+    Broadcast,
+    Cast,
+    Constant,
+    Gather,
+    Map,
+    MatMul,
+    Reshape,
+    Slice,
+    Transpose,
+    beneath_views,
+)
+from graphkiln.ops.grouped import GroupedMatMul, few_rows_for
 from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order, unbroadcast, varies_along
+
+MIN_GROUPED_MATRIX = 1024
+"""In elements. A smaller one is multiplied where it lies in less time than a GEMM takes to start."""
 
 
 def fold_batch(b: Rewriter, value: Value) -> Value | None:
@@ -40,6 +57,30 @@ def split_batch(b: Rewriter, value: Value) -> Value | None:
             return b.reshape(
                 b.emit(MatMul(), b.reshape(left, (*kept[:2], *left.shape[1:])), matrices), value.shape
             )
+    return None
+
+
+def group_batch(b: Rewriter, value: Value) -> Value | None:
+    """Each row gathers its own matrix from a constant stack, as a mixture of experts does when it is traced.
+
+    Once the rows are sorted, each matrix is read once, from its packed form.
+    """
+    if value.op != MatMul() or value.rank != 3 or value.dtype != FLOAT32:
+        return None
+    for side, (vectors, matrices) in enumerate((value.args, value.args[::-1])):
+        gathered = matrices.args[0] if isinstance(matrices.op, Cast) else matrices
+        match gathered:
+            case Value(Gather((None, 1, 2)), [Value(Constant(array)) as stack, indices]):
+                choices, is_whole = unbroadcast(b, indices), stack.shape[1:] == gathered.shape[1:]
+                is_by_row = vectors.shape[1 + side] == 1 and choices.shape == (value.shape[0], 1, 1)
+                is_large = array[:1].size >= MIN_GROUPED_MATRIX
+                if is_whole and is_by_row and is_large and b.used_once(matrices, gathered):
+                    weights = b.cast(b.move_axis(stack, 1, 2) if side else stack, FLOAT32)
+                    rows = b.reshape(vectors, (value.shape[0], weights.shape[1]))
+                    choices = b.reshape(choices, value.shape[:1])
+                    order, op = b.emit(ArgSort(0), choices), GroupedMatMul(MatMul(), few_rows_for(len(array)))
+                    products = b.emit(op, b.take(rows, order, 0), weights, b.take(choices, order, 0))
+                    return b.reshape(b.take(products, b.inverse_permutation(order), 0), value.shape)
     return None
 
 
@@ -84,3 +125,6 @@ def slice_before_matmul(b: Rewriter, value: Value) -> Value | None:
         return None
 
     return from_product(value.args[0])
+
+
+RULES = fold_batch, split_batch, group_batch, slice_before_matmul

@@ -9,9 +9,8 @@ from typing import Literal, TypeAlias
 
 from graphkiln.frontends.onnx.operators.activations import gelu, relu, swish
 from graphkiln.ir.module import Value
-from graphkiln.ir.types import INT64
-from graphkiln.ops import ArgSort, Builder, MatMul, Scatter
-from graphkiln.ops.grouped import GroupedMatMul
+from graphkiln.ops import ArgSort, Builder, MatMul
+from graphkiln.ops.grouped import GroupedMatMul, few_rows_for
 
 ExpertFunction: TypeAlias = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
 
@@ -91,13 +90,13 @@ class Experts:
         choices = b.reshape(chosen, [tokens * k])
         order = b.emit(ArgSort(0), choices)
         experts, rows = b.take(choices, order, 0), b.take(x, b.div(order, k), 0)
-        few_rows = max(b.static(k), b.static(self.last.weights[0].shape[0]) // 8)
+        few_rows = few_rows_for(b.static(self.last.weights[0].shape[0]), b.static(k))
 
         inner = self.activation.of(b, self.first.apply(b, rows, experts, few_rows))
         if self.linear:
             inner = b.mul(inner, self.activation.factor(b, self.linear.apply(b, rows, experts, few_rows)))
         results = self.last.apply(b, inner, experts, few_rows)
 
-        places = b.emit(Scatter((None,)), b.full(order.shape, 0, INT64), b.iota(tokens * k), order)
+        places = b.inverse_permutation(order)
         terms = b.mul(b.take(results, b.reshape(places, (tokens, k)), 0), b.unsqueeze(shares, 2))
         return b.reshape(b.reduce("add", terms, [1]), x.shape)
