@@ -57,7 +57,8 @@ def _check(subject: Subject) -> Record:
     if record["verdict"] == "agrees" and causes:
         return record | {"verdict": "left to PyTorch", "cause": causes[0][:300]}
     if record["verdict"] == "agrees" and counts["graph_break"]:
-        return record | {"verdict": "agrees, in several graphs"}
+        first = next(iter(counts["graph_break"])).strip().partition("\n")[0]
+        return record | {"verdict": "agrees, in several graphs", "break": first}
     return record
 
 

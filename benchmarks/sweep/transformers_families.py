@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.sweep.cases import Case
+from benchmarks.sweep.cases import EXPORTERS, Case
 from benchmarks.sweep.libraries import transformers
 from benchmarks.sweep.shrinking import SPECIAL_WORDS, WORDS, shrunk
 from benchmarks.sweep.subjects import LAYERS, Subject, Tensors, at_most, image_sizes
@@ -45,16 +45,16 @@ def families() -> list[str]:
 def attempts(case: Case) -> Iterator[Callable[[], Subject]]:
     for width, head in (64, 16), (256, 128), (None, None):
         for every_input in True, False:
-            yield partial(_build, case.family, width, head, every_input)
+            yield partial(_build, case, width, head, every_input)
 
 
-def _build(family: str, width: int | None, head: int | None, every_input: bool) -> Subject:
-    kind = getattr(transformers, _classes()[family])
-    defaults = transformers.CONFIG_MAPPING[family]()
+def _build(case: Case, width: int | None, head: int | None, every_input: bool) -> Subject:
+    """The exporters lack the grouped GEMM that experts use by default. `torch.compile` gets the default."""
+    kind = getattr(transformers, _classes()[case.family])
+    defaults = transformers.CONFIG_MAPPING[case.family]()
+    is_batched = case.form in EXPORTERS and kind._can_set_experts_implementation()
     settings = shrunk(defaults.to_dict(), width, head)
-    config = type(defaults).from_dict(
-        settings, experts_implementation="batched_mm" if kind._can_set_experts_implementation() else None
-    )
+    config = type(defaults).from_dict(settings, experts_implementation="batched_mm" if is_batched else None)
     _without_cache(config)
     with at_most(PARAMETERS):
         network = kind(config).float()

@@ -157,6 +157,7 @@ def mutating(x):
         (lambda x: torch.special.bessel_j0(x), r"aten\.special_bessel_j0.* at .*test_backend\.py:\d+"),
         (lambda x: (x.view_as(x * 2), x * 3), "an input's own memory"),
         (lambda x: (x.add_(1), x * 2), "mutates an input"),
+        (lambda x: x.add_(1)[1:], "mutates an input"),
         (lambda x: x.cumsum(0)[::2].as_strided([2], [1]) * 2, "lies in memory"),
         (lambda x: x.cumsum(0)[1:].as_strided([2], [1], 1) * 2, "lies in memory"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
@@ -309,4 +310,62 @@ def test_strides_count_in_memory_and_a_long_axis_is_not_squeezed(runs):
         return turned.as_strided([3, 4], [5, 2]) + 1, x.squeeze(1) * 2, x[:, :1].squeeze(1) * 2
 
     agrees(compiled(function), function, torch.randn(2, 3, 4))
+    assert len(runs) == 1
+
+
+def test_a_graph_of_nothing_but_views_gives_no_warning(runs):
+    def function(x, parameter):
+        row, rest = parameter[1], x[1:].T
+        torch._dynamo.graph_break()
+        return rest, rest + row, parameter[0]
+
+    fast, x = compiled(function), torch.randn(3, 4)
+    agrees(fast, function, x, parameter := nn.Parameter(torch.randn(2, 2)))
+    assert fast(x, parameter)[0].data_ptr() == x[1].data_ptr() and len(runs) == 2
+
+
+def test_a_graph_that_switches_gradients_on_leaves_them_on():
+    def function(x):
+        y = x * 2
+        torch.set_grad_enabled(True)
+        return y
+
+    with pytest.warns(UserWarning, match="switches gradients"):
+        compiled(function)(torch.ones(2))
+    assert torch.is_grad_enabled()
+
+
+def test_integers_are_promoted_and_have_common_divisors(runs):
+    def function(x, y):
+        return 1.5 - x, torch.rsub(x, 2, alpha=3), torch.gcd(x, y), torch.lcm(x.int(), y.int()), x.gcd(y[0])
+
+    x, y = torch.cartesian_prod(*[torch.tensor([0, 1, -12, 18, 35, 987, 1597, -1000])] * 2).T.contiguous()
+    agrees(compiled(function), function, x.clone(), y.clone())
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mixture_of_experts_runs_as_grouped_gemms(runs, dtype):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(**sizes, experts_implementation="grouped_mm")
+    network = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config).to(dtype)
+    for parameter in network.parameters():
+        parameter.normal_(std=0.1)
+    fast, tolerance = compiled(network, dynamic=True), 1e-5 if dtype == torch.float32 else 2**-6
+    for tokens in 3, 40:
+        shares, chosen = torch.rand(tokens, config.num_local_experts).topk(2)
+        args = torch.randn(tokens, 32).to(dtype), chosen, shares.to(dtype)
+        torch.testing.assert_close(fast(*args), network(*args), rtol=tolerance, atol=tolerance)
+    assert (len(runs), variants(runs)) == (2, 1)
+    assert sum(buffer.kind == "packed" for buffer in set(runs[0][0].executable.plan.buffers)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_sum_of_halves_keeps_its_type(runs, dtype):
+    def function(x):
+        total = x.sum(1)
+        return total, total * 2, x.mean(0), x.prod(1), x.amax(0)
+
+    agrees(compiled(function), function, torch.randint(-2, 3, (4, 3)).to(dtype))
     assert len(runs) == 1

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from graphkiln.compat.torch.graph import TracedGraph
 from graphkiln.compat.torch.translation import Mismatch, Translation
 from graphkiln.errors import InputError, ModelError, UnsupportedError
+from graphkiln.frontends.torch.blame import refuse_mutation
 from graphkiln.runtime.options import Options
 
 MAX_TRANSLATIONS = 8
@@ -31,14 +32,11 @@ def backend(
     if mode is not None or not set(options or ()) <= set(OPTIONS):
         raise UnsupportedError(f"graphkiln takes no mode, and only the options {list(OPTIONS)}")
     settings = Options(**{"threads": torch.get_num_threads()} | (options or {}))
-    eager: Callable[..., Any] = module.forward
-    has_tensors = any(isinstance(x, torch.Tensor) for x in example_inputs)
-    if not has_tensors and not module.graph.output_node().all_input_nodes:
-        return eager  # Dynamo leaves such a graph between two breaks. There is nothing in it to compute.
     try:
         return CompiledGraph(module, TracedGraph(module, example_inputs), settings)
     except UnsupportedError as error:
         _warn(error)
+        eager: Callable[..., Any] = module.forward
         return eager
 
 
@@ -81,10 +79,17 @@ class CompiledGraph:
             self._warn_once(error)
             return None
 
-    def _translate_and_run(self, tensors: list[torch.Tensor], floats: list[float]) -> list[torch.Tensor]:
+    def _translate_and_run(
+        self, tensors: list[torch.Tensor], floats: list[float]
+    ) -> list[torch.Tensor] | None:
         if len(self._translations) >= MAX_TRANSLATIONS:
             raise UnsupportedError(f"its sizes and floats have needed {MAX_TRANSLATIONS} translations")
-        translation = Translation(self._graph.export(tensors, floats), self._graph.frozen, self._options)
+        program = self._graph.export(tensors, floats)
+        if self._graph.computes_nothing:
+            refuse_mutation(program)
+            self._has_given_up = True
+            return None
+        translation = Translation(program, self._graph.frozen, self._options)
         self._translations.append((floats, translation))
         try:
             self._graph.check_results(results := translation.run(tensors))

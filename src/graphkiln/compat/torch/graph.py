@@ -26,9 +26,11 @@ class TracedGraph(torch.nn.Module):
         self._interpreter = Interpreter(module)
         inputs = module.graph.find_nodes(op="placeholder")
         self._traced = [traced_value(node) for node in inputs]
-        _check(inputs, example_inputs, outputs := module.graph.output_node().args[0])
+        outputs = module.graph.output_node().args[0]
+        _check(inputs, example_inputs, outputs)
         self._views = InputViews(module)
         self._outputs = self._computed(outputs)
+        _check_gradients(module, outputs, self._outputs)
         self._output_kinds = [_kind_of(traced_value(node)) for node in self._outputs]
 
         self._floats = [n for n, node in enumerate(inputs) if _is_float(node)]
@@ -51,6 +53,11 @@ class TracedGraph(torch.nn.Module):
                 self._passed.append(position)
         self.frozen = [n for n, position in enumerate(self._passed) if _is_state(inputs[position])]
         """Which of the function's arguments are parameters or buffers."""
+
+    @property
+    def computes_nothing(self) -> bool:
+        """Between two of its breaks, Dynamo may leave a graph that returns only views, or nothing at all."""
+        return not self._outputs
 
     def _computed(self, outputs: Sequence[Any]) -> list[Any]:
         return [x for position, x in enumerate(outputs) if position not in self._views.positions]
@@ -145,7 +152,16 @@ def _check(inputs: Sequence[Node], examples: Sequence[Any], outputs: Sequence[No
     if torch.is_autocast_enabled("cpu"):
         raise UnsupportedError('autocast is on. In its place, give options={"precision": "bf16"}')
     for node in outputs:
-        if getattr(traced_value(node), "requires_grad", False):
-            raise UnsupportedError("it needs gradients. For inference, call it under torch.no_grad()")
         if not getattr(traced_value(node), "is_cpu", True):
             raise UnsupportedError(f"{blame(node)} gives a tensor that is not on the CPU")
+
+
+def _check_gradients(module: GraphModule, outputs: Sequence[Node], computed: Sequence[Node]) -> None:
+    """A view of a parameter claims to need them, even where nothing records any."""
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    modes = [torch.is_grad_enabled(), *(node.args[0] for node in switches)]
+    if modes[-1] != modes[0]:
+        raise UnsupportedError("it switches gradients on or off for its caller")
+    for node in outputs if any(modes) else computed:
+        if getattr(traced_value(node), "requires_grad", False):
+            raise UnsupportedError("it needs gradients. For inference, call it under torch.no_grad()")

@@ -21,8 +21,7 @@ class InputViews:
         """Among the outputs."""
         views = [outputs[n] for n in self.positions]
         needed = _with_ancestors(views)
-        computes = any(storages_of(traced_value(node)) - given for node in needed)
-        if computes or len(views) == len(outputs) > 0:
+        if any(storages_of(traced_value(node)) - given for node in needed):
             raise UnsupportedError(f"{blame(views[0])} returns an input's own memory, as a view or mutated")
         self._make = _subgraph(module, needed, views) if views else lambda *args: ()
 

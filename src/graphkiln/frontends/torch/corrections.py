@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import onnx_ir
 import torch
 from onnxscript import BOOL, UINT8
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 from onnxscript.onnx_types import TensorType
+from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
 
 
 def _attention(
@@ -44,3 +46,16 @@ CORRECTIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.scaled_dot_product_attention.default: _attention,
     torch.ops.aten.squeeze.dim: _squeeze,
 }
+
+
+def restore_output_types(translated: torch.onnx.ONNXProgram) -> None:
+    """The exporter sums halves as floats and casts the result back, but not where that is an output."""
+    graph, traced = translated.model.graph, translated.exported_program.graph.output_node().args[0]
+    nodes = [x for x in traced if isinstance(x, torch.fx.Node)]
+    for position, (value, node) in enumerate(zip(list(graph.outputs), nodes, strict=True)):
+        is_cast = node.target == torch.ops.prims.convert_element_type.default
+        if is_cast and value.dtype != (dtype := torch_dtype_to_onnx_dtype(node.meta["val"].dtype)):
+            output = onnx_ir.val(value.name, dtype, value.shape)
+            value.name = f"{value.name} before its cast"
+            graph.append(onnx_ir.node("Cast", [value], {"to": dtype}, outputs=[output]))
+            graph.outputs[position] = output

@@ -17,6 +17,8 @@ _MOVES = (
     *(aten.select.int, aten.index.Tensor, aten.index_select.default),
 )
 """They only move elements, and the exporter has them for real numbers alone."""
+_GROUPED_GEMMS = "aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"
+"""The mixtures of experts of transformers use the second where the first would refuse their type."""
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:
@@ -29,6 +31,10 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
             table[node.target] = _solve_triangular
         elif node.target == aten.as_strided.default and not node.args[0].meta["val"].is_contiguous():
             table[node.target] = _strided_in_order
+        elif node.target == aten.rsub.Scalar and node.meta["val"].dtype != node.args[0].meta["val"].dtype:
+            table[node.target] = _subtract_from
+        elif str(node.target) in _GROUPED_GEMMS:
+            table[node.target] = _grouped_gemm
     return program.run_decompositions(table) if table else program
 
 
@@ -44,6 +50,26 @@ def _strided_in_order(x: Tensor, *args: Any, **options: Any) -> Any:
     if x.is_contiguous() or not in_order.is_contiguous():
         return NotImplemented
     return aten.as_strided.default(in_order, *args, **options)
+
+
+def _subtract_from(x: Tensor, number: float, alpha: float = 1) -> Any:
+    dtype = torch.result_type(x, number)
+    return NotImplemented if dtype == x.dtype else aten.rsub.Scalar(x.to(dtype), number, alpha)
+
+
+def _grouped_gemm(
+    rows: Tensor,
+    matrices: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: Any = None,
+) -> Any:
+    """`offs` has the end of each matrix's run of rows. A pass of ours makes this one GEMM for each again."""
+    if offs is None or (rows.ndim, matrices.ndim) != (2, 3) or bias is not None or out_dtype is not None:
+        return NotImplemented
+    groups = (torch.arange(rows.shape[0])[:, None] >= offs).sum(1)
+    products = torch.bmm(rows[:, None], matrices[groups.clamp(max=offs.shape[0] - 1)])[:, 0]
+    return torch.where(groups[:, None] < offs.shape[0], products, 0)
 
 
 def _solve_triangular(

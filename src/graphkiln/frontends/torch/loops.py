@@ -1,4 +1,4 @@
-"""Translates operators that ONNX lacks into loops, with a trip for each bit of an axis's length."""
+"""Translates operators that ONNX lacks into loops, with about a trip for each bit of a length or a number."""
 
 from collections.abc import Callable
 from typing import Any
@@ -82,8 +82,25 @@ def _searchsorted(
     return op.Cast(op.Reshape(places, op.Shape(self), allowzero=1), to=(INT32 if out_int32 else INT64).dtype)
 
 
+@script()
+def _euclid(x: INT64, y: INT64) -> INT64:
+    goes_on = op.ReduceMax(y, keepdims=0) > 0
+    while goes_on:
+        rest = op.Mod(x, op.Max(y, 1))
+        x = op.Where(y > 0, y, x)
+        y = rest
+        goes_on = op.ReduceMax(y, keepdims=0) > 0
+    return x
+
+
+def _gcd(self: TensorType, other: TensorType) -> TensorType:
+    x, y = (op.Abs(op.Cast(each, to=INT64.dtype)) for each in (self, other))
+    return op.CastLike(_euclid(op.Max(x, y), op.Min(x, y)), self)
+
+
 LOOPS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.cummax.default: _cummax,
     torch.ops.aten.cummin.default: _cummin,
     torch.ops.aten.searchsorted.Tensor: _searchsorted,
+    torch.ops.prims.gcd.default: _gcd,
 }
