@@ -90,6 +90,7 @@ class CompiledGraph:
             self._has_given_up = True
             return None
         translation = Translation(program, self._graph.frozen, self._options)
+        del program  # Its example inputs would count as other users of the parameters' memory.
         self._translations.append((floats, translation))
         try:
             self._graph.check_results(results := translation.run(tensors))
