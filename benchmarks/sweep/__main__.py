@@ -66,6 +66,16 @@ def torch(options: argparse.Namespace) -> None:
     print(dict(Counter(record["verdict"] for case in cases if (record := case.record("torch")))))
 
 
+def aten(options: argparse.Namespace) -> None:
+    from benchmarks.sweep import torch_operators
+
+    names = torch_operators.operators()
+    cases = [Case(options.folder, "aten", name, form) for form in torch_operators.FORMS for name in names]
+    torch_operators.warm_up(cases[0])
+    _run("aten", cases, torch_operators.check, options)
+    print(dict(Counter(record["verdict"] for case in cases if (record := case.record("aten")))))
+
+
 def report(options: argparse.Namespace) -> None:
     from benchmarks.sweep import reporting
 
@@ -73,7 +83,7 @@ def report(options: argparse.Namespace) -> None:
 
 
 STAGES: dict[str, Callable[[argparse.Namespace], None]] = {
-    stage.__name__: stage for stage in (export, rewrite, check, report, torch)
+    stage.__name__: stage for stage in (export, rewrite, check, report, torch, aten)
 }
 
 if __name__ == "__main__":

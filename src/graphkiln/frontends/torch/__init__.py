@@ -1,6 +1,5 @@
 """From a program that `torch.export` has traced to an ONNX model in memory, by PyTorch's own translation."""
 
-import functools
 import json
 import logging
 import traceback
@@ -12,19 +11,13 @@ import onnx
 import onnx_ir
 import torch
 from torch.export import ExportedProgram
-from torch.onnx._internal.exporter._core import export
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx import check_supported, requirements
-from graphkiln.frontends.torch.blame import blame, refuse_complex, refuse_mutation, refuse_strides, user_line
-from graphkiln.frontends.torch.corrections import CORRECTIONS, restore_output_types
-from graphkiln.frontends.torch.decompositions import decomposed
+from graphkiln.frontends.torch.blame import blame, refuse_complex, refuse_mutation, user_line
+from graphkiln.frontends.torch.exporter import export
 from graphkiln.frontends.torch.guards import conditions_on_sizes
-from graphkiln.frontends.torch.loops import LOOPS
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles
-
-OPSET = 20
 
 
 def translate(program: ExportedProgram) -> ModelFiles:
@@ -33,15 +26,11 @@ def translate(program: ExportedProgram) -> ModelFiles:
     refuse_complex(program)
     try:
         with quietly():
-            translated = export(
-                decomposed(program), registry=_registry(), optimize=False, verbose=False, opset_version=OPSET
-            )
-    except torch.onnx.OnnxExporterError as error:
+            translated = export(program)
+    except UnsupportedError:
+        raise
+    except Exception as error:
         raise _refusal(program, error) from error
-    assert translated.exported_program is not None
-    refuse_mutation(translated.exported_program)
-    refuse_strides(translated.exported_program)
-    restore_output_types(translated)
 
     blobs = {}
     for number, (name, value) in enumerate(translated.model.graph.initializers.items()):
@@ -59,15 +48,6 @@ def translate(program: ExportedProgram) -> ModelFiles:
     conditions = conditions_on_sizes(translated.exported_program, {info.name for info in proto.graph.input})
     proto.metadata_props.add(key=requirements.KEY, value=json.dumps(conditions))
     return ModelFiles(Blob(proto.SerializeToString()), ExternalData(None, blobs), "the exported program")
-
-
-@functools.cache
-def _registry() -> ONNXRegistry:
-    """`torch.onnx.export` would make it anew for each graph, which is half of a small one's time."""
-    registry = ONNXRegistry.from_torchlib(opset_version=OPSET)
-    for operator, translation in (LOOPS | CORRECTIONS).items():
-        registry.register_op(operator, translation)
-    return registry
 
 
 @contextmanager

@@ -23,6 +23,11 @@ def blame(node: Node) -> str:
     return f"the operator {node.target}{user_line(node.meta.get('stack_trace'))}"
 
 
+def named_arguments(node: Node) -> dict[str, object]:
+    names = (parameter.name for parameter in node.target._schema.arguments)
+    return dict(zip(names, node.args)) | dict(node.kwargs)
+
+
 def storages_of(*traced: object) -> set[int]:
     """Traced tensors share a storage where the real ones would."""
     return {leaf.untyped_storage()._cdata for leaf in tree_leaves(traced) if isinstance(leaf, torch.Tensor)}
@@ -36,8 +41,9 @@ def refuse_mutation(program: ExportedProgram) -> None:
         if node.target == torch.ops.aten.detach_.default:
             continue  # It follows each `torch.tensor`, and writes nothing.
         parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
-        given = {parameter.name: arg for parameter, arg in zip(parameters, node.args)} | dict(node.kwargs)
-        written = (given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write)
+        written = (
+            named_arguments(node).get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write
+        )
         if inputs & storages_of(
             *(arg.meta.get("val") for arg in tree_leaves([*written]) if isinstance(arg, Node))
         ):

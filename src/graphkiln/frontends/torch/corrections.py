@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir
 import torch
-from onnxscript import BOOL, UINT8
+from onnx_ir.convenience import get_const_tensor
+from onnxscript import BOOL, DOUBLE, UINT8
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 from onnxscript.onnx_types import TensorType
 from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
+from torch.utils._pytree import tree_leaves
 
 
 def _attention(
@@ -59,3 +62,20 @@ def restore_output_types(translated: torch.onnx.ONNXProgram) -> None:
             value.name = f"{value.name} before its cast"
             graph.append(onnx_ir.node("Cast", [value], {"to": dtype}, outputs=[output]))
             graph.outputs[position] = output
+
+
+def restore_doubles(translated: torch.onnx.ONNXProgram) -> None:
+    """The exporter makes a float of a number in the program, and only then casts it to a double."""
+    for graph in translated.model.graph, *translated.model.functions.values():
+        for cast in (node for node in graph if node.op_type in ("Cast", "CastLike") and "node" in node.meta):
+            like = cast.inputs[1].dtype if cast.op_type == "CastLike" else cast.attributes.get_int("to")
+            if like != DOUBLE.dtype or (rounded := get_const_tensor(cast.inputs[0])) is None:
+                continue
+            numbers = tree_leaves((cast.meta["node"].args, cast.meta["node"].kwargs))
+            for number in (x for x in numbers if isinstance(x, float)):
+                if np.array_equal(rounded.numpy(), torch.tensor(number, dtype=torch.float32).numpy()):
+                    exact = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(np.array(number))})
+                    exact.outputs[0].name = f"{cast.outputs[0].name} as it was written"
+                    graph.insert_before(cast, exact)
+                    cast.replace_input_with(0, exact.outputs[0])
+                    break

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from onnx_ir import DataType
 from onnxscript import BOOL, INT32, INT64, script
 from onnxscript import opset18 as op
 from onnxscript.onnx_types import TensorType
@@ -26,13 +27,18 @@ def _scan(values: TensorType, indices: INT64, steps: INT64, is_max: BOOL) -> tup
     return values, indices
 
 
+def _along(dim: int, x: Any) -> tuple[list[int], Any, Any]:
+    """The order that swaps an axis with the first, the tensor in it, and the positions along that axis."""
+    order = [*range(len(x.shape))]
+    order[0], order[dim] = order[dim], order[0]
+    x = op.Transpose(x, perm=order)
+    return order, x, op.Range(0, op.Gather(op.Shape(x), 0), 1)
+
+
 def _running_extreme(is_max: bool, x: Any, dim: int) -> tuple[Any, Any]:
     if not (rank := len(x.shape)):
         return op.Identity(x), op.Constant(value_int=0)
-    order = [*range(rank)]
-    order[0], order[dim] = order[dim], order[0]
-    x = op.Transpose(x, perm=order)
-    steps = op.Range(0, op.Gather(op.Shape(x), 0), 1)
+    order, x, steps = _along(dim, x)
     indices = op.Expand(op.Reshape(steps, [-1] + [1] * (rank - 1)), op.Shape(x))
     values, indices = _scan(x, indices, steps, op.Cast(int(is_max), to=BOOL.dtype))
     return op.Transpose(values, perm=order), op.Transpose(indices, perm=order)
@@ -44,6 +50,29 @@ def _cummax(x: TensorType, dim: int) -> tuple[TensorType, INT64]:
 
 def _cummin(x: TensorType, dim: int) -> tuple[TensorType, INT64]:
     return _running_extreme(False, x, dim)
+
+
+@script()
+def _products(values: TensorType, steps: INT64, column: INT64) -> TensorType:
+    reach = op.Constant(value_int=1)
+    goes_on = reach < op.Size(steps)
+    while goes_on:
+        values = op.Where(column < reach, values, values * op.Gather(values, op.Max(steps - reach, 0)))
+        reach = reach * 2
+        goes_on = reach < op.Size(steps)
+    return values
+
+
+def _cumprod(self: TensorType, dim: int, dtype: int = -1) -> TensorType:
+    """Floats are multiplied as doubles, as in PyTorch."""
+    x: Any = self
+    result = (x.dtype if x.dtype.is_floating_point() else INT64.dtype) if dtype == -1 else DataType(dtype)
+    if not (rank := len(x.shape)):
+        return op.Cast(x, to=result)
+    order, x, steps = _along(dim, x)
+    x = op.Cast(op.Cast(x, to=result), to=DataType.DOUBLE if result.is_floating_point() else result)
+    products = _products(x, steps, op.Reshape(steps, [-1] + [1] * (rank - 1)))
+    return op.Transpose(op.Cast(products, to=result), perm=order)
 
 
 @script()
@@ -101,6 +130,7 @@ def _gcd(self: TensorType, other: TensorType) -> TensorType:
 LOOPS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.cummax.default: _cummax,
     torch.ops.aten.cummin.default: _cummin,
+    torch.ops.aten.cumprod.default: _cumprod,
     torch.ops.aten.searchsorted.Tensor: _searchsorted,
     torch.ops.prims.gcd.default: _gcd,
 }
