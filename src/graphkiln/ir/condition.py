@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size, Symbol, clamp, evaluate, maximum, never_negative, symbols_of
 
 
-@dataclass(frozen=True)
+@immutable
 class Condition:
     left: Size
     relation: Literal["==", "!=", "<="]

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Expr, Shape, Size, Symbol
 from graphkiln.ir.types import DType, TensorType
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@immutable
 class Op:
     """What an instruction does. A subclass holds its attributes as fields, so equal ops compare equal."""
 
@@ -51,14 +52,14 @@ class Op:
         return self
 
 
-@dataclass(frozen=True)
+@immutable
 class Input(Op):
     """A parameter of a module."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@immutable
 class Origin:
     """The ONNX node that an instruction came from."""
 

@@ -7,11 +7,11 @@ Each assumption is kept as a guard, which the runtime checks before every run, a
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.condition import Condition, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module, Origin, map_sizes
 from graphkiln.ir.size import (
     Atom,
@@ -42,14 +42,14 @@ class ShapeRefusal(InputError):
     """The model accepts no feeds of these shapes, whatever they hold."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Guard:
     condition: Condition
     complaint: str | None
     """Why the model cannot accept inputs that break the guard. None if another variant can."""
 
 
-@dataclass(frozen=True)
+@immutable
 class ValueGuard:
     """A guard on contents: the module, run on the feeds, must give this array."""
 
@@ -61,7 +61,7 @@ class ValueGuard:
     """The nodes that need the contents."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Example:
     """The call for which a variant is being compiled. It settles every open choice."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, product, symbols_of
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -75,7 +76,7 @@ def shape_problem(shape: Sequence[Size]) -> str | None:
     return f"the shape {show(shape)} is too large for any memory" if least > MAX_AXIS_LENGTH else None
 
 
-@dataclass(frozen=True)
+@immutable
 class TensorType:
     dtype: DType
     shape: Shape
@@ -100,7 +101,7 @@ PartialShape: TypeAlias = tuple[Size | None, ...]
 """A shape in which None stands for a size that is not known."""
 
 
-@dataclass(frozen=True)
+@immutable
 class BoxType(TensorType):
     """A sequence, an optional or a map: a scalar that holds one Python object, for host steps to work on.
 

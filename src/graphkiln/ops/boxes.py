@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import BOOL, FLOAT32, INT64, TensorType
@@ -14,7 +14,7 @@ from graphkiln.ops.nesting import Trip
 from graphkiln.ops.rules import expect
 
 
-@dataclass(frozen=True)
+@immutable
 class Suppress(Composite):
     """For each image and class, picks the best box that overlaps none of those picked before it.
 

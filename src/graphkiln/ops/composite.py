@@ -5,9 +5,9 @@ They take floats of 32 bits or more.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op, Value
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, Array, TensorType
 from graphkiln.ops.builder import Builder
@@ -15,7 +15,7 @@ from graphkiln.ops.interpreter import interpret
 from graphkiln.ops.rules import expect, expect_same_dtype
 
 
-@dataclass(frozen=True)
+@immutable
 class Composite(Op):
     def decompose(self, b: Builder, *args: Value) -> Value:
         raise NotImplementedError
@@ -30,7 +30,7 @@ class Composite(Op):
         return interpret(b.finish([self.decompose(b, *inputs)]), args, {})[0]
 
 
-@dataclass(frozen=True)
+@immutable
 class Softmax(Composite):
     axes: tuple[int, ...]
 
@@ -40,7 +40,7 @@ class Softmax(Composite):
         return b.mul(weights, b.div(1, b.reduce("add", weights, self.axes)))
 
 
-@dataclass(frozen=True)
+@immutable
 class LogSoftmax(Composite):
     axes: tuple[int, ...]
 
@@ -54,7 +54,7 @@ class LogSoftmax(Composite):
         return b.sub(shifted, b.map("log1p", b.add(ties, others)))
 
 
-@dataclass(frozen=True)
+@immutable
 class Normalize(Composite):
     """Divide by the root mean square along `axes`. If `centered`, subtract the mean first."""
 
@@ -72,7 +72,7 @@ class Normalize(Composite):
         return b.mul(*self.inverse_deviation(b, *args))
 
 
-@dataclass(frozen=True)
+@immutable
 class Attention(Composite):
     """`softmax(cap(scale * queries @ keys.T) + bias) @ values`, where G query heads share each key head.
 

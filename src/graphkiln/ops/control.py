@@ -1,17 +1,18 @@
 """Primitives that steer a run: they bind sizes, check them, or choose what runs next."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import ClassVar, Self
 
 from graphkiln.ir.condition import Condition
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module, Op
 from graphkiln.ir.size import Shape, Size, Symbol
 from graphkiln.ir.types import BOOL, INT64, TensorType
 from graphkiln.ops.rules import expect
 
 
-@dataclass(frozen=True)
+@immutable
 class Bind(Op):
     """Give each symbol the value of one element. A value outside the symbol's range is an error."""
 
@@ -34,7 +35,7 @@ def size_complaint(value: object, how: str) -> str:
     return f"the value {value} is too {how} for a size"
 
 
-@dataclass(frozen=True)
+@immutable
 class Check(Op):
     """Stop the run with an `InputError` unless the condition holds."""
 
@@ -46,7 +47,7 @@ class Check(Op):
         return ()
 
 
-@dataclass(frozen=True)
+@immutable
 class Nested(Op):
     """An op that runs sub-modules. A result's size that depends on the path taken is one of `symbols`."""
 
@@ -63,7 +64,7 @@ class Nested(Op):
         return {size: found for size, found in pairs if isinstance(size, Symbol) and size in self.symbols}
 
 
-@dataclass(frozen=True)
+@immutable
 class If(Nested):
     """Run one of two modules, as a boolean scalar says, on the other operands."""
 
@@ -82,7 +83,7 @@ class If(Nested):
         return replace(self, chosen=modules[0], otherwise=modules[1])
 
 
-@dataclass(frozen=True)
+@immutable
 class Loop(Nested):
     """Run a module up to `limit` times on the operands, the first `carried` of which it replaces each time.
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.types import (
     BOOL,
@@ -123,7 +123,7 @@ FUNCTIONS: dict[str, tuple[Callable[[DType], bool], Callable[..., Any]]] = {
 COMPARISONS = frozenset({"eq", "lt", "le"})
 
 
-@dataclass(frozen=True)
+@immutable
 class Map(Op):
     """Apply one of `FUNCTIONS`. Floats narrower than float32 are computed in it and rounded back."""
 
@@ -146,7 +146,7 @@ class Map(Op):
         return np.asarray(FUNCTIONS[self.function][1](*args)).astype(dtype, copy=False)
 
 
-@dataclass(frozen=True)
+@immutable
 class Cast(Op):
     """Convert between number types. Floats round to nearest even, and integers wrap around.
 
@@ -187,7 +187,7 @@ def integer_step(dtype: DType) -> DType:
     return UINT64 if dtype == UINT64 else INT64 if dtype.itemsize == 8 or dtype == np.uint32 else INT32
 
 
-@dataclass(frozen=True)
+@immutable
 class Bitcast(Op):
     """Read the same bits as another type of the same width."""
 

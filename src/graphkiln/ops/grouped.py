@@ -1,10 +1,9 @@
 """A GEMM whose rows choose their weights, as the tokens of a mixture of experts do."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.types import INT64, Array, TensorType
 from graphkiln.ops.indexing import index_complaint
@@ -12,7 +11,7 @@ from graphkiln.ops.matmul import MatMul
 from graphkiln.ops.rules import expect, integers
 
 
-@dataclass(frozen=True)
+@immutable
 class GroupedMatMul(Op):
     """Multiplies each row by one matrix of a stack. Only the matrices that some row names are read.
 

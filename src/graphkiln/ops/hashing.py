@@ -1,15 +1,14 @@
 """Austin Appleby's MurmurHash3, in its 32-bit form. It runs as a host step."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.types import STRING, UINT32, Array, TensorType
 from graphkiln.ops.rules import expect
 
 
-@dataclass(frozen=True)
+@immutable
 class MurmurHash(Op):
     """Of the UTF-8 of each string, or of the little-endian bytes of each number."""
 

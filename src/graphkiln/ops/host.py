@@ -1,20 +1,20 @@
 """Primitives that are too rare to deserve a kernel. Every target runs their NumPy meaning."""
 
 import io
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
 import numpy as np
 
 from graphkiln.errors import InputError, needs_extra
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, STRING, UINT8, Array, DType, TensorType, is_float
 from graphkiln.ops.rules import expect
 
 
-@dataclass(frozen=True)
+@immutable
 class Determinant(Op):
     """`[*batch, N, N]` becomes `[*batch]`."""
 
@@ -27,7 +27,7 @@ class Determinant(Op):
         return np.asarray(np.linalg.det(x.astype(FLOAT64))).astype(x.dtype)
 
 
-@dataclass(frozen=True)
+@immutable
 class Inverse(Op):
     """Of each matrix in a stack. A singular one gives NaN throughout."""
 
@@ -41,7 +41,7 @@ class Inverse(Op):
         return np.linalg.inv(wide).astype(x.dtype)
 
 
-@dataclass(frozen=True)
+@immutable
 class DistinctRows(Op):
     """Groups the equal rows of a matrix, and numbers the `count` groups in ascending order.
 
@@ -71,7 +71,7 @@ class DistinctRows(Op):
         return (self.count,)
 
 
-@dataclass(frozen=True)
+@immutable
 class Format(Op):
     """Numbers as text. Floats get eight significant digits."""
 
@@ -86,7 +86,7 @@ class Format(Op):
         return np.array(texts, STRING).reshape(x.shape)
 
 
-@dataclass(frozen=True)
+@immutable
 class Parse(Op):
     """Text as float64, int64 or uint64. An integer drops any fraction."""
 
@@ -110,7 +110,7 @@ class Parse(Op):
         raise InputError(f"the text {text!r} is not a number that fits in {self.dtype.name}")
 
 
-@dataclass(frozen=True)
+@immutable
 class Fourier(Op):
     """The fast Fourier transform of `[*batch, N, 2]`, whose last axis holds real and imaginary parts."""
 
@@ -126,7 +126,7 @@ class Fourier(Op):
         return (np.fft.ifft if self.inverse else np.fft.fft)(signals, axis=-2).view(x.dtype)
 
 
-@dataclass(frozen=True)
+@immutable
 class DecodeImage(Op):
     """The bytes of an image file as `[height, width, channels]`. What cannot be decoded has no pixels."""
 

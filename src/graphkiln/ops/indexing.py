@@ -6,12 +6,12 @@ from that axis of the index operands' own coordinates. A negative position count
 that is out of range is an `InputError`.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.types import INT64, Array, TensorType
 from graphkiln.ops.elementwise import FUNCTIONS
@@ -43,7 +43,7 @@ def _coordinates(axes: Axes, data: Array, indices: tuple[Array, ...]) -> tuple[A
     return tuple(found)
 
 
-@dataclass(frozen=True)
+@immutable
 class Gather(Op):
     """The result has the shape of the index operands."""
 
@@ -57,7 +57,7 @@ class Gather(Op):
         return np.asarray(data[_coordinates(self.axes, data, indices)], data.dtype)
 
 
-@dataclass(frozen=True)
+@immutable
 class Scatter(Op):
     """The data, with each update written at its position or combined with what is there.
 

@@ -1,12 +1,12 @@
 """Primitives with no operands."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable, unique
 from graphkiln.ir.module import Op, Value
 from graphkiln.ir.size import Shape, Size
 from graphkiln.ir.types import INT64, STRING, UINT64, Array, DType, TensorType
@@ -17,7 +17,7 @@ SMALL = 64
 """Tensors of up to this many elements are compared by content, and may hold symbolic sizes."""
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Constant(Op):
     """An array. It may be any NumPy view: transposed, broadcast, or mapped from a file."""
 
@@ -43,7 +43,7 @@ class Constant(Op):
         return isinstance(other, Constant) and self._identity == other._identity
 
 
-@dataclass(frozen=True)
+@immutable
 class Sizes(Op):
     """A small tensor of integers or booleans whose elements, in row-major order, are size expressions."""
 
@@ -59,7 +59,7 @@ class Sizes(Op):
         return np.array(wrapped, UINT64).astype(INT64).astype(self.dtype).reshape(integers(self.shape))
 
 
-@dataclass(frozen=True)
+@immutable
 class Iota(Op):
     """The integers from 0 up to `length`."""
 

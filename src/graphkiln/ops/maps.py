@@ -1,7 +1,7 @@
 """Primitives that look keys up, or make and take apart maps. Every target runs their NumPy meaning."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from itertools import repeat
 from typing import ClassVar
@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol, total
 from graphkiln.ir.types import FLOAT32, INT64, STRING, Array, BoxType, DType, TensorType, box, dtype_name
@@ -17,7 +18,7 @@ from graphkiln.ops.rules import expect
 _MISSING = repeat(-1)
 
 
-@dataclass(frozen=True)
+@immutable
 class Find(Op):
     """The last position of each string among its operand's keys, or -1. They all go into one vector."""
 
@@ -39,7 +40,7 @@ class Find(Op):
         return np.fromiter(found, INT64, len(found))
 
 
-@dataclass(frozen=True)
+@immutable
 class Zip(Op):
     """A sequence of maps, one for each row, from the keys to the elements of the row."""
 
@@ -64,7 +65,7 @@ class Zip(Op):
         return box(maps)
 
 
-@dataclass(frozen=True)
+@immutable
 class Entries(Op):
     """The keys of a map in ascending order, and their values."""
 

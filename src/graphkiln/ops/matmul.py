@@ -1,10 +1,9 @@
 """Matrix multiplications and convolutions."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from graphkiln.errors import ModelError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Shape
 from graphkiln.ir.types import (
@@ -41,7 +40,7 @@ def sum_type(lhs: DType, rhs: DType) -> DType:
     return dtype
 
 
-@dataclass(frozen=True)
+@immutable
 class MatMul(Op):
     """`[*batch, M, K]` times `[*batch, K, N]`."""
 
@@ -55,7 +54,7 @@ class MatMul(Op):
         return np.asarray(lhs.astype(dtype, copy=False) @ rhs.astype(dtype, copy=False))
 
 
-@dataclass(frozen=True)
+@immutable
 class Conv(Op):
     """Correlate `[N, C, *image]` with `[M, C / groups, *window]`, giving `[N, M, *positions]`.
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self, TypeAlias, TypeVar
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir.condition import equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Instruction, Module, Value, parameter
 from graphkiln.ir.shape_env import FeedsNeeded
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, Symbol, maximum, minimum, symbols_of
@@ -18,7 +19,7 @@ from graphkiln.ops.recorder import Recorder, StructureVaries
 from graphkiln.ops.views import Reshape
 
 
-@dataclass(frozen=True)
+@immutable
 class Trip:
     """What one trip through a loop's body gives."""
 

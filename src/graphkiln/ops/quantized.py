@@ -1,11 +1,11 @@
 """Composites that keep quantised weights as codes, for the kernels that can use them so."""
 
-from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT32, INT32, UINT8, Array, TensorType, extremes, is_float
 from graphkiln.ops.builder import Builder
@@ -18,7 +18,7 @@ MIN_PEAK = 1e-30
 """Stands in for the largest magnitude of a block of zeros."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Dequantize(Composite):
     """`(codes - zero_point) * scale`, of constants with one shape. A pass folds it if no GEMM takes it."""
 
@@ -32,7 +32,7 @@ class Dequantize(Composite):
         return b.mul(b.cast(b.sub(b.cast(codes, INT32), b.cast(zero_point, INT32)), FLOAT32), scale)
 
 
-@dataclass(frozen=True)
+@immutable
 class BlockMatMul(Composite, MatMul):
     """A GEMM whose weights are `(code - zero_point) * scale`, with a scale for each block of K.
 

@@ -1,10 +1,10 @@
 """Primitives that combine or order the elements along axes."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import FLOAT64, INT64, Array, DType, TensorType, extremes, is_float, is_integer, show
@@ -20,7 +20,7 @@ def identity_of(combine: Combiner, dtype: DType) -> float:
     return {"add": 0, "mul": 1, "min": highest, "max": lowest, "logaddexp": lowest}[combine]
 
 
-@dataclass(frozen=True)
+@immutable
 class Reduce(Op):
     """Combine the elements along `axes`, which are sorted. They stay in the result, with length 1."""
 
@@ -42,7 +42,7 @@ class Reduce(Op):
         return np.asarray(result).astype(x.dtype)
 
 
-@dataclass(frozen=True)
+@immutable
 class Cumulative(Op):
     """Each element combined with all those before it along `axis`."""
 
@@ -58,7 +58,7 @@ class Cumulative(Op):
         return np.asarray(function.accumulate(x, self.axis, x.dtype))
 
 
-@dataclass(frozen=True)
+@immutable
 class ArgSort(Op):
     """The positions along `axis` in sorted order. Ties keep their order, and NaN is largest."""
 

@@ -3,11 +3,12 @@
 A tensor is copied on its way into a box, since its own memory will be used again.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Size, Symbol, ceil_div
 from graphkiln.ir.types import BOOL, INT64, MAX_AXES, Array, BoxType, TensorType, box, shape_problem, show
@@ -32,7 +33,7 @@ def _position(given: Array, length: int, beyond: int = 0) -> int:
     return position + length if position < 0 else position
 
 
-@dataclass(frozen=True)
+@immutable
 class BoxOp(Op):
     """An op that is told the type of its result, since only the importer knows what a box may hold."""
 
@@ -42,7 +43,7 @@ class BoxOp(Op):
         return self.type
 
 
-@dataclass(frozen=True)
+@immutable
 class NoValue(BoxOp):
     """An empty optional."""
 
@@ -50,13 +51,13 @@ class NoValue(BoxOp):
         return box(None)
 
 
-@dataclass(frozen=True)
+@immutable
 class Collect(BoxOp):
     def evaluate(self, *items: Array) -> Array:
         return box([item.copy() for item in items])
 
 
-@dataclass(frozen=True)
+@immutable
 class Chunks(BoxOp):
     """Cut an axis into pieces of `length`, of which the last may be shorter. None takes the axis away."""
 
@@ -73,7 +74,7 @@ class Chunks(BoxOp):
         return box(np.split(x.copy(), starts, self.axis)[1:] if starts else [])
 
 
-@dataclass(frozen=True)
+@immutable
 class Insert(BoxOp):
     """A sequence with one more tensor: at a position, or else at the end."""
 
@@ -83,7 +84,7 @@ class Insert(BoxOp):
         return box([*items[:at], item.copy(), *items[at:]])
 
 
-@dataclass(frozen=True)
+@immutable
 class Erase(BoxOp):
     def evaluate(self, sequence: Array, position: Array) -> Array:
         items = _items(sequence)
@@ -91,7 +92,7 @@ class Erase(BoxOp):
         return box(items[:at] + items[at + 1 :])
 
 
-@dataclass(frozen=True)
+@immutable
 class Present(BoxOp):
     """The sequence in an optional."""
 
@@ -99,7 +100,7 @@ class Present(BoxOp):
         return box(_items(optional))
 
 
-@dataclass(frozen=True)
+@immutable
 class IsPresent(Op):
     def infer(self, optional: BoxType) -> TensorType:
         return TensorType(BOOL, ())
@@ -108,7 +109,7 @@ class IsPresent(Op):
         return np.array(optional.item() is not None)
 
 
-@dataclass(frozen=True)
+@immutable
 class Length(Op):
     def infer(self, sequence: BoxType) -> TensorType:
         return TensorType(INT64, ())
@@ -117,7 +118,7 @@ class Length(Op):
         return np.array(len(_items(sequence)), INT64)
 
 
-@dataclass(frozen=True)
+@immutable
 class Ranks(Op):
     """For each rank, whether a tensor in the box has it. Given a position, only that tensor counts."""
 
@@ -136,7 +137,7 @@ class Ranks(Op):
         return found
 
 
-@dataclass(frozen=True)
+@immutable
 class Unboxing(BoxOp):
     """An op that makes a tensor from a box, and binds `symbols` to those of its sizes that were not known."""
 
@@ -147,14 +148,14 @@ class Unboxing(BoxOp):
         return self.symbols
 
 
-@dataclass(frozen=True)
+@immutable
 class ItemAt(Unboxing):
     def evaluate(self, sequence: Array, position: Array) -> Array:
         items = _items(sequence)
         return items[_position(position, len(items))]
 
 
-@dataclass(frozen=True)
+@immutable
 class Join(Unboxing):
     """Concatenate the tensors of a sequence along an axis, which may be a new one."""
 

@@ -1,13 +1,14 @@
 """Primitives on strings. They run as host steps."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from itertools import repeat
 from typing import Literal
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable, unique
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import BOOL, FLOAT32, INT64, STRING, Array, TensorType
@@ -24,7 +25,7 @@ def padded_rows(rows: list[list[str]], width: int, filler: str) -> Array:
     return np.array([row + [filler] * (width - len(row)) for row in rows], STRING)
 
 
-@dataclass(frozen=True)
+@immutable
 class JoinText(Op):
     def infer(self, left: TensorType, right: TensorType) -> TensorType:
         expect_text(left, right)
@@ -38,7 +39,7 @@ class JoinText(Op):
         return np.asarray(left + right, STRING)
 
 
-@dataclass(frozen=True)
+@immutable
 class Matches(Op):
     """Whether the pattern matches the whole of each string."""
 
@@ -52,7 +53,7 @@ class Matches(Op):
         return np.array([bool(self.pattern.fullmatch(text)) for text in x.flat], BOOL).reshape(x.shape)
 
 
-@dataclass(frozen=True)
+@immutable
 class SplitText(Op):
     """`str.split`: the parts along a new last axis, padded with empty strings, and how many there are."""
 
@@ -75,7 +76,7 @@ class SplitText(Op):
         return (self.width,)
 
 
-@dataclass(frozen=True)
+@immutable
 class NormalizeText(Op):
     """A vector without its stop words, and in one case. If no word is left, it holds one empty string."""
 
@@ -99,7 +100,7 @@ class NormalizeText(Op):
         return (self.count,)
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class CountGrams(Op):
     """For each row of tokens, how often each n-gram occurs, with up to `most_skips` between its tokens."""
 

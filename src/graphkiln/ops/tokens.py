@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Symbol
 from graphkiln.ir.types import STRING, Array, TensorType
@@ -12,7 +12,7 @@ from graphkiln.ops.text import expect_text, padded_rows
 from graphkiln.system.memory import require_memory
 
 
-@dataclass(frozen=True)
+@immutable
 class LongestMatch:
     """Of the matches that start leftmost it finds the longest, where Python would take the first."""
 
@@ -35,7 +35,7 @@ def _ending_beyond(pattern: re.Pattern[str], end: int) -> re.Pattern[str]:
     return re.compile(f"(?:{without_flags})(?<=(?s:.){{{end + 1}}})", pattern.flags)
 
 
-@dataclass(frozen=True)
+@immutable
 class Tokenize(Op):
     """The tokens of each string along a new last axis, which `filler` pads to the `width` of the longest."""
 

@@ -1,10 +1,10 @@
 """The walk through decision trees."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, ceil_div
 from graphkiln.ir.types import INT32, Array, TensorType
@@ -19,7 +19,7 @@ STEPS_PER_TRIP = 2
 """The decomposition takes this many steps in one kernel, before it looks whether all walks have ended."""
 
 
-@dataclass(frozen=True)
+@immutable
 class TreeWalk(Composite):
     """The leaf that each row reaches from each root. The first `leaves` nodes are those.
 

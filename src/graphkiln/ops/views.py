@@ -1,11 +1,11 @@
 """Primitives that move data and compute nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import EllipsisType
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Op
 from graphkiln.ir.size import Shape, Size, floor_div, product, total
 from graphkiln.ir.types import Array, TensorType, show
@@ -14,7 +14,7 @@ from graphkiln.ops.rules import expect, expect_same_dtype, expect_same_shape, in
 Index = tuple[Size, ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class View(Op):
     """A primitive each of whose elements is one element of its only operand."""
 
@@ -23,7 +23,7 @@ class View(Op):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@immutable
 class Transpose(View):
     perm: tuple[int, ...]
 
@@ -39,7 +39,7 @@ class Transpose(View):
         return tuple(index[self.perm.index(axis)] for axis in range(len(source)))
 
 
-@dataclass(frozen=True)
+@immutable
 class Reshape(View):
     """Whoever emits this has made sure that the element counts are equal."""
 
@@ -58,7 +58,7 @@ class Reshape(View):
         return tuple(found)
 
 
-@dataclass(frozen=True)
+@immutable
 class Broadcast(View):
     """Repeat the axes of length 1. The rank stays the same."""
 
@@ -76,7 +76,7 @@ class Broadcast(View):
         return tuple(0 if size == 1 else position for position, size in zip(index, source))
 
 
-@dataclass(frozen=True)
+@immutable
 class Slice(View):
     """Element `i` is the operand's `start + i * step`, which must exist. A step may be 0 or negative."""
 
@@ -105,7 +105,7 @@ class Slice(View):
         return tuple(start + position * step for position, start, step in zip(index, self.starts, self.steps))
 
 
-@dataclass(frozen=True)
+@immutable
 class Windows(View):
     """Slide a window over the last axes: `[..., *image]` becomes `[..., *positions, *window]`.
 
@@ -138,7 +138,7 @@ class Windows(View):
         return index[:kept] + tuple(at * stride + tap * dilation for at, stride, tap, dilation in parts)
 
 
-@dataclass(frozen=True)
+@immutable
 class Pad(Op):
     """Element `i` is the operand's `i - before` where that exists, and else the scalar `fill`."""
 
@@ -162,7 +162,7 @@ class Pad(Op):
         return out
 
 
-@dataclass(frozen=True)
+@immutable
 class Concat(Op):
     axis: int
 

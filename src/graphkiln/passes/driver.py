@@ -16,8 +16,8 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Instruction, Module, Value, symbols_in
 from graphkiln.ir.printer import print_module
 from graphkiln.ir.verifier import verify
@@ -46,7 +46,7 @@ class Rewriter(Builder):
 Rewrite = Callable[[Rewriter, Value], Value | None]
 
 
-@dataclass(frozen=True)
+@immutable
 class Pass:
     name: str
     rewrites: tuple[Rewrite, ...] = ()

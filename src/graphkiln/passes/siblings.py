@@ -1,10 +1,10 @@
 """Merges the GEMMs that share their lhs, such as those for queries, keys and values."""
 
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.types import Array, is_float
 from graphkiln.ops import MatMul, constant_of
@@ -12,7 +12,7 @@ from graphkiln.passes.driver import Rewriter
 from graphkiln.passes.patterns import either_order, varies_along
 
 
-@dataclass(frozen=True)
+@immutable
 class _Sibling:
     gemm: Value
     weights: Array

@@ -1,9 +1,9 @@
 """The layouts in which ops would like to find their operands."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from graphkiln import ops
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Shape, Size, bounds, typical
 from graphkiln.ir.types import FLOAT32
@@ -17,7 +17,7 @@ WINDOWED_READS = 16
 MAX_DEPTH = 6
 
 
-@dataclass(frozen=True)
+@immutable
 class Need:
     """A tensor is read so often that it is worth copying, unless one of these axes runs along memory."""
 

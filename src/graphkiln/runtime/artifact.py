@@ -1,13 +1,14 @@
 """One compilation of a model, as data and loaded, with the guards that say which calls it serves."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module
 from graphkiln.ir.shape_env import Guard
 from graphkiln.ir.signature import TensorSpec, sizes_of
@@ -17,7 +18,7 @@ from graphkiln.runtime.feeds import from_box
 from graphkiln.targets.base import Backend, Compiled, Executable, NativeCode
 
 
-@dataclass(frozen=True)
+@immutable
 class Artifact:
     """A variant as plain data. It is what the compiler makes, and what the cache keeps."""
 

@@ -3,12 +3,13 @@
 import os
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.signature import Signature
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
@@ -23,7 +24,7 @@ from graphkiln.targets.memory import CACHE_LINE, address_of
 from graphkiln.targets.weights import join
 
 
-@dataclass(frozen=True)
+@immutable
 class SavedVariants:
     signature: Signature
     artifacts: list[Artifact]

@@ -9,13 +9,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from graphkiln.errors import Error
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.signature import Signature
 from graphkiln.ir.types import UINT8, Array
 from graphkiln.runtime import codec
@@ -36,7 +37,7 @@ Stored = Artifact | Literal["needs feeds"]
 """The text stands for the general variant of a model that has none."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Manifest:
     """What has to be known of a model before a variant of it can be looked for."""
 
@@ -49,7 +50,7 @@ class ArtifactStore:
 
     def __init__(self, files: ModelFiles, options: Options, backend: Backend) -> None:
         self._files, self._options, self._backend = files, options, backend
-        self._is_enabled = backend.generates_code and _is_worth_caching(files, options)
+        self.is_enabled = backend.generates_code and _is_worth_caching(files, options)
         self._model: list[object] = []
         """All that is fixed about this model and decides its variants, but for its external data."""
         self._data: list[Blob] = []
@@ -58,7 +59,7 @@ class ArtifactStore:
 
     def open(self, read_manifest: Callable[[], Manifest]) -> Signature:
         """This comes before any `get` or `put`. `read_manifest` is called only if the cache lacks it."""
-        if not self._is_enabled:
+        if not self.is_enabled:
             return read_manifest().signature
         options = replace(
             self._options, dims=dict(self._options.dims), threads=1, seed=0, device=None, progress=None
@@ -98,15 +99,15 @@ class ArtifactStore:
 
     @property
     def needs_opening(self) -> bool:
-        return self._is_enabled and not self._model
+        return self.is_enabled and not self._model
 
     def get(self, slot: Slot) -> Stored | None:
-        stored: Stored | None = _read(self._name(slot)) if self._is_enabled and not self._hasher else None
+        stored: Stored | None = _read(self._name(slot)) if self.is_enabled and not self._hasher else None
         return stored
 
     def put(self, slot: Slot, item: Stored) -> None:
         weights = item.weights if isinstance(item, Artifact) else []
-        if self._is_enabled and all(isinstance(each, CachedWeights) for each in weights):
+        if self.is_enabled and all(isinstance(each, CachedWeights) for each in weights):
             self._write(self._name(slot), item)
 
     def weight_sink(self, weights: Weights) -> CachedWeights | Array:
@@ -118,7 +119,7 @@ class ArtifactStore:
                 self._files.release()
 
         written = (
-            cache.write_weights(repr(self._identity()), weights.size, pieces()) if self._is_enabled else None
+            cache.write_weights(repr(self._identity()), weights.size, pieces()) if self.is_enabled else None
         )
         if written is None:
             if weights.size >= 64 * LARGE:

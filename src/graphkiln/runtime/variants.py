@@ -149,9 +149,11 @@ class Variants:
         return None if mapped is None else Variant(mapped, self._backend)
 
     def _open_pipeline(self) -> Pipeline:
-        from graphkiln.runtime.pipeline import Pipeline
-
         if self._pipeline is None:
+            if self._store.is_enabled and self._options.thread_count > 1 and not self._options.tune:
+                self._backend.warm_up()
+            from graphkiln.runtime.pipeline import Pipeline
+
             self._pipeline = Pipeline(self._files, self._options, self._backend, self._store.weight_sink)
         return self._pipeline
 

@@ -1,11 +1,11 @@
 """What the runtime asks of a target."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module
 from graphkiln.ir.shape_env import Guard
 from graphkiln.ir.signature import TensorSpec
@@ -33,7 +33,7 @@ class Settings(Protocol):
     def thread_count(self) -> int: ...
 
 
-@dataclass(frozen=True)
+@immutable
 class CompileJob:
     weight_sink: Callable[[Weights], Any]
     """Takes the weights as a lazy stream, and says where it put them. It may run while kernels compile."""
@@ -46,7 +46,7 @@ class CompileJob:
     guards: Sequence[Guard] = ()
 
 
-@dataclass(frozen=True)
+@immutable
 class NativeCode:
     binary: Any
     """Plain data, which only the backend that made it can read."""
@@ -80,7 +80,7 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    """It is made once for a model. Only `tuning`, `lower` and `compile` may import the compiler."""
+    """One is made for a model. Only `tuning`, `warm_up`, `lower` and `compile` may import the compiler."""
 
     generates_code: bool = True
     """Whether there is anything worth caching or saving."""
@@ -92,6 +92,9 @@ class Backend(Protocol):
     def tuning(self) -> object:
         """What has been chosen for this very machine. Code that was compiled without it is slower."""
         return None
+
+    def warm_up(self) -> None:
+        """A compilation is coming. Another thread may start to fill the cache with what it will need."""
 
     def lower(self, module: Module) -> Module:
         """Optimise a module, and rewrite it to suit this target's kernels."""

@@ -54,11 +54,13 @@ def _panels(weights: Array, packing: Packing, batch_rank: int) -> Array:
     if nr == 1:
         return np.moveaxis(weights, -1, batch_rank).astype(packing.dtype, order="C").reshape(-1)
     panels = allocate((*batch, -(-columns // nr), *steps, nr, kr), packing.dtype)
-    for number, panel in enumerate(np.moveaxis(panels, batch_rank, 0)):
-        part = weights[..., number * nr : (number + 1) * nr]
-        for k in range(kr):  # NumPy is slow to copy along so short an axis.
-            panel[..., : part.shape[-1], k] = part[..., k, :]
-        panel[..., part.shape[-1] :, :] = 0
+    # Each copy gives up the GIL, and waits for it again if kernels are being written. So there are few.
+    by_columns, (whole, rest) = np.moveaxis(panels, batch_rank, -3), divmod(columns, nr)
+    for k in range(kr):  # NumPy is slow to copy along so short an axis.
+        by_columns[..., :whole, :, k] = weights[..., k, : whole * nr].reshape(*batch, *steps, whole, nr)
+        if rest:
+            by_columns[..., whole, :rest, k] = weights[..., k, whole * nr :]
+    by_columns[..., whole:, rest:, :] = 0
     return panels.reshape(-1)
 
 

@@ -1,15 +1,16 @@
 """What a profile says of each step of a plan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Origin
 from graphkiln.ir.printer import describe
 from graphkiln.ir.size import Symbol, evaluate
 from graphkiln.planner.ir.plan import HostStep, Launch
 
 
-@dataclass(frozen=True)
+@immutable
 class StepTime:
     """One kernel or host step of a run. Within a loop, `seconds` covers all trips and the rest the last."""
 

@@ -1,15 +1,14 @@
 """Lists the operators that can be imported."""
 
-from dataclasses import dataclass
-
 import onnx
 
 from graphkiln.frontends.onnx.functions import body_opsets
 from graphkiln.frontends.onnx.operators import all_operators
 from graphkiln.frontends.onnx.registry import OWN_DOMAIN, Operator
+from graphkiln.ir.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class CatalogueEntry:
     domain: str
     name: str

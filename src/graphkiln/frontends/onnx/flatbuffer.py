@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from graphkiln.ir.immutable import immutable
 
 MAX_DEPTH = 110
 """Of tables within tables. Each sub-graph of a model takes three."""
@@ -57,7 +58,7 @@ class FlatBuffer:
         return bytes(self.contents[span.start : span.stop])
 
 
-@dataclass(frozen=True)
+@immutable
 class Table:
     """Fields are asked for by their numbers in the schema. One that is absent is zero, empty or None."""
 

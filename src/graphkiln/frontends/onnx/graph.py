@@ -6,7 +6,7 @@ import copy
 import itertools
 from collections import ChainMap, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache, cached_property, partial
 
 import onnx
@@ -29,6 +29,7 @@ from graphkiln.frontends.onnx.support import (
     node_name,
     opsets_of,
 )
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Origin, Value
 from graphkiln.ir.shape_env import ShapeRefusal, SizeConflict
 from graphkiln.ir.signature import TensorSpec
@@ -44,7 +45,7 @@ Attributes = Mapping[str, tuple[onnx.AttributeProto, "GraphScope"]]
 """Each attribute with the scope in which it was written, since a graph may read values from there."""
 
 
-@dataclass(frozen=True)
+@immutable
 class GraphScope:
     opsets: Mapping[str, int]
     values: ChainMap[str, Value | Array | None] = field(default_factory=ChainMap)

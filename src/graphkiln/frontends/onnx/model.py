@@ -1,7 +1,6 @@
 """Imports a whole model, as one variant: a module, and the guards under which it is right."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -11,6 +10,7 @@ from graphkiln.frontends.onnx.graph import GraphImporter
 from graphkiln.frontends.onnx.requirements import require_stated
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.ir.condition import equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.shape_env import Example, FeedsNeeded, ShapeEnv, SizeConflict
 from graphkiln.ir.signature import TensorSpec, sizes_of
@@ -21,7 +21,7 @@ from graphkiln.ops.recorder import Context
 from graphkiln.ops.sequences import Ranks
 
 
-@dataclass(frozen=True)
+@immutable
 class Imported:
     module: Module
     shape_env: ShapeEnv

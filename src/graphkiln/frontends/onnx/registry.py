@@ -14,7 +14,6 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
@@ -25,6 +24,7 @@ from graphkiln.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.questions import Questions
 from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source, dtype_of
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array, BoxType, DType
@@ -40,7 +40,7 @@ Boxable: TypeAlias = Annotated[Value, "a tensor, a sequence, an optional or a ma
 """An input that is annotated as a plain `Value` takes only tensors."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Subgraph:
     """A graph attribute. Calling it records the graph's nodes, and returns its outputs."""
 
@@ -53,7 +53,7 @@ class Subgraph:
         return self.record(b, inputs)
 
 
-@dataclass(frozen=True)
+@immutable
 class Node:
     opset: int
     outputs: tuple[str, ...]
@@ -98,7 +98,7 @@ def _checked(p: inspect.Parameter, value: Value | None) -> Value | None:
     return value
 
 
-@dataclass(frozen=True)
+@immutable
 class Operator:
     function: Callable[..., Value | Sequence[Value | None]]
     since: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -14,6 +13,7 @@ from graphkiln.errors import InputError, ModelError, UnsupportedError, needs_mem
 from graphkiln.frontends.onnx.flatbuffer import Damaged
 from graphkiln.frontends.onnx.ort_format import is_ort_format, parse_ort_format
 from graphkiln.frontends.onnx.parsing import OWN_FILE, parse_without_weights
+from graphkiln.ir.immutable import unique
 from graphkiln.ir.types import Array, DType, shape_problem, show
 from graphkiln.storage.files import Blob, ExternalData, ModelFiles
 from graphkiln.system.memory import require_memory
@@ -31,7 +31,7 @@ def dtype_of(element_type: int) -> DType:
     return dtype
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Source:
     proto: onnx.ModelProto
     data: ExternalData

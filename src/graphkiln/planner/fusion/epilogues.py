@@ -2,8 +2,8 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Instruction, Module, Value
 from graphkiln.ir.size import Shape
 from graphkiln.ir.types import BOOL
@@ -16,7 +16,7 @@ from graphkiln.planner.native import is_native
 MAX_EPILOGUE_LENGTH = 40
 
 
-@dataclass(frozen=True)
+@immutable
 class Epilogue:
     values: tuple[Value, ...]
     """The GEMM first, and the value that is stored last. Nothing outside reads any but the last."""

@@ -12,6 +12,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from graphkiln import ops
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.size import Symbol, bounds, product, typical
 from graphkiln.ops.views import Index
@@ -42,7 +43,7 @@ class _Kernel:
     size: int = 0
 
 
-@dataclass(frozen=True)
+@immutable
 class _Read:
     kernel: _Kernel
     index: Index

@@ -7,12 +7,12 @@ is a graph without repeats, and two kernels can be compared at no cost.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from graphkiln.ir.immutable import unique
 from graphkiln.ir.size import Atom, Expr, Size, Symbol, stride_of, substitute, symbols_of
 from graphkiln.ir.types import BOOL, INT64, DType
 from graphkiln.ops.reductions import Combiner
@@ -31,7 +31,7 @@ class _Interned(type):
         return cls._nodes.get(key) or cls._nodes.setdefault(key, super().__call__(*fields))
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class ScalarExpr(metaclass=_Interned):
     dtype: DType
 
@@ -56,7 +56,7 @@ class ScalarExpr(metaclass=_Interned):
         return ()
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Literal(ScalarExpr):
     bits: bytes
 
@@ -69,7 +69,7 @@ def literal(value: object, dtype: DType) -> Literal:
     return Literal(dtype, np.asarray(value, dtype).tobytes())
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Position(ScalarExpr):
     """A size as an int64."""
 
@@ -80,14 +80,14 @@ def position(size: Size) -> ScalarExpr:
     return Position(INT64, size) if isinstance(size, Expr) else literal(size, INT64)
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Inside(ScalarExpr):
     """Whether a mask holds."""
 
     mask: Mask
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Load(ScalarExpr):
     """An element of the kernel's buffer number `slot`. Outside the mask it is zero, and nothing is read."""
 
@@ -108,7 +108,7 @@ class Load(ScalarExpr):
         return stride
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Checked(ScalarExpr):
     """An index made safe: a negative one counts from the end, and one that is out of range becomes 0.
 
@@ -121,7 +121,7 @@ class Checked(ScalarExpr):
     check: int
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Apply(ScalarExpr):
     """One of the functions of `Map`, "cast" or "bitcast" to `dtype`, or "fma" for `a * b + c`."""
 
@@ -134,7 +134,7 @@ def select(condition: ScalarExpr, chosen: ScalarExpr, otherwise: ScalarExpr) -> 
     return Apply(chosen.dtype, "select", (condition, chosen, otherwise))
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Reduction(ScalarExpr):
     """`value` combined over every value of the loops, of which the last is the innermost."""
 
@@ -154,17 +154,17 @@ class Reduction(ScalarExpr):
         return self.value.children if is_dot and all(varies) else ()
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Accumulator(ScalarExpr):
     """In an epilogue, the element that the kernel's GEMM has just made."""
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class TwinAccumulator(ScalarExpr):
     """In the epilogue of a `GemmPair`, the element that its other rhs has made."""
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Store(ScalarExpr):
     """The root of a body. Inside the mask, it writes `value` to the kernel's buffer number `slot`."""
 

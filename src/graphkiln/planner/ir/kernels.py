@@ -5,9 +5,10 @@ number, so equal work on different tensors is one kernel.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Expr, Size, Symbol, product, symbols_of, total
 from graphkiln.ir.types import FLOAT32, INT8, INT32, DType
 from graphkiln.ops import Attention
@@ -28,7 +29,7 @@ def volume(*loops: Symbol) -> Size:
     return product(loop.extent for loop in loops)
 
 
-@dataclass(frozen=True)
+@immutable
 class Kernel:
     store: Store
 
@@ -71,7 +72,7 @@ def _symbols_in(item: object) -> Iterator[Symbol]:
             yield from _symbols_in(each)
 
 
-@dataclass(frozen=True)
+@immutable
 class LoopNest(Kernel):
     """Pointwise work and reductions: for each row, reduce, and then store along the inner loops."""
 
@@ -117,7 +118,7 @@ class LoopNest(Kernel):
         return volume(*self.rows) * (reducing + operations(self.inner, *self.roots))
 
 
-@dataclass(frozen=True)
+@immutable
 class Gemm(Kernel):
     """A matrix multiplication or a convolution: the accumulator is the sum of `lhs * rhs` over the `k` loops.
 
@@ -179,7 +180,7 @@ class Gemm(Kernel):
         return 2 * len(self.right_sides) * volume(*self.loops) * per_step
 
 
-@dataclass(frozen=True)
+@immutable
 class GemmPair(Gemm):
     """Two GEMMs of one lhs whose results meet in the epilogue, as in a gated linear unit."""
 
@@ -190,7 +191,7 @@ class GemmPair(Gemm):
         return self.rhs, self.twin
 
 
-@dataclass(frozen=True)
+@immutable
 class SideBySide(Kernel):
     """Kernels that do not depend on each other, in one launch. They share their slots."""
 
@@ -213,7 +214,7 @@ class SideBySide(Kernel):
         return total(member.flops for member in self.members)
 
 
-@dataclass(frozen=True)
+@immutable
 class TileTransform(Kernel):
     """For each row, the accumulators are `matrix @ square @ matrix.T`. Memory runs along the last."""
 
@@ -248,7 +249,7 @@ class TileTransform(Kernel):
         return volume(*self.rows) * (volume(*self.reads) + combining + volume(*self.writes) * storing)
 
 
-@dataclass(frozen=True)
+@immutable
 class BandBuffer:
     """It holds only the rows of one band, though offsets into it count from the first row of all."""
 
@@ -258,7 +259,7 @@ class BandBuffer:
     bytes: int
 
 
-@dataclass(frozen=True)
+@immutable
 class Bands(Kernel):
     """Kernels that one thread runs in turn on a band of at most `height` rows, and then on the next band.
 
@@ -291,7 +292,7 @@ class Bands(Kernel):
         return total(stage.flops for stage in self.stages)
 
 
-@dataclass(frozen=True)
+@immutable
 class Partials:
     """Where decoding leaves a record for each chunk of keys and each row.
 
@@ -305,7 +306,7 @@ class Partials:
     """Its offset leads to the start."""
 
 
-@dataclass(frozen=True)
+@immutable
 class TiledAttention(Kernel):
     """The `Attention` op. A row is one query of one of the heads that share their keys.
 
@@ -354,7 +355,7 @@ class TiledAttention(Kernel):
         return 2 * volume(*self.batch, self.row, self.key) * (self.depth.extent + self.feature.extent)
 
 
-@dataclass(frozen=True)
+@immutable
 class AttentionMerge(Kernel):
     """Joins the records of each row's chunks, and stores the result of the attention."""
 
@@ -379,7 +380,7 @@ class AttentionMerge(Kernel):
         return self.store, self.record, self.attention.first, self.attention.stop, self.attention.sink
 
 
-@dataclass(frozen=True)
+@immutable
 class Sequential(Kernel):
     """Work whose steps must be taken in order, though its rows are independent."""
 
@@ -391,7 +392,7 @@ class Sequential(Kernel):
         return self.rows + self.steps
 
 
-@dataclass(frozen=True)
+@immutable
 class ScatterUpdate(Sequential):
     """Stores at offsets that come from data, over what is there or combined with it."""
 
@@ -402,7 +403,7 @@ class ScatterUpdate(Sequential):
         return "scatter"
 
 
-@dataclass(frozen=True)
+@immutable
 class Scan(Sequential):
     """Stores the value combined with those of all earlier steps."""
 
@@ -413,7 +414,7 @@ class Scan(Sequential):
         return "cumulative"
 
 
-@dataclass(frozen=True)
+@immutable
 class Sort(Sequential):
     """Stores the first `kept` of the steps, in the order of their keys. The store's mask says so too."""
 
@@ -432,7 +433,7 @@ class Sort(Sequential):
         return self.store, self.keys, self.scratch
 
 
-@dataclass(frozen=True)
+@immutable
 class ForestWalk(Kernel):
     """The `TreeWalk` op. The rows run along memory with their features."""
 
@@ -461,7 +462,7 @@ class ForestWalk(Kernel):
         return self.store, self.rows, self.root, self.nodes
 
 
-@dataclass(frozen=True)
+@immutable
 class Suppression(Kernel):
     """The `Suppress` op. A row is a class of an image."""
 

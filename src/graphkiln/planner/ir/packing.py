@@ -1,13 +1,13 @@
 """How the operands of a GEMM lie in memory. The target chooses, and `targets/packing.py` carries it out."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from graphkiln.ir.immutable import immutable, unique
 from graphkiln.ir.size import Size, ceil_div
 from graphkiln.ir.types import Array, DType
 
 
-@dataclass(frozen=True)
+@immutable
 class BlockQuantization:
     """The layout of both operands when one step along K is a block of quantised weights. It counts in words.
 
@@ -41,7 +41,7 @@ class BlockQuantization:
         return self.size // 4 + 2 if self.in_bytes else self.size
 
 
-@dataclass(frozen=True)
+@immutable
 class Packing:
     """The rhs is cut into panels of NR columns: `[N / NR][steps along K][NR][KR]`, padded with zeros.
 
@@ -80,7 +80,7 @@ class QuantizedMatrix(NamedTuple):
     scales: Array
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Unpacked:
     """Weights that are yet to be packed. Plain ones are `[*batch, *steps, KR, N]`."""
 

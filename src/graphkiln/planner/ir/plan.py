@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.deferred import deferring
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Instruction, Origin, symbols_in
 from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
@@ -49,7 +50,7 @@ class Buffer:
         return self.count * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@immutable
 class BufferView:
     """Where a tensor's elements are. Strides count elements."""
 

@@ -8,10 +8,9 @@ The points take over twice the image's memory. So unless the weights take more s
 tiles through all three stages, and the points stay in its cache.
 """
 
-from dataclasses import dataclass
-
 from graphkiln import ops
 from graphkiln.ir.condition import less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size, Symbol, bounds, ceil_div, index_symbol, substitute
 from graphkiln.ir.types import Array, DType
 from graphkiln.ops.rules import integers
@@ -30,7 +29,7 @@ SKEW_BYTES = 64
 """The points' matrices lie this much further apart than they need, so as not to share cache sets."""
 
 
-@dataclass(frozen=True)
+@immutable
 class _Matrices:
     """A buffer with a matrix for each point: a row for each tile, and a column for each channel."""
 

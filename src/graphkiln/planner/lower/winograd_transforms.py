@@ -5,12 +5,12 @@ multiplying. Interpolation then turns the products into a tile of outputs.
 """
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.types import FLOAT32, INT16, INT32, Array, DType
 from graphkiln.planner.ir.expressions import Apply, ScalarExpr, literal
 
@@ -22,7 +22,7 @@ MAX_WINDOW_GAIN = 15
 """Along each axis. 15 × 15 × 128 fits int16."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Transforms:
     """Each matrix acts along one axis, and is applied along both."""
 

@@ -33,6 +33,11 @@ class CpuBackend(Backend):
             blocking, _ = tune(self.target, self._settings.thread_count)
         return None if blocking == default_blocking() else blocking
 
+    def warm_up(self) -> None:
+        from graphkiln.targets.cpu.warm_up import warm_up
+
+        warm_up(self.target)
+
     def lower(self, module: Module) -> Module:
         from graphkiln.targets.cpu.compile import lower
 

@@ -1,10 +1,12 @@
 """The processor that code is generated for, as a value. Nothing below `host.py` asks what machine this is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from graphkiln.ir.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class Isa:
     """A family of vector instructions. All that differs between the families' kernels follows from this."""
 
@@ -51,7 +53,7 @@ SMALL_CACHES = {1: 32 << 10, 2: 512 << 10}
 """They stand in for those that a system does not report. A wrong size costs only speed."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Blocking:
     """What the schedule of every GEMM follows from. Any values give the same bits."""
 
@@ -72,7 +74,7 @@ class Blocking:
         return cls(lhs_tile_bytes=l1, panel_bytes=l2 // 4, resident_bytes=l2 * 4 // 7)
 
 
-@dataclass(frozen=True)
+@immutable
 class CpuTarget:
     triple: str
     isa: Isa

@@ -4,8 +4,8 @@ A kernel is compiled with a few schedules, and each launch takes the one that is
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size, Symbol, evaluate
 from graphkiln.targets.gpu.target import Arch, Tile
 
@@ -39,7 +39,7 @@ REGISTERS, SPARE_REGISTERS = 65536, 64
 """Of an SM, and what a thread needs beside its sums."""
 
 
-@dataclass(frozen=True)
+@immutable
 class TileSchedule:
     tile: Tile
     """As it fits this kernel. Its `k` counts elements."""

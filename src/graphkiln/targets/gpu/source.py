@@ -1,7 +1,6 @@
 """A kernel as source and as machine code. Both are plain data, which needs no Triton."""
 
-from dataclasses import dataclass
-
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size
 
 MAX_THREADS = 2**32 - 1
@@ -13,7 +12,7 @@ SCRATCH_COUNTERS = 4096
 """The scratch memory starts with so many int32, which are zero between launches."""
 
 
-@dataclass(frozen=True)
+@immutable
 class TritonSource:
     """A Triton function. Programs are numbered along one axis, and every pointer is aligned to 16 bytes.
 
@@ -38,7 +37,7 @@ class TritonSource:
     """It is right only where none of these is negative."""
 
 
-@dataclass(frozen=True)
+@immutable
 class CodeObject:
     """Triton gives the function two more parameters, for memory of its own. These kernels use none."""
 

@@ -1,16 +1,17 @@
 """One description of each kind of GPU. All that differs between their kernels follows from it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from graphkiln.errors import UnsupportedError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.narrow import BFLOAT16
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import FLOAT16, FLOAT32, UINT8, UINT32, Array, DType
 from graphkiln.planner.ir.packing import BlockQuantization, Packing
 
 
-@dataclass(frozen=True)
+@immutable
 class Tile:
     rows: int
     """With one row, a GEMM is a matrix-vector product, and leaves the matrix units alone."""
@@ -23,7 +24,7 @@ class Tile:
     """How many steps of K are on their way from memory at once."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Arch:
     name: str
     backend: Literal["cuda", "hip"]

@@ -1,7 +1,6 @@
 """Branches and loops."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,6 +11,7 @@ from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Boxable, Ints, Node, Subgraph, operator
 from graphkiln.frontends.onnx.support import UnknownOperator
 from graphkiln.ir.condition import equal, less, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, symbols_of
@@ -69,7 +69,7 @@ def _side(outer: Builder, graph: Subgraph, b: Builder) -> Sequence[Value]:
         raise ModelError(str(error)) from None
 
 
-@dataclass(frozen=True)
+@immutable
 class _Loop:
     """An ONNX loop. Where no one body can serve all its trips, the first ones are unrolled."""
 

@@ -4,11 +4,11 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import operator
 from graphkiln.ir.condition import equal
+from graphkiln.ir.immutable import unique
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, product, typical
 from graphkiln.ops import Builder
@@ -17,7 +17,7 @@ from graphkiln.ops.rules import expect, expect_same_dtype
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class _Term:
     """A tensor with a label for each axis: a letter, or one like `.2` for an axis under an ellipsis."""
 

@@ -1,13 +1,12 @@
 """The parts of Engram, a memory of embeddings that are looked up by hashes of the last few tokens."""
 
-from dataclasses import dataclass
-
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.activations import wide_float
 from graphkiln.frontends.onnx.operators.expectations import expect_rank, shaped
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Node, operator
 from graphkiln.ir.condition import less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import MAX_AXIS_LENGTH, maximum
 from graphkiln.ir.types import INT32, INT64
@@ -54,7 +53,7 @@ def engram_gate(
     return [b.cast(x, key.dtype) for x in (gated, normalized(gated, "conv_norm_scale", conv_norm_scale))]
 
 
-@dataclass(frozen=True)
+@immutable
 class _Requests:
     """Sequences that lie end to end in one list of tokens."""
 
@@ -86,7 +85,7 @@ class _Requests:
         return b.squeeze(self.histories(b, tokens, past, b.unsqueeze(self.stops, 1)), 1)
 
 
-@dataclass(frozen=True)
+@immutable
 class _NGramHasher:
     size: int
     heads: int

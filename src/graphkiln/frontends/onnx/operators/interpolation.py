@@ -1,9 +1,9 @@
 """Reading a tensor between its elements: what resizing, grid sampling and region pooling share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, DType, extremes, is_float
@@ -47,7 +47,7 @@ def saturated(b: Builder, x: Value, dtype: DType) -> Value:
     return b.cast(x if is_float(dtype) else b.clamp(x, *extremes(dtype)), dtype)
 
 
-@dataclass(frozen=True)
+@immutable
 class Taps:
     """The elements along one axis that contribute to each sample. The first axis of both lists them."""
 

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -14,6 +13,7 @@ from graphkiln.frontends.onnx.operators.experimental import affine, scaled_tanh
 from graphkiln.frontends.onnx.operators.quantized.matmul import dynamic_quantize_matmul
 from graphkiln.frontends.onnx.registry import Floats, Strings, operator
 from graphkiln.ir.condition import less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import INT64, show
@@ -63,7 +63,7 @@ def _plain_product(b: Builder, x: Value, matrix: Value, name: str, direction: in
     return b.matmul(x, matrix)
 
 
-@dataclass(frozen=True)
+@immutable
 class _Layer:
     """What a cell needs for one direction. Its gates lie side by side along the last axis of everything."""
 
@@ -94,7 +94,7 @@ Cell: TypeAlias = Callable[[Builder, _Layer, Value, Sequence[Value]], Sequence[V
 """Makes the next states, the hidden one first, from one step's projected input and the last states."""
 
 
-@dataclass(frozen=True)
+@immutable
 class _Network:
     cell: Cell
     gates: int

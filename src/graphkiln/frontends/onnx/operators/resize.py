@@ -1,7 +1,6 @@
 """Resize and Upsample. They work on one axis after another, each with a small table of taps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Literal, TypeAlias
 
@@ -18,6 +17,7 @@ from graphkiln.frontends.onnx.operators.interpolation import (
 )
 from graphkiln.frontends.onnx.registry import Floats, Ints, operator
 from graphkiln.ir.condition import equal, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, floor_div, maximum, minimum, typical
 from graphkiln.ir.types import FLOAT32, FLOAT64, INT64, is_float
@@ -49,7 +49,7 @@ _REPEATING = {
 """With these, a whole scale in the nearest mode just repeats each element."""
 
 
-@dataclass(frozen=True)
+@immutable
 class _Stretch:
     """What happens to one axis."""
 

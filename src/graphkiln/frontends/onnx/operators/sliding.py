@@ -1,12 +1,13 @@
 """Where the windows of a convolution or a pool lie, as ONNX's attributes describe it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import Ints
 from graphkiln.ir.condition import less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Shape, Size, ceil_div, maximum, minimum
 from graphkiln.ir.types import show
@@ -57,7 +58,7 @@ def split_padding(excess: Size, auto_pad: AutoPad) -> tuple[Size, Size]:
     return before, excess - before
 
 
-@dataclass(frozen=True)
+@immutable
 class Sliding:
     """Each shape has an entry for each spatial axis."""
 

@@ -9,8 +9,8 @@ units are in the call, so any number of threads gives the same bits.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size, Symbol
 from graphkiln.planner.ir.expressions import Load, Store, walk
 from graphkiln.planner.ir.kernels import Kernel
@@ -26,7 +26,7 @@ ARM_FLUSHING_MODE = 1 << 24
 """The same for Arm's FPCR."""
 
 
-@dataclass(frozen=True)
+@immutable
 class EmittedKernel:
     function: Function
     units: Size

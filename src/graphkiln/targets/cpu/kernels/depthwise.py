@@ -14,9 +14,9 @@ element of the image is repeated for the maps of its group.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product as pairs
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Atom, Size, Symbol, bounds, ceil_div, index_symbol, product, stride_of
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.rules import integers
@@ -55,7 +55,7 @@ LISTED_VECTORS = 256
 """One list serves so many vectors of channels, which bounds the row of padding."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Depthwise:
     store: Store
     outer: tuple[Symbol, ...]

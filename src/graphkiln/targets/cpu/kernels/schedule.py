@@ -1,7 +1,6 @@
 """How a GEMM is blocked for the caches. Any schedule gives the same bits."""
 
-from dataclasses import dataclass
-
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import bounds
 from graphkiln.planner.ir.kernels import Gemm, volume
 from graphkiln.targets.cpu.llvm.function import ZERO_BYTES
@@ -14,7 +13,7 @@ MAX_PREFETCH_STEP = 256
 """In bytes. A step of quantised blocks is much longer, but is no reason to look further ahead."""
 
 
-@dataclass(frozen=True)
+@immutable
 class GemmSchedule:
     mc_tiles: int
     """MC, in tiles of MR rows. It also splits the tasks, which are dealt a block of rows after another."""

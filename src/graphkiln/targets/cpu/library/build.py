@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import BinaryIO
 
 from graphkiln.errors import UnsupportedError
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Module
 from graphkiln.ir.shape_env import Guard
 from graphkiln.ir.signature import TensorSpec
@@ -24,7 +24,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.weights import Weights
 
 
-@dataclass(frozen=True)
+@immutable
 class LibraryJob:
     prefix: str
     """Of every symbol that the object file shows."""

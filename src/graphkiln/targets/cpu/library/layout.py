@@ -1,11 +1,11 @@
 """The structures of the C API as int64 words, and the constant data that describes a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 
 from onnx.helper import np_dtype_to_tensor_dtype
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.types import Array
 from graphkiln.targets.cpu.llvm.function import Function, spelt_bytes, text_constant
@@ -53,7 +53,7 @@ class Handle(IntEnum):
     SIZE = COPY + Block.SIZE
 
 
-@dataclass(frozen=True)
+@immutable
 class Port:
     """An input or an output, with its registers."""
 
@@ -64,7 +64,7 @@ class Port:
     first_size: int = 0
 
 
-@dataclass(frozen=True)
+@immutable
 class Interface:
     inputs: Sequence[Port]
     outputs: Sequence[Port]

@@ -5,15 +5,17 @@ import functools
 import hashlib
 import itertools
 import re
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.storage import cache
 from graphkiln.system.forks import delaying_forks, hold_during_forks
 from graphkiln.system.linking import Linking
@@ -27,11 +29,13 @@ _MASKED_LOAD = re.compile(
     r"(?P<call>(?P<name>%v\d+) = call .* @llvm\.masked\.load\.v(?P<lanes>\d+)[if](?P<bits>\d+).* x i1> )"
     r"(?P<mask>%v\d+)"
 )
+_in_progress: "weakref.WeakValueDictionary[str, threading.Lock]" = weakref.WeakValueDictionary()
+"""A thread waits for an entry of the cache that another one is making."""
 
 hold_during_forks(ffi.lib._lock._lock)  # llvmlite takes it around each short call.
 
 
-@dataclass(frozen=True)
+@immutable
 class MachineCode:
     objects: tuple[bytes, ...]
     entries: tuple[str, ...]
@@ -78,10 +82,11 @@ def assembly(function: Function, target: CpuTarget) -> str:
 
 def _object_file(function: Function, target: CpuTarget) -> bytes:
     name = cache.name_for("kernel", function.name, function.is_hot, _toolchain(target))
-    code = cache.read(name)
-    if code is None:
-        code = _compile(function, target, binary=True)
-        cache.write(name, code)
+    with _in_progress.setdefault(name, threading.Lock()):
+        code = cache.read(name)
+        if code is None:
+            code = _compile(function, target, binary=True)
+            cache.write(name, code)
     return code
 
 

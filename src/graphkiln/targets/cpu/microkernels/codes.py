@@ -5,10 +5,10 @@ and every way of finding them ends in `add_scaled`, so that a row has the same b
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.planner.ir.packing import BlockQuantization
 from graphkiln.targets.cpu.llvm.values import F32, I32, U8, U32, Int, Pointer, Reg, Type
 from graphkiln.targets.cpu.microkernels.operands import Accumulators, by_lane, by_splat
@@ -44,7 +44,7 @@ def unpacked_shift(layout: BlockQuantization) -> int:
     return 128 if layout.bits == 8 else zero_point(layout)
 
 
-@dataclass(frozen=True)
+@immutable
 class QuantizedBlock:
     row: Microkernel
     layout: BlockQuantization

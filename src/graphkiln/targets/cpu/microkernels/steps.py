@@ -5,12 +5,12 @@ Narrow operands come KR to a 32-bit lane, so that a tile of them moves through m
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.planner.ir.packing import BlockQuantization, Packing
 from graphkiln.targets.cpu.codegen.conversions import decode, stored_type
 from graphkiln.targets.cpu.llvm.values import F32, I16, I32, Int, Pointer, Reg, Type
@@ -39,7 +39,7 @@ from graphkiln.targets.cpu.microkernels.table import (
 from graphkiln.targets.cpu.target import CpuTarget
 
 
-@dataclass(frozen=True)
+@immutable
 class RegisterTile:
     """A row of the table, at one NR on one target."""
 

@@ -7,11 +7,11 @@ A warm start reads this table, so it names types as text and imports no generato
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import FLOAT32, UINT32, Array, DType
 from graphkiln.planner.ir.packing import Banding, BlockQuantization, Packing
@@ -28,7 +28,7 @@ MATRIX_SIDE = 16
 """A matrix register has this many rows, of this many 32-bit words."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Microkernel:
     """It keeps a tile of MR × NR accumulators in registers, and takes KR elements of K at each step."""
 
@@ -194,7 +194,7 @@ def extensions_of(isa: Isa) -> tuple[str, ...]:
     return tuple(dict.fromkeys(need for row in MICROKERNELS if row.isa == isa.name for need in row.needs))
 
 
-@dataclass(frozen=True)
+@immutable
 class CpuMachine:
     """Answers the planner from the table."""
 

@@ -1,14 +1,13 @@
 """What compiling leaves, apart from the block of weights."""
 
-from dataclasses import dataclass
-
+from graphkiln.ir.immutable import immutable
 from graphkiln.planner.ir.plan import Buffer, Plan
 from graphkiln.targets.cpu.llvm.object_code import MachineCode
 from graphkiln.targets.cpu.runtime.bytecode import Bytecode
 from graphkiln.targets.cpu.target import CpuTarget
 
 
-@dataclass(frozen=True)
+@immutable
 class CpuBinary:
     """It is plain data with no address in it, so another process can run it just as well."""
 

@@ -27,10 +27,11 @@ register whose value is to be shown, and -1.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import Literal, Self, TypeAlias
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.types import Array
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch, Reserve
 
@@ -97,7 +98,7 @@ class Reserved(IntEnum):
 Exit: TypeAlias = Launch | HostStep | Reserve | Literal["arena", "end"]
 
 
-@dataclass(frozen=True)
+@immutable
 class Bytecode:
     words: Array
     exits: dict[int, Exit]

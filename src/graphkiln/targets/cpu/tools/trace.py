@@ -8,11 +8,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import evaluate
 from graphkiln.ir.types import INT64, Array
 from graphkiln.planner.ir.plan import Buffer, HostStep, Launch
@@ -44,7 +44,7 @@ class Span(NamedTuple):
     units: int
 
 
-@dataclass(frozen=True)
+@immutable
 class Trace:
     steps: list[Launch | HostStep]
     trips: list[int]

@@ -10,9 +10,9 @@ import copy
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import (
     BinaryOp,
     Expr,
@@ -60,7 +60,7 @@ def _is_wide(size: Size) -> bool:
     return max(map(abs, bounds(size))) >= assumptions.INT32_LIMIT
 
 
-@dataclass(frozen=True)
+@immutable
 class Flavour:
     """What a kernel is written for."""
 

@@ -1,8 +1,8 @@
 """The two sides of a GEMM as bodies that give one element, however their weights are packed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Size, Symbol, index_symbol
 from graphkiln.ir.types import FLOAT32, INT32, DType
 from graphkiln.ops.views import flatten
@@ -16,7 +16,7 @@ WHOLE = 2**23
 """The last bit of this float32 counts 1. Putting a code there is quicker than converting it."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Operands:
     lhs: ScalarExpr
     right_sides: Sequence[ScalarExpr]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import unique
 from graphkiln.ir.types import Array, DType
 from graphkiln.planner.native import NATIVE_TYPES
 from graphkiln.targets.gpu.runtime.device import Device, Memory, open_device
@@ -41,7 +42,7 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, cty
 )
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class DeviceArray:
     """A tensor in row-major order. `np.asarray` copies it to the host, and a `from_dlpack` shares it."""
 

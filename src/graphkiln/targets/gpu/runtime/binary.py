@@ -1,14 +1,13 @@
 """What compiling leaves, apart from the block of weights. It is plain data, which runs without Triton."""
 
-from dataclasses import dataclass
-
+from graphkiln.ir.immutable import immutable, unique
 from graphkiln.planner.ir.kernels import Kernel
 from graphkiln.planner.ir.plan import Buffer, Plan
 from graphkiln.targets.gpu.schedule import TileSchedule
 from graphkiln.targets.gpu.source import TritonSource
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class Candidate:
     """One way to run a kernel."""
 
@@ -21,7 +20,7 @@ class Candidate:
     """The cubin or hsaco. It lies among the weights, so a saved file holds its very bytes."""
 
 
-@dataclass(frozen=True)
+@immutable
 class GpuBinary:
     arch: str
     plan: Plan

@@ -1,11 +1,11 @@
 """What the attention operators share. They all work on tensors of [batch, heads, tokens, head size]."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.expectations import expect_rank, shaped
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import is_float
 from graphkiln.ops import Attention, Builder, Scatter, Softmax
@@ -45,7 +45,7 @@ def write_tokens(b: Builder, cache: Value, new: Value, positions: Value) -> Valu
     return b.emit(Scatter((0, 1, None, 3)), cache, new, b.broadcast(b.unsqueeze(positions, -1), new.shape))
 
 
-@dataclass(frozen=True)
+@immutable
 class AttentionMask:
     """Which keys a query sees, as the `Attention` composite takes it.
 

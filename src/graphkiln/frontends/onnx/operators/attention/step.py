@@ -4,18 +4,18 @@ All of this depends on the lengths alone. It is the same instructions in each la
 builder merges, so it is computed and checked once a run.
 """
 
-from dataclasses import dataclass
 from typing import Self
 
 from graphkiln.frontends.onnx.operators.expectations import shaped
 from graphkiln.ir.condition import equal, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, maximum
 from graphkiln.ir.types import INT64
 from graphkiln.ops import Builder
 
 
-@dataclass(frozen=True)
+@immutable
 class DecodingStep:
     """Each entry of the batch has its own lengths, so the tensors are [batch, 1, 1]."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from graphkiln.errors import ModelError, UnsupportedError
@@ -18,6 +17,7 @@ from graphkiln.frontends.onnx.operators.decoding.rules import ScoreRules, Timest
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Ints, Node, Subgraph, operator
 from graphkiln.ir.condition import less, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
@@ -50,7 +50,7 @@ def _picked(b: Builder, x: Value, places: Value) -> Value:
     return b.emit(Gather((0, None, *range(2, x.rank))), x, spread)
 
 
-@dataclass(frozen=True)
+@immutable
 class _BeamSearch:
     rules: ScoreRules
     batch: Size

@@ -6,13 +6,14 @@ then repeated for the beams.
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.expectations import expect_rank, shaped
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.frontends.onnx.registry import Subgraph
 from graphkiln.ir.condition import less, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Size
@@ -33,7 +34,7 @@ def count_from(b: Builder, name: str, x: Value) -> Size:
     return b.sizes(count, 1, MAX_AXIS_LENGTH)[0]
 
 
-@dataclass(frozen=True)
+@immutable
 class TokenDecoder:
     graph: Subgraph
     prompt: Value
@@ -101,7 +102,7 @@ class TokenDecoder:
         return [self.with_room(b, _empty_cache(b, spec, self.prompt.shape[0])) for spec in specs]
 
 
-@dataclass(frozen=True)
+@immutable
 class Prefill:
     """A decoder that has read its prompt."""
 

@@ -1,13 +1,12 @@
 """What is done to the scores of the next token before one is chosen, in ONNX Runtime's order."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from graphkiln.frontends.onnx.operators.decoding.ngrams import repeating_tokens
 from graphkiln.frontends.onnx.operators.expectations import shaped
 from graphkiln.frontends.onnx.operators.shapes import as_scalar
 from graphkiln.ir.condition import less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import MAX_AXIS_LENGTH, Size
 from graphkiln.ir.types import FLOAT32, INT64
@@ -27,7 +26,7 @@ def factor_from(b: Builder, name: str, x: Value | None) -> Value | None:
     return factor
 
 
-@dataclass(frozen=True)
+@immutable
 class Timestamps:
     """Whisper's rules for its timestamps, which are the tokens from `first` on."""
 
@@ -79,7 +78,7 @@ class Timestamps:
         return b.select(both(is_due, b.map("not", is_stamp)), FORBIDDEN, scores)
 
 
-@dataclass(frozen=True)
+@immutable
 class ScoreRules:
     eos_token: int
     vocab_size: int

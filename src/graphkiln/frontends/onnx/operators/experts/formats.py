@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.operators.quantized.weights import unpack
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size
 from graphkiln.ir.types import FLOAT32, UINT8, Array, is_float, show
@@ -41,7 +41,7 @@ class StoredLayer(NamedTuple):
     global_scale: Value | None
 
 
-@dataclass(frozen=True)
+@immutable
 class ExpertFormat:
     quant_type: str
     bits: int

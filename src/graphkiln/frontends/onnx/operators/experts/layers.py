@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from graphkiln.frontends.onnx.operators.activations import gelu, relu, swish
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ops import ArgSort, Builder, MatMul
 from graphkiln.ops.grouped import GroupedMatMul, few_rows_for
@@ -15,7 +16,7 @@ from graphkiln.ops.grouped import GroupedMatMul, few_rows_for
 ExpertFunction: TypeAlias = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
 
 
-@dataclass(frozen=True)
+@immutable
 class Projection:
     """One linear layer of every expert. Each tensor starts with an axis for the experts and one for N."""
 
@@ -33,7 +34,7 @@ class Projection:
         return b.add(result, b.take(self.bias, experts, 0)) if self.bias else result
 
 
-@dataclass(frozen=True)
+@immutable
 class ExpertActivation:
     """Only SwiGLU has parameters."""
 
@@ -76,7 +77,7 @@ class ExpertActivation:
         return x if self.limit == math.inf else b.min(x, self.limit)
 
 
-@dataclass(frozen=True)
+@immutable
 class Experts:
     first: Projection
     linear: Projection | None

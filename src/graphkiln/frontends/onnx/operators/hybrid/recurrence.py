@@ -11,12 +11,12 @@ A single token takes two passes over the state. Several are taken a chunk at a t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from graphkiln.ir.condition import Condition, equal, less_equal
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, bounds, ceil_div, maximum, minimum
 from graphkiln.ir.types import BOOL, FLOAT32, Array, is_float
@@ -36,7 +36,7 @@ CHUNK_WITH_RETENTIONS_BY_KEY = 8
 _Branch = Callable[[Builder], Sequence[Value]]
 
 
-@dataclass(frozen=True)
+@immutable
 class Tokens:
     """Each tensor is float32 [batch, heads, tokens, size].
 

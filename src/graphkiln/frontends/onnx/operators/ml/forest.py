@@ -1,11 +1,12 @@
 """Decision trees as tables, and the votes of their leaves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from graphkiln.ir.condition import less
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.module import Value
 from graphkiln.ir.types import FLOAT64, INT32, Array, DType
 from graphkiln.ops import Builder
@@ -19,7 +20,7 @@ Aggregate: TypeAlias = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(7)
 
 
-@dataclass(frozen=True)
+@immutable
 class Forest:
     """The nodes are numbered through all trees: first the leaves, and then the branches."""
 
@@ -75,7 +76,7 @@ def walk(b: Builder, forest: Forest, rows: Value) -> Value:
     return b.emit(TreeWalk(forest.leaves, depth), rows, *map(b.constant, tables))
 
 
-@dataclass(frozen=True)
+@immutable
 class Votes:
     """Each gives a weight to one target, for the samples that reach one leaf."""
 
