@@ -34,6 +34,8 @@ class Condition:
     @property
     def known(self) -> bool | None:
         """The answer, if it is the same for every value of the symbols."""
+        if _are_unrelated(self.left, self.right):
+            return None
         slack = self.slack
         if self.relation == "<=":
             return True if never_negative(slack) else False if never_negative(-slack - 1) else None
@@ -64,6 +66,13 @@ class Condition:
 
     def select(self, chosen: Size, otherwise: Size) -> Size:
         return otherwise + self.as_size() * (chosen - otherwise)
+
+
+def _are_unrelated(left: Size, right: Size) -> bool:
+    """Two symbols of which either may be the larger. That is common, and takes no algebra to see."""
+    if not isinstance(left, Symbol) or not isinstance(right, Symbol) or "index" in (left.kind, right.kind):
+        return False
+    return left != right and left.low < right.high and right.low < left.high
 
 
 def equal(left: Size, right: Size) -> Condition:

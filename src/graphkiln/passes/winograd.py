@@ -63,6 +63,6 @@ def tile_chooser(multiply_cost: Callable[[DType, DType], float], lanes: int) -> 
 
 def _suits(weights: Array, tile: int) -> bool:
     if weights.dtype == FLOAT32:
-        return bool(abs(weights).max(initial=0) < MAX_WEIGHT)
+        return bool(weights.min(initial=0) > -MAX_WEIGHT and weights.max(initial=0) < MAX_WEIGHT)
     extremes = (part(weights, 0).sum((1, 2, 3), np.int64) for part in (np.maximum, np.minimum))
     return all(255 * abs(sums).max(initial=0) < 2 ** EXACT_BITS[tile] for sums in extremes)

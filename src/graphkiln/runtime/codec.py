@@ -40,9 +40,9 @@ def encode(root: object) -> bytes:
     seen: dict[object, tuple[int, object]] = {}  # It keeps each object alive, lest its identity be reused.
 
     def refer_to(item: object) -> object:
-        if item is None or isinstance(item, int | str) or type(item) is float:
+        if item is None or isinstance(item, (int, str)) or type(item) is float:
             return item
-        key = item if isinstance(item, Expr) else id(item)
+        key = item.key if isinstance(item, Expr) else id(item)
         if key not in seen:
             if isinstance(item, _Deferred):
                 rows.append(["later", len(deferred)])
@@ -54,7 +54,8 @@ def encode(root: object) -> bytes:
         return [seen[key][0]]
 
     refer_to((root,))
-    return json.dumps(rows, separators=(",", ":")).encode() + (b"\n" + encode(deferred) if deferred else b"")
+    line = json.dumps(rows, separators=(",", ":"), check_circular=False).encode()
+    return line + (b"\n" + encode(deferred) if deferred else b"")
 
 
 def decode(text: bytes) -> Any:
@@ -77,7 +78,12 @@ def _take_apart(item: Any) -> tuple[str, Iterable[object]]:
         return "range", [item.start, item.stop, item.step]
     if kind is dict:
         return "dict", [*item, *item.values()]
+    if hasattr(kind, "__dataclass_fields__"):
+        values = [(getattr(item, name), is_deferred) for name, is_deferred in _fields_of(kind)]
+        return _name_of(kind), [_Deferred(value) if is_deferred else value for value, is_deferred in values]
     match item:
+        case Expr():
+            return _name_of(kind), item.__reduce__()[1]
         case bytes():
             return "bytes", [base64.b64encode(item).decode()]
         case re.Pattern():
@@ -96,16 +102,13 @@ def _take_apart(item: Any) -> tuple[str, Iterable[object]]:
             return "instruction", [item.op, item.args, [result.type for result in item.results], item.origins]
         case Value():
             return "value", [item.instruction, item.instruction.results.index(item)]
-        case Expr():
-            return _name_of(kind), item.__reduce__()[1]
-    values = [(getattr(item, name), is_deferred) for name, is_deferred in _fields_of(kind)]
-    return _name_of(kind), [_Deferred(value) if is_deferred else value for value, is_deferred in values]
+    raise Unwritable(kind)
 
 
 @cache
 def _fields_of(kind: type) -> list[tuple[str, bool]]:
     """Each one's name, and whether it is deferred."""
-    if not dataclasses.is_dataclass(kind) or any(f.kw_only or not f.init for f in dataclasses.fields(kind)):
+    if any(f.kw_only or not f.init for f in dataclasses.fields(kind)):
         raise Unwritable(kind)
     return [
         (f.name, isinstance(getattr(kind, f.name, None), DeferredField)) for f in dataclasses.fields(kind)
