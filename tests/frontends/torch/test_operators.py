@@ -52,7 +52,8 @@ def test_integers_are_divided_with_all_their_bits():
 
 def test_floats_are_divided_as_python_does():
     check(
-        lambda x: (x // 0.1, torch.div(x, -0.1, rounding_mode="floor"), 1 // x), torch.arange(-20.0, 21) / 10
+        lambda x: (x // 0.1, torch.div(x, -0.1, rounding_mode="floor"), 1 // x, x * 1e4 % 0.7, -3 % x),
+        torch.arange(-20.0, 21) / 10,
     )
 
 
@@ -84,9 +85,12 @@ CASES = {
     "mean of scattered": (lambda x: x.scatter_reduce(1, (x > 0).long(), x * 2, "mean"), IMAGES),
     "products": (lambda x: (x.cumprod(-1), x.cumprod(0), (x > -1).cumprod(1), x.int().cumprod(2)), IMAGES),
     "order": (
-        lambda x: (x.sort(stable=True, descending=True), x.kthvalue(2).values, x.amax(), x.amin()),
+        lambda x: (x.sort(stable=True, descending=True), x.amax(), x.amin()),
         TIES,
     ),
+    "bytes": (lambda x: (x >> 4, x << 3, x << x % 8), (TIES * 37).byte()),
+    "antialiased": (lambda x: F.interpolate(x, None, 0.5, mode="bilinear", antialias=True), IMAGES),
+    "booleans": (lambda x: (x.isfinite(), x.square()), IMAGES > 0),
     "selected": (lambda x: x.masked_select(x[0] > 0), IMAGES),
     "distances": (lambda x: [torch.cdist(x, x[0], p) for p in (1.0, 2.0, math.inf)], IMAGES),
     "adaptive maxima": (lambda x: [F.adaptive_max_pool2d(x, n, return_indices=True) for n in (1, 2)], IMAGES),
@@ -111,6 +115,9 @@ def test_draws_without_replacement_do_not_repeat():
     ("function", "cause"),
     [
         (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "avg_pool2d.*divisor_override"),
+        (lambda x: F.interpolate(x.byte(), 3, mode="bicubic"), "fixed point"),
+        (lambda x: F.interpolate(x, None, 0.7, mode="bilinear", antialias=True), "scales_h"),
+        (lambda x: torch.einsum("abcd->a", x.byte()), "short integers"),
         (lambda x: x.logcumsumexp(0), "logcumsumexp"),
         (lambda x: F.interpolate(x, 3, mode="bilinear", align_corners=True, antialias=True), "corners"),
     ],

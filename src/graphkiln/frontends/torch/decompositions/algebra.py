@@ -55,3 +55,10 @@ def _solve_triangular(
 @decomposes("aten._cdist_forward.default")
 def _distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
+
+
+@decomposes("aten.einsum.default")
+def _einsum(equation: str, operands: list[Tensor], **options: Any) -> Any:
+    if all(x.is_floating_point() or x.is_complex() or x.dtype == torch.int64 for x in operands):
+        return NotImplemented
+    raise NotImplementedError("the type of a sum of short integers depends on the steps that PyTorch takes")

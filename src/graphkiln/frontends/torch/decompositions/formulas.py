@@ -107,10 +107,18 @@ def _whole(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else x.clone()
 
 
-@decomposes("aten.rsub.Scalar")
-def _subtract_from(x: Tensor, number: float, alpha: float = 1) -> Any:
+@decomposes("aten.isfinite.default")
+def _is_finite(x: Tensor) -> Any:
+    return NotImplemented if x.is_floating_point() or x.is_complex() else torch.ones_like(x, dtype=torch.bool)
+
+
+def _promoted(operator: Decomposition, x: Tensor, number: float, *args: Any, **options: Any) -> Any:
     dtype = torch.result_type(x, number)
-    return NotImplemented if dtype == x.dtype else torch.ops.aten.rsub.Scalar(x.to(dtype), number, alpha)
+    return NotImplemented if dtype == x.dtype else operator(x.to(dtype), number, *args, **options)
+
+
+for _operator in torch.ops.aten.rsub.Scalar, torch.ops.aten.pow.Tensor_Scalar:
+    decomposes(str(_operator))(functools.partial(_promoted, _operator))
 
 
 @decomposes("aten.div.Tensor_mode", "aten.div.Scalar_mode")
@@ -123,14 +131,33 @@ def _divide(x: Tensor, y: Tensor | float, *, rounding_mode: str | None) -> Any:
     return torch.floor_divide(x - torch.fmod(x, y), y)
 
 
-@decomposes("aten.floor_divide.default")
-def _floor_divide(x: Tensor, y: Any) -> Any:
-    """The floor of the rounded quotient can be one too many: 1 // 0.1 is 9."""
-    if not (dtype := torch.result_type(x, y)).is_floating_point:
-        return NotImplemented
-
-    inner = torch.promote_types(dtype, torch.float32)
+def _divmod(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    """Of floats. The exporter takes the floor of a rounded quotient, but 1 // 0.1 is 9."""
+    inner = torch.promote_types(dtype := torch.result_type(x, y), torch.float32)
     x, y = (v.to(inner) if torch.is_tensor(v) else torch.full((), v, dtype=inner) for v in (x, y))
     rest = torch.fmod(x, y)
     goes_down = (rest != 0) & ((rest < 0) != (y < 0))
-    return torch.where(y == 0, x / y, ((x - rest) / y).round() - goes_down.to(inner)).to(dtype)
+    quotient = torch.where(y == 0, x / y, ((x - rest) / y).round() - goes_down.to(inner))
+    return quotient.to(dtype), torch.where(goes_down, rest + y, rest).to(dtype)
+
+
+@decomposes("aten.floor_divide.default")
+def _floor_divide(x: Any, y: Any) -> Any:
+    return _divmod(x, y)[0] if torch.result_type(x, y).is_floating_point else NotImplemented
+
+
+@decomposes("aten.remainder.Tensor", "aten.remainder.Scalar", "aten.remainder.Scalar_Tensor")
+def _remainder(x: Any, y: Any) -> Any:
+    return _divmod(x, y)[1] if torch.result_type(x, y).is_floating_point else NotImplemented
+
+
+def _shift_bytes(shift: Decomposition, x: Tensor, count: Tensor | int) -> Any:
+    """The exporter makes them signed."""
+    if torch.result_type(x, count) != torch.uint8:
+        return NotImplemented
+    return shift(x.long(), count.long() if isinstance(count, Tensor) else count).byte()
+
+
+for _short, _long in ("__lshift__", "bitwise_left_shift"), ("__rshift__", "bitwise_right_shift"):
+    _names = f"{_short}.Tensor", f"{_short}.Scalar", f"{_long}.Tensor", f"{_long}.Tensor_Scalar"
+    decomposes(*(f"aten.{name}" for name in _names))(functools.partial(_shift_bytes, getattr(torch, _long)))

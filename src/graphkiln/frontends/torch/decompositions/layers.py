@@ -61,14 +61,19 @@ def _adaptive_average_pool(x: Tensor, counts: Sequence[int]) -> Any:
     return aten.avg_pool3d(x, window, window) if (window := _windows(x, counts)) else NotImplemented
 
 
-@decomposes(
-    *(
-        f"aten._upsample_{kind}2d_aa.{overload}"
-        for kind in ("bilinear", "bicubic")
-        for overload in ("default", "vec")
-    )
-)
-def _antialiased(x: Tensor, sizes: Any, align_corners: bool, *scales: Any) -> Any:
-    if align_corners:
+def _resize(resize: Any, x: Tensor, sizes: Any, align_corners: bool, *scales: Any) -> Any:
+    """The exporter ignores scales that are given beside sizes, so they are dropped if they add nothing."""
+    if align_corners and "_aa." in str(resize):
         raise NotImplementedError("no Resize aligns corners as PyTorch does when it antialiases")
-    return NotImplemented
+    if not x.is_floating_point():
+        raise NotImplementedError("PyTorch interpolates bytes in fixed point")
+    sides = x.shape[-2:]
+    if len(scales) != 2 or not all(scales) or not all(isinstance(side, int) for side in sides):
+        return NotImplemented
+    is_exact = [side * scale for side, scale in zip(sides, scales)] == [*sizes]
+    return resize(x, sizes, align_corners) if is_exact else NotImplemented
+
+
+for _kind in "upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa":
+    for _overload in getattr(aten, _kind).default, getattr(aten, _kind).vec:
+        decomposes(str(_overload))(partial(_resize, _overload))

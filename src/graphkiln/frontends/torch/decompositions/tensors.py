@@ -40,14 +40,22 @@ def _strided_in_order(x: Tensor, *args: Any, **options: Any) -> Any:
 def _arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **_: Any) -> Any:
     """PyTorch counts the steps in doubles. Floats can come to one more or less."""
     kinds, dtype = {*map(type, (start, end, step))}, dtype or torch.get_default_dtype()
+    if float in kinds:
+        _refuse_unsigned(dtype)
     if kinds not in ({float}, {float, int}) or not dtype.is_floating_point:
         return NotImplemented
     return (torch.arange(math.ceil((end - start) / step)).double() * step + start).to(dtype)
 
 
-@decomposes("aten.linspace.Tensor_Tensor", "aten.linspace.Tensor_Scalar")
-def _linspace(start: Tensor, end: Any, steps: int, *, dtype: Any = None, **_: Any) -> Any:
-    return start.reshape(1).to(dtype or torch.get_default_dtype()) if steps == 1 else NotImplemented
+@decomposes("aten.linspace.Tensor_Tensor", "aten.linspace.Tensor_Scalar", "aten.linspace.Scalar_Tensor")
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) -> Any:
+    _refuse_unsigned(dtype := dtype or torch.get_default_dtype())
+    return start.reshape(1).to(dtype) if steps == 1 and torch.is_tensor(start) else NotImplemented
+
+
+def _refuse_unsigned(dtype: torch.dtype) -> None:
+    if not dtype.is_signed:
+        raise NotImplementedError("its steps would be floats that are cast to an unsigned type")
 
 
 @decomposes("aten.masked_select.default")
@@ -73,12 +81,6 @@ def _scatter_mean(
 def _sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
     """Ours is stable anyway."""
     return aten.sort.default(x, dim, descending)
-
-
-@decomposes("aten.kthvalue.default")
-def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    found = x.topk(k, dim, largest=False)
-    return tuple(each.narrow(dim, k - 1, 1) if keepdim else each.select(dim, k - 1) for each in found)
 
 
 def _extreme(reduce: Callable[..., Tensor], x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
