@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -44,10 +45,18 @@ def _check(subject: Subject) -> Record:
             return {"verdict": "unfit", "cause": "the network is random, or magnifies rounding errors"}
     for tensor in calls[0].values():
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    with suppress(torch._dynamo.exc.TorchDynamoException):
+        if (whole := _compare(subject, calls, expected, fullgraph=True))["verdict"] != "left to PyTorch":
+            return whole
+    return _compare(subject, calls, expected, fullgraph=False)
+
+
+def _compare(subject: Subject, calls: list[dict], expected: list[Arrays], fullgraph: bool) -> Record:
+    """With `fullgraph`, Dynamo traces numbers and sizes that come from data. Otherwise it cuts there."""
     torch.compiler.reset()
     counts = torch._dynamo.utils.counters
     counts.clear()
-    fast = torch.compile(subject.network, backend="graphkiln", options={"threads": 1})
+    fast = torch.compile(subject.network, backend="graphkiln", fullgraph=fullgraph, options={"threads": 1})
     with warnings.catch_warnings(record=True, action="always") as caught:
         found = [_arrays(fast(**call)) for call in calls]
     record = verdict_on(found, expected) | {"graphs": counts["stats"]["unique_graphs"]}
@@ -55,6 +64,7 @@ def _check(subject: Subject) -> Record:
         text.removeprefix(FALLBACK) for each in caught if (text := str(each.message)).startswith(FALLBACK)
     ]
     if record["verdict"] == "agrees" and causes:
+        print(causes[0])
         return record | {"verdict": "left to PyTorch", "cause": causes[0][:300]}
     if record["verdict"] == "agrees" and counts["graph_break"]:
         first = next(iter(counts["graph_break"])).strip().partition("\n")[0]

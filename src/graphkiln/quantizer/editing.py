@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from graphkiln.frontends.onnx import Source
 from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.frontends.onnx.registry import canonical_domain
+from graphkiln.frontends.onnx.requirements import ASSERTION
 from graphkiln.ir.types import Array
 
 Loader: TypeAlias = Callable[[], Array]
@@ -105,7 +106,7 @@ class Draft:
         for graph in reversed(list(all_graphs(self.graph))):
             needed = {output.name for output in graph.output}
             for position, node in reversed(list(enumerate(graph.node))):
-                if needed.isdisjoint(node.output):
+                if needed.isdisjoint(node.output) and not str(node.name).startswith(ASSERTION):
                     del graph.node[position]
                 else:
                     needed |= names_read(node)

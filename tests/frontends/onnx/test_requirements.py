@@ -38,3 +38,14 @@ def test_a_call_is_refused_just_where_python_finds_the_condition_false(condition
 def test_bad_metadata(text):
     with pytest.raises(gk.ModelError, match="does not suit"):
         gk.compile(stating(text), target="ref")
+
+
+@pytest.mark.parametrize("target", ["cpu", "ref"])
+def test_an_assertion_is_checked_though_nothing_reads_it(target):
+    model = parse("(float[n] x) => (y) { y = Neg(x) is_nan = IsNaN(x) holds = Not(is_nan) }")
+    model.graph.node[-1].name = "graphkiln.assertion 0: no NaN"
+    compiled, x = gk.compile(model, target=target), normal(5)
+    assert compiled.run({"x": x})["y"].tolist() == (-x).tolist()
+    x[3] = float("nan")
+    with pytest.raises(gk.InputError, match="no NaN.*does not hold"):
+        compiled.run({"x": x})

@@ -122,3 +122,28 @@ def test_a_dynamic_axis_that_squeeze_would_drop_is_refused():
     assert [y.shape for y in model.run({"x": torch.ones(5, 4).numpy()}).values()] == [(5, 4)]
     with pytest.raises(gk.InputError):
         model.run({"x": torch.ones(1, 4).numpy()})
+
+
+def _has_two_positive(x):
+    torch._check_tensor_all((x > 0).sum() == 2)
+    return x * 2
+
+
+def _selects_two(x):
+    torch._check(x[x > 0].shape[0] < 3)
+    return x * 2
+
+
+def _asserts_two(x):
+    torch._assert_async((x > 0).sum() == 2, "two are positive")
+    return x * 2
+
+
+@pytest.mark.parametrize("function", [_has_two_positive, _selects_two, _asserts_two])
+def test_an_assertion_about_data_still_holds(function):
+    good, network = torch.tensor([1.0, -1, 2]), Calling(function)
+    program = torch.export.export(network, (good,))
+    for model in gk.compile(program), gk.compile(gk.quantize(program, "int4")):
+        agrees(model, network, good)
+        with pytest.raises(gk.InputError, match="assertion"):
+            model.run({"x": good.abs()})

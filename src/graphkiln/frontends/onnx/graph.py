@@ -19,6 +19,7 @@ from graphkiln.frontends.onnx.operators import find_operator
 from graphkiln.frontends.onnx.order import in_order, names_read
 from graphkiln.frontends.onnx.questions import Answers, Fork, Questions
 from graphkiln.frontends.onnx.registry import Node, Subgraph, canonical_domain
+from graphkiln.frontends.onnx.requirements import ASSERTION, require_true
 from graphkiln.frontends.onnx.signature import read_spec
 from graphkiln.frontends.onnx.source import Source
 from graphkiln.frontends.onnx.support import (
@@ -169,6 +170,8 @@ class GraphImporter:
         b.context.consulted_feeds = False
         try:
             results = self._apply(node, origin, scope, b, answers)
+            if str(origin.name).startswith(ASSERTION) and results and results[0]:
+                require_true(b, results[0])
             for position, name in enumerate(node.output):
                 result = results[position] if position < len(results) else None
                 if name and result is None:

@@ -1,7 +1,8 @@
-"""Conditions on the inputs' sizes that a model states in its metadata, since ONNX has no assertion.
+"""Conditions that a model states for its inputs, since ONNX has no assertion.
 
-A traced model is right only for the sizes that take the traced path. Under the key `KEY` is a JSON list of
-conditions in Python's syntax, in which `size('x', 1)` is the length of axis 1 of the input x.
+A traced model is right only for the inputs that take the traced path. In the metadata, under `KEY`, is a JSON
+list of conditions in Python's syntax, in which `size('x', 1)` is the length of axis 1 of the input x. A
+condition on data is the result of a node whose name starts with `ASSERTION`.
 """
 
 import ast
@@ -16,9 +17,11 @@ from graphkiln.errors import ModelError
 from graphkiln.ir.condition import Condition, equal, less, less_equal
 from graphkiln.ir.module import Value
 from graphkiln.ir.size import Size, floor_div, maximum, minimum
+from graphkiln.ir.types import BOOL, INT64
 from graphkiln.ops import Builder
 
 KEY = "graphkiln.requirements"
+ASSERTION = "graphkiln.assertion"
 
 _ARITHMETIC: dict[object, Callable[[Size, Size], Size]] = {
     ast.Add: operator.add,
@@ -48,6 +51,12 @@ def require_stated(b: Builder, model: onnx.ModelProto, inputs: Mapping[str, Valu
             raise ModelError(f"the metadata {KEY!r} does not suit the model's inputs: {error!r}") from None
         for text, condition in zip(texts, conditions):
             b.require(condition, f"the model was traced for inputs with {text}")
+
+
+def require_true(b: Builder, truths: Value) -> None:
+    is_true = b.cast(b.cast(truths, BOOL), INT64)
+    (holds,) = b.sizes(b.reshape(b.reduce("min", is_true, range(truths.rank)), [1]), 0, 1)
+    b.require(less_equal(1, holds), "it does not hold for these feeds")
 
 
 def _condition(node: ast.expr, inputs: Mapping[str, Value]) -> Condition:

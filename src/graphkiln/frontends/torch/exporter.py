@@ -8,10 +8,12 @@ import functools
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core, _decomp, _flags, _fx_passes
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+from graphkiln.frontends.torch.assertions import ASSERTIONS, keeping_assertions, remove_settled
 from graphkiln.frontends.torch.blame import refuse_mutation, refuse_strides
 from graphkiln.frontends.torch.corrections import CORRECTIONS, restore_doubles, restore_output_types
 from graphkiln.frontends.torch.decompositions import DECOMPOSITIONS, MISTRANSLATED
@@ -27,13 +29,16 @@ def export(program: ExportedProgram) -> torch.onnx.ONNXProgram:
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
         program = program.run_decompositions(_decompositions())
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
-        program._graph_module = _fx_passes.remove_assertion_nodes(program.graph_module)
+    if mode := detect_fake_mode([node.meta.get("val") for node in program.graph.nodes]):
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()  # Promotion's would fail the next translation.
+    remove_settled(program.graph_module)
     refuse_mutation(program)
     refuse_strides(program)
     refuse_ignored_arguments(program, _registry())
     translated = _core._exported_program_to_onnx_program(program, registry=_registry())
     restore_doubles(translated)
-    translated.model = _core.onnxscript_apis.convert_version(translated.model, OPSET)
+    with keeping_assertions(translated.model.graph):
+        translated.model = _core.onnxscript_apis.convert_version(translated.model, OPSET)
     restore_output_types(translated)
     return translated
 
@@ -41,7 +46,7 @@ def export(program: ExportedProgram) -> torch.onnx.ONNXProgram:
 @functools.cache
 def _registry() -> ONNXRegistry:
     registry = ONNXRegistry.from_torchlib(opset_version=OPSET)
-    for operator, translation in (LOOPS | CORRECTIONS).items():
+    for operator, translation in (LOOPS | CORRECTIONS | ASSERTIONS).items():
         registry.register_op(operator, translation)
     registry.functions = {
         key: found

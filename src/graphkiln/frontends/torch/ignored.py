@@ -16,7 +16,7 @@ from graphkiln.frontends.torch.blame import blame, named_arguments
 _HARMLESS = {
     *("layout", "device", "pin_memory", "memory_format", "non_blocking", "cudnn_enable", "cudnn_enabled"),
     *("scale_grad_by_freq", "sparse", "sparse_grad", "implicit", "path", "sorted", "stable"),
-    *("return_complex", "return_counts", "return_inverse"),
+    *("return_complex", "return_counts", "return_inverse", "assert_msg"),
 }
 """Arguments that say where or how a result is computed, or concern gradients. They change no value."""
 _HARMLESS_IN = {

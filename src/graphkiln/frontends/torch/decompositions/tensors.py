@@ -97,3 +97,8 @@ for _reduce in aten.amax.default, aten.amin.default:
 def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Any:
     """The exporter always replaces. These are the shortest of waits that have the weights as their rates."""
     return NotImplemented if replacement else (weights / -torch.rand_like(weights).log()).topk(count).indices
+
+
+@decomposes("aten._is_all_true.default")
+def _is_all_true(x: Tensor) -> Tensor:
+    return x.all()
