@@ -1,7 +1,8 @@
 """Runs each of PyTorch's operators on the samples that PyTorch tests it with, and compares it with eager."""
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from unittest import mock
@@ -15,18 +16,22 @@ import graphkiln as gk
 from benchmarks.sweep.agreement import TOLERANCE, difference
 from benchmarks.sweep.cases import Arrays, Case, Record
 
+Change = Callable[[torch.Tensor], torch.Tensor]
 SAMPLES = 16
 """Of each operator. They share a graph, which is halved if it is refused, down to `SMALLEST` samples."""
 SMALLEST = 4
-FORMS = {
-    "float32": (torch.float32, 1),
-    "int64": (torch.int64, 1),
-    "uint8": (torch.uint8, 1),
-    "bool": (torch.bool, 1),
-    "large": (torch.float32, 30),
-    "small": (torch.float32, 1e-6),
+_EXTREMES = torch.tensor([math.inf, -math.inf, math.nan])
+FORMS: dict[str, tuple[torch.dtype, Change]] = {
+    **{name: (getattr(torch, name), torch.clone) for name in ("float32", "int64", "uint8", "bool")},
+    "large": (torch.float32, lambda x: x * 30),
+    "small": (torch.float32, lambda x: x * 1e-6),
+    "ties": (torch.float32, lambda x: (x / 4).round() + 0),
+    "extremes": (
+        torch.float32,
+        lambda x: x.where(torch.rand(x.shape) > 0.1, _EXTREMES[torch.randint(3, x.shape)]),
+    ),
 }
-"""The samples' type, and a factor on their floats, which shows a formula that overflows or cancels."""
+"""The samples' type, and a change to their floats."""
 
 
 @cache
@@ -75,16 +80,19 @@ def _is_fit(operator: OpInfo, sample: SampleInput) -> bool:
     return bool(outputs) and torch.equal(state, torch.get_rng_state())
 
 
-def _scaled(sample: SampleInput, factor: float) -> SampleInput:
-    return sample.transform(lambda x: x * factor if torch.is_tensor(x) and x.is_floating_point() else x)
+def _changed(sample: SampleInput, change: Change) -> SampleInput:
+    def changed(x: object) -> object:
+        return change(x) if torch.is_tensor(x) and x.is_floating_point() and x.layout == torch.strided else x
+
+    return sample.transform(changed)
 
 
 def check(case: Case) -> Record:
     warnings.simplefilter("ignore")
-    operator, (dtype, factor) = operators()[case.family], FORMS[case.form]
+    operator, (dtype, change) = operators()[case.family], FORMS[case.form]
     torch.manual_seed(0)
     samples = [*operator.sample_inputs("cpu", dtype)] if dtype in operator.supported_dtypes("cpu") else []
-    chosen = (_scaled(samples[n], factor) for n in torch.randperm(len(samples))[:SAMPLES].sort()[0])
+    chosen = (_changed(samples[n], change) for n in torch.randperm(len(samples))[:SAMPLES].sort()[0])
     waiting = [[sample for sample in chosen if _is_fit(operator, sample)]]
     if not waiting[0]:
         return {"verdict": "unfit"}

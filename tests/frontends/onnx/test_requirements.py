@@ -47,5 +47,5 @@ def test_an_assertion_is_checked_though_nothing_reads_it(target):
     compiled, x = gk.compile(model, target=target), normal(5)
     assert compiled.run({"x": x})["y"].tolist() == (-x).tolist()
     x[3] = float("nan")
-    with pytest.raises(gk.InputError, match="no NaN.*does not hold"):
+    with pytest.raises(gk.InputError, match=r"no NaN.*does not hold"):
         compiled.run({"x": x})

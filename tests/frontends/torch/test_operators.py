@@ -15,6 +15,7 @@ MAGNITUDES = torch.cat(
 ANY_FLOAT = torch.cat([MAGNITUDES, -MAGNITUDES, torch.tensor([math.nan])])
 LONG = torch.tensor([2**24 + 1, -(2**24) - 3, 2**60 + 7, -(2**60) - 7, 0, 6, -6])
 IMAGES = torch.randn(2, 3, 4, 6, generator=torch.Generator().manual_seed(0))
+MASKED = IMAGES.masked_fill(IMAGES < 0, -math.inf)
 TIES = (IMAGES * 2).long()
 
 
@@ -71,6 +72,13 @@ def test_numbers_in_a_program_of_doubles_are_not_rounded():
     check(uses, torch.tensor([0.1, 0.1 + 1e-12, 0.7, 1.3], dtype=torch.float64), rtol=0, atol=0)
 
 
+def test_angles_on_the_axes():
+    def angles(x):
+        return torch.atan2(x[:, None], x), x.copysign(x[:, None]), torch.complex(x, x.roll(3)).angle()
+
+    check(angles, torch.tensor([0, -0.0, 1, -1, 3, math.inf, -math.inf, math.nan]))
+
+
 CASES = {
     "steps": (
         lambda x: (torch.arange(0.1, -7.9, -4.0) + x.sum(), torch.linspace(x[0], x[1], 1)),
@@ -91,6 +99,12 @@ CASES = {
     "bytes": (lambda x: (x >> 4, x << 3, x << x % 8), (TIES * 37).byte()),
     "antialiased": (lambda x: F.interpolate(x, None, 0.5, mode="bilinear", antialias=True), IMAGES),
     "booleans": (lambda x: (x.isfinite(), x.square()), IMAGES > 0),
+    "diagonals": (lambda x: [x.diagonal(n, 3, 1) for n in (-2, 0, 1, 9)], MASKED),
+    "scattered maxima": (
+        lambda x: x.scatter_reduce(1, (x > 0).long(), x, "amax", include_self=False),
+        MASKED,
+    ),
+    "signs": (lambda x: (x.sign(), x.heaviside(x[1])), ANY_FLOAT),
     "selected": (lambda x: x.masked_select(x[0] > 0), IMAGES),
     "distances": (lambda x: [torch.cdist(x, x[0], p) for p in (1.0, 2.0, math.inf)], IMAGES),
     "adaptive maxima": (lambda x: [F.adaptive_max_pool2d(x, n, return_indices=True) for n in (1, 2)], IMAGES),

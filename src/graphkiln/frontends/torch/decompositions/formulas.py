@@ -90,21 +90,40 @@ def _fmin(x: Tensor, y: Tensor) -> Tensor:
     return torch.where((x <= y) | (y != y), x, y)
 
 
+def _has_minus(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0)
+
+
+@decomposes("aten.copysign.Tensor")
+@_in_floats
+def _copysign(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(_has_minus(y), -x.abs(), x.abs())
+
+
 @decomposes("aten.atan2.default")
-def _atan2(y: Tensor, x: Tensor) -> Any:
-    return NotImplemented if y.dtype == x.dtype and x.is_floating_point() else _in_floats(torch.atan2)(y, x)
+@_in_floats
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The exporter's is -π on the negative axis, and 0 for NaN."""
+    slope = torch.where(x.abs() == y.abs(), (y != 0).to(y.dtype), (y / x).abs())
+    return torch.where(_has_minus(x), math.pi - slope.atan(), slope.atan()).copysign(y)
 
 
 @decomposes("aten.angle.default")
 def _angle(x: Tensor) -> Any:
     if x.is_complex():
-        return NotImplemented
+        return torch.atan2(*reversed(torch.view_as_real(x).unbind(-1)))
     return _in_floats(lambda x: torch.where(x != x, x, (x < 0).to(x.dtype) * math.pi))(x)
 
 
 @decomposes("aten.floor.default", "aten.ceil.default", "aten.round.default", "aten.trunc.default")
 def _whole(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else x.clone()
+
+
+@decomposes("aten.sign.default")
+def _sign(x: Tensor) -> Any:
+    """That of NaN is 0."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
 
 
 @decomposes("aten.isfinite.default")

@@ -10,7 +10,7 @@ DECOMPOSITIONS: dict[str, Decomposition] = {}
 MISTRANSLATED = {
     *("aten.logaddexp.default", "aten.logaddexp2.default", "aten.logcumsumexp.default"),
     *("aten.log_sigmoid.default", "aten.special_expm1.default", "aten.special_erfc.default"),
-    *("aten.allclose.default", "aten.cross_entropy_loss.default"),
+    *("aten.allclose.default", "aten.heaviside.default", "aten.cross_entropy_loss.default"),
 }
 """The exporter's formulas overflow, cancel or lack a term. PyTorch's own decompositions serve, if any."""
 

@@ -58,6 +58,14 @@ def _refuse_unsigned(dtype: torch.dtype) -> None:
         raise NotImplementedError("its steps would be floats that are cast to an unsigned type")
 
 
+@decomposes("aten.diagonal.default", "aten.diagonal_copy.default")
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The exporter multiplies by a mask, so that an infinity anywhere gives NaN."""
+    square = x.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    steps = torch.arange(torch.sym_min(*square.shape[-2:]))
+    return square[..., steps, steps]
+
+
 @decomposes("aten.masked_select.default")
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = (each.reshape(-1) for each in torch.broadcast_tensors(x, mask))
@@ -65,10 +73,13 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 
 @decomposes("aten.scatter_reduce.two")
-def _scatter_mean(
+def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    """For a mean, the exporter keeps the last element."""
+    """For a mean the exporter keeps the last element, and an extreme it starts from a finite number."""
+    if reduce in ("amax", "amin") and not include_self and x.is_floating_point():
+        start = torch.full_like(src, -math.inf if reduce == "amax" else math.inf)
+        return x.scatter(dim, index, start).scatter_reduce(dim, index, src, reduce)
     if reduce != "mean":
         return NotImplemented
     total = x.scatter_reduce(dim, index, src, "sum", include_self=include_self)
