@@ -46,7 +46,8 @@ def test_formulas_neither_cancel_nor_overflow(dtype):
 
 def test_integers_are_divided_with_all_their_bits():
     def quotients(x):
-        return [torch.div(x, y, rounding_mode=mode) for y in (3, -3, x[5]) for mode in ("floor", "trunc")]
+        pairs = (x, 3), (x, -3), (x, x[5]), (-7, 2), (-7, x[5])
+        return [torch.div(*pair, rounding_mode=mode) for pair in pairs for mode in ("floor", "trunc")]
 
     check(quotients, LONG)
 

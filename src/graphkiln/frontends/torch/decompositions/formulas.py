@@ -141,11 +141,14 @@ for _operator in torch.ops.aten.rsub.Scalar, torch.ops.aten.pow.Tensor_Scalar:
 
 
 @decomposes("aten.div.Tensor_mode", "aten.div.Scalar_mode")
-def _divide(x: Tensor, y: Tensor | float, *, rounding_mode: str | None) -> Any:
+def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Any:
     """The exporter divides integers as floats, which keeps 24 bits."""
+    if rounding_mode is None:
+        return NotImplemented
+    x = x if torch.is_tensor(x) else torch.full((), x, dtype=torch.result_type(x, y))
     if rounding_mode == "floor":
         return torch.floor_divide(x, y)
-    if rounding_mode is None or torch.result_type(x, y).is_floating_point:
+    if torch.result_type(x, y).is_floating_point:
         return NotImplemented
     return torch.floor_divide(x - torch.fmod(x, y), y)
 
