@@ -106,6 +106,7 @@ CASES = {
         MASKED,
     ),
     "signs": (lambda x: (x.sign(), x.heaviside(x[1])), ANY_FLOAT),
+    "histograms": (lambda x: (x.histc(7), x.histc(1), (x * 0).histc(4), x.histc(3, 2, 2)), IMAGES),
     "selected": (lambda x: x.masked_select(x[0] > 0), IMAGES),
     "distances": (lambda x: [torch.cdist(x, x[0], p) for p in (1.0, 2.0, math.inf)], IMAGES),
     "adaptive maxima": (lambda x: [F.adaptive_max_pool2d(x, n, return_indices=True) for n in (1, 2)], IMAGES),

@@ -113,3 +113,14 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Any:
 @decomposes("aten._is_all_true.default")
 def _is_all_true(x: Tensor) -> Tensor:
     return x.all()
+
+
+@decomposes("aten.histc.default")
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """Equal bounds stand for those of the data, which are moved apart if they are equal too."""
+    if min != max:
+        return NotImplemented
+    low, high = x.amin(), x.amax()
+    margin = (low == high).to(x.dtype)
+    places = ((x - low + margin) * bins / (high - low + 2 * margin)).long().clamp(0, bins - 1).reshape(-1)
+    return x.new_zeros(bins).scatter_add(0, places, torch.ones_like(places, dtype=x.dtype))
