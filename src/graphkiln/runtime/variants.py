@@ -47,6 +47,7 @@ class Variants:
         self._files, self._options, self._backend = files, options, backend
         self._store = ArtifactStore(files, options, backend)
         self._pipeline: Pipeline | None = None
+        self._warming: threading.Thread | None = None
         self.loaded: list[Variant] = []
         """The oldest, which is the most specialised, comes first. It is replaced, and never changed."""
         self.count = 0
@@ -141,6 +142,8 @@ class Variants:
                 self._pipeline = None
                 self._store.end_request()
                 self._files.release()
+                if self._warming:
+                    self._warming.join()  # Nothing may write to the cache once the call has returned.
                 if has_compiled and self._is_large:
                     gc.collect()  # A module is full of cycles, and holds copies of the weights.
 
@@ -151,7 +154,7 @@ class Variants:
     def _open_pipeline(self) -> Pipeline:
         if self._pipeline is None:
             if self._store.is_enabled and self._options.thread_count > 1 and not self._options.tune:
-                self._backend.warm_up()
+                self._warming = self._backend.warm_up()
             from graphkiln.runtime.pipeline import Pipeline
 
             self._pipeline = Pipeline(self._files, self._options, self._backend, self._store.weight_sink)

@@ -1,6 +1,7 @@
 """What the runtime asks of a target."""
 
 from collections.abc import Callable, Mapping, Sequence
+from threading import Thread
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -93,8 +94,9 @@ class Backend(Protocol):
         """What has been chosen for this very machine. Code that was compiled without it is slower."""
         return None
 
-    def warm_up(self) -> None:
-        """A compilation is coming. Another thread may start to fill the cache with what it will need."""
+    def warm_up(self) -> Thread | None:
+        """A compilation is coming. Gives a thread that fills the cache with what it will need, if any."""
+        return None
 
     def lower(self, module: Module) -> Module:
         """Optimise a module, and rewrite it to suit this target's kernels."""

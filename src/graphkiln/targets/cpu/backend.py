@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cached_property
+from threading import Thread
 
 from graphkiln.ir.module import Module
 from graphkiln.targets.base import Backend, CompileJob, NativeCode, Settings
@@ -33,10 +34,10 @@ class CpuBackend(Backend):
             blocking, _ = tune(self.target, self._settings.thread_count)
         return None if blocking == default_blocking() else blocking
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> Thread | None:
         from graphkiln.targets.cpu.warm_up import warm_up
 
-        warm_up(self.target)
+        return warm_up(self.target)
 
     def lower(self, module: Module) -> Module:
         from graphkiln.targets.cpu.compile import lower

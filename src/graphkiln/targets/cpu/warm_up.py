@@ -15,8 +15,8 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 
 @cache
-def warm_up(target: CpuTarget) -> None:
-    """That is the VM, and the microkernel of a wide GEMM in float32. It returns before they are done."""
+def warm_up(target: CpuTarget) -> threading.Thread | None:
+    """That is the VM, and the microkernel of a wide GEMM in float32."""
     packing = CpuMachine(target).packing(FLOAT32, FLOAT32, MAX_AXIS_LENGTH)
     vm, gemm = entry_points(target.baseline), microkernel(RegisterTile(target, packing))
 
@@ -25,4 +25,6 @@ def warm_up(target: CpuTarget) -> None:
         compile_functions([gemm], target)
 
     with suppress(RuntimeError):  # The system may refuse a thread.
-        threading.Thread(target=compile_both).start()
+        (thread := threading.Thread(target=compile_both)).start()
+        return thread
+    return None
