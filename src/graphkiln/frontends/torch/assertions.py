@@ -9,10 +9,12 @@ import torch
 from onnxscript import BOOL
 from onnxscript import opset18 as op
 from onnxscript.onnx_types import TensorType
-from torch.fx import GraphModule, Node
+from torch.export import ExportedProgram
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from graphkiln.frontends.onnx.requirements import ASSERTION
+from graphkiln.frontends.torch.blame import modules_of
 
 aten = torch.ops.aten
 
@@ -27,9 +29,9 @@ ASSERTIONS: dict[Any, Callable[..., Any]] = dict.fromkeys(
 _SETTLED = aten.sym_constrain_range_for_size.default, aten._assert_tensor_metadata.default
 
 
-def remove_settled(program: GraphModule) -> None:
+def remove_settled(program: ExportedProgram) -> None:
     """Tracing has settled those about types, and guards do those about the inputs' sizes."""
-    for module in (each for each in program.modules() if isinstance(each, GraphModule)):
+    for module in modules_of(program):
         for node in module.graph.nodes:
             if node.target in ASSERTIONS and _is_about_data(node.args[0]):
                 node.meta["val"] = torch.empty((), dtype=torch.bool)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from graphkiln.errors import UnsupportedError
@@ -21,6 +21,11 @@ def user_line(stack_trace: str | None) -> str:
 
 def blame(node: Node) -> str:
     return f"the operator {node.target}{user_line(node.meta.get('stack_trace'))}"
+
+
+def modules_of(program: ExportedProgram) -> list[GraphModule]:
+    """Its own, and those of its branches and loops."""
+    return [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]
 
 
 def named_arguments(node: Node) -> dict[str, object]:

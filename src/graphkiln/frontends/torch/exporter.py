@@ -31,7 +31,7 @@ def export(program: ExportedProgram) -> torch.onnx.ONNXProgram:
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
     if mode := detect_fake_mode([node.meta.get("val") for node in program.graph.nodes]):
         mode.shape_env.pending_fresh_unbacked_symbols.clear()  # Promotion's would fail the next translation.
-    remove_settled(program.graph_module)
+    remove_settled(program)
     refuse_mutation(program)
     refuse_strides(program)
     refuse_ignored_arguments(program, _registry())
