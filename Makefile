@@ -11,7 +11,7 @@ ARM_WITH_I8MM := max,sve=off,sme=off,pauth=off  # Those three are slow to emulat
 # QEMU aborts when the child of a fork starts a thread, as the test `pool_grows` has it do.
 ARM_TESTS := tests/targets/cpu/codegen tests/targets/cpu/kernels tests/targets/cpu/microkernels/test_steps.py \
 	tests/targets/cpu/microkernels/test_table.py tests/targets/cpu/runtime/test_thread_pool.py tests/test_shared_cases.py \
-	tests/test_models.py -k 'not (compiles_to or registers or instructions or ref] or long_inputs or pytorch or pool_grows)'
+	tests/targets/cpu/llvm/test_linker.py tests/test_models.py -k 'not (compiles_to or registers or instructions or ref] or long_inputs or pytorch or pool_grows)'
 KERNEL_TESTS := tests/targets tests/frontends/onnx/operators tests/passes tests/test_conformance.py tests/test_differential.py
 
 .PHONY: demo test test-arm test-arm-short test-cluster test-torch test-newest-triton test-windows test-install differential replay mutants guarded bench bench-trees clients exports libraries seq2seq-parity bench-seq2seq sweep gpu-models gpu-counts gpu-check lint format clean export-sweep
@@ -28,8 +28,8 @@ test-arm: .venv/has-dev
 
 test-arm-short: .venv/has-dev
 	.ci/arm $(ARM_WITH_I8MM) tests/targets/cpu/microkernels/test_table.py tests/targets/cpu/microkernels/test_steps.py \
-		tests/targets/cpu/runtime/test_thread_pool.py \
-		-k 'neon- and (multiplies_what or blocks_on_every and 4-4) or any_number_of_threads and 16'
+		tests/targets/cpu/runtime/test_thread_pool.py tests/targets/cpu/llvm/test_linker.py \
+		-k 'wherever or neon- and (multiplies_what or blocks_on_every and 4-4) or any_number_of_threads and 16'
 
 test-cluster: .venv/has-dev
 	$(BIN)/pytest -m cluster tests/batch

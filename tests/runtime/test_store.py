@@ -10,12 +10,14 @@ import numpy as np
 import onnx
 import pytest
 from support import assert_close, normal, parse
+from support.processors import HOST_TRIPLE
 from support.systems import needs_to_overwrite_mapped_files, not_on_windows
 
 import graphkiln as gk
 from graphkiln.runtime import pipeline, store
 from graphkiln.storage import cache
 from graphkiln.storage.files import MappedFile
+from graphkiln.targets.cpu.llvm.linker import can_link
 from graphkiln.targets.cpu.target import CpuTarget
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -64,7 +66,7 @@ def test_processes_race_and_are_killed_and_the_next_imports_no_compiler(save):
     for process in [start_process(path), start_process(path)]:
         modules_of(process)
     slow = {"onnx", "ml_dtypes", "loky", "typer", "graphkiln.frontends.onnx", "graphkiln.passes"}
-    slow |= {"huggingface_hub", "psutil"}
+    slow |= {"huggingface_hub", "psutil", *(["llvmlite"] if can_link(HOST_TRIPLE) else [])}
     slow |= {"importlib.metadata", "graphkiln.ops", "graphkiln.planner.ir.kernels"}
     slow |= {"graphkiln.planner.scheduler", "graphkiln.targets.cpu.compile", "graphkiln.targets.cpu.kernels"}
     assert not modules_of(start_process(path)) & slow

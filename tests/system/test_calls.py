@@ -11,6 +11,7 @@ import pytest
 from support.systems import only_on_windows
 
 from graphkiln.system import calls, files, memory, topology
+from graphkiln.system.linking import address_of_function
 from graphkiln.system.mapping import PAGE_BYTES, FileMapping
 from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.llvm.function import Function
@@ -55,18 +56,15 @@ def test_a_large_frame_and_arguments_on_the_stack():
     assert call(with_a_large_frame(), *range(6), 20, 19_000) == 19_011
 
 
-def test_code_for_windows_probes_the_stack_saves_vectors_and_assumes_no_distance():
+def test_code_for_windows_probes_the_stack_and_saves_vectors():
     text = assembly(with_a_large_frame(), CpuTarget(WINDOWS, isas_for(WINDOWS)["avx2"]))
-    assert "$__chkstk" in text and "vmovaps\t%xmm6, " in text and "$fmodf" in text and "%rip" not in text
+    assert "__chkstk" in text and "vmovaps\t%xmm6, " in text
 
 
 @only_on_windows
 def test_maths_comes_from_the_universal_c_runtime():
     assert ctypes.CDLL("msvcrt").sinf
-    fn = Function("address", [], I64)
-    fn.call("sinf", F32, fn.constant(0, F32))
-    fn.finish(fn.emit(I64, "ptrtoint ptr @sinf to i64"))
-    assert call(fn) == ctypes.cast(calls.libc.sinf, ctypes.c_void_p).value
+    assert address_of_function("sinf") == ctypes.cast(calls.libc.sinf, ctypes.c_void_p).value
 
 
 def test_the_machine_has_cores_memory_and_caches_of_a_likely_size():

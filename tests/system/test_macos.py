@@ -8,14 +8,16 @@ from unittest import mock
 
 import llvmlite.binding as llvm
 import pytest
-from support import parse
 from support.processors import HOST_TRIPLE
 from support.serving import EVERY_KERNEL, bits
 from support.systems import only_on_linux
 
 import graphkiln as gk
 from graphkiln.system import calls, macos, memory, topology
+from graphkiln.targets.cpu.host import host_target
+from graphkiln.targets.cpu.llvm import object_code
 from graphkiln.targets.cpu.runtime import os_calls, thread_pool
+from graphkiln.targets.cpu.runtime.loader import Library
 from graphkiln.targets.cpu.target import CpuTarget, isas_for
 
 
@@ -103,10 +105,12 @@ def test_mach_o_objects_link_and_give_the_same_bits_on_several_threads(monkeypat
     assert Underscored.magics == {b"\xcf\xfa\xed\xfe"}
 
 
-def test_a_process_that_may_not_run_new_code_is_told_so(monkeypatch):
+@only_on_linux("JITLink")
+def test_a_refusal_that_llvm_meets_is_passed_on(monkeypatch):
     def refuse(*_):
         raise RuntimeError("Permission denied")
 
+    monkeypatch.setattr(object_code, "can_link", lambda _: False)
     monkeypatch.setattr(llvm.JITLibraryBuilder, "link", refuse)
     with pytest.raises(gk.UnsupportedError, match=r"Permission denied.*hardened runtime"):
-        gk.compile(parse("(float[3] x) => (y) { y = Neg(x) }"))
+        Library(object_code.compile_functions([thread_pool.worker(host_target())], host_target()))

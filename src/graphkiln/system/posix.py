@@ -17,15 +17,23 @@ libc.mmap.restype = ctypes.c_ssize_t
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+LIBRARIES = (libc,)
+"""Where generated code finds the functions that it calls. This one is all that Python is linked to."""
+
 _PROTECTIONS = {"none": 0, "read": mmap.PROT_READ, "write": mmap.PROT_READ | mmap.PROT_WRITE}
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
+
 
 # ---------------------------------------------------------------- pages
 
 
 def map_file(descriptor: int, size: int) -> int:
-    address: int = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == -1:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    address = _checked(libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0))
     if hasattr(mmap, "MADV_HUGEPAGE"):
         libc.madvise(address, size, mmap.MADV_HUGEPAGE)
     return address
@@ -45,6 +53,18 @@ def fresh_pages(size: int) -> mmap.mmap:
 
 def protect(address: int, size: int, access: str) -> bool:
     return not libc.mprotect(address, size, _PROTECTIONS[access])
+
+
+def allocate_code(size: int) -> int:
+    return _checked(libc.mmap(None, size, _PROTECTIONS["write"], mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0))
+
+
+def make_executable(address: int, size: int) -> None:
+    """On Arm, Linux also brings the instruction cache up to date."""
+    _checked(libc.mprotect(address, size, mmap.PROT_READ | mmap.PROT_EXEC))
+
+
+free_code = unmap_file
 
 
 # ---------------------------------------------------------------- files

@@ -4,20 +4,39 @@ import ctypes
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-import llvmlite.binding as llvm
+from graphkiln.system import arm_features, calls, macos, x86_features
 
-from graphkiln.system import arm_features, calls, macos
+_TRIPLES = {
+    "x86_64-linux-gnu": "x86_64-unknown-linux-gnu",
+    "aarch64-linux-gnu": "aarch64-unknown-linux-gnu",
+    "win_amd64": "x86_64-pc-windows-msvc",
+}
+"""By the platform in the names of Python's extension modules. Asking LLVM would slow a warm start."""
+_ARM_MODEL = Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1")
 
 
+@cache
 def host_triple() -> str:
-    return str(llvm.get_process_triple())
+    for platform, triple in _TRIPLES.items():
+        if f"-{platform}." in EXTENSION_SUFFIXES[0]:
+            return triple
+    from llvmlite.binding import get_process_triple
+
+    return str(get_process_triple())
 
 
 def host_processor() -> str:
-    """Its family, as LLVM names it."""
-    return str(llvm.get_host_cpu_name())
+    """It tells one design from another, and is not meant to be shown."""
+    if host_triple().startswith("x86_64"):
+        return x86_features.signature()
+    with suppress(OSError):
+        return _ARM_MODEL.read_text()
+    from llvmlite.binding import get_host_cpu_name
+
+    return str(get_host_cpu_name())
 
 
 @cache
@@ -45,10 +64,10 @@ def read_caches(folder: Path) -> dict[int, int]:
 
 @cache
 def host_features() -> frozenset[str]:
-    """As LLVM spells them."""
+    """Those that a kernel can use, as LLVM spells them."""
     if host_triple().startswith(("aarch64", "arm64")):
         return arm_features.reported()
-    return frozenset(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
+    return x86_features.reported() if host_triple().startswith("x86_64") else frozenset()
 
 
 def request_matrix_registers() -> bool:

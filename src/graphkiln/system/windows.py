@@ -22,10 +22,11 @@ FILE_FLAG_DELETE_ON_CLOSE = 1 << 26
 FILE_SHARE_READ, FILE_SHARE_WRITE, FILE_SHARE_DELETE = 1, 2, 4
 CREATE_NEW, OPEN_EXISTING = 1, 3
 FILE_MAP_READ = 4
+MEM_COMMIT, MEM_RESERVE, MEM_RELEASE, PAGE_EXECUTE_READ = 0x1000, 0x2000, 0x8000, 0x20
 FILE_BASIC_INFO = 0
 RELATION_CACHE, CACHE_INSTRUCTION = 2, 1
 JOB_EXTENDED_LIMITS, JOB_SILENT_BREAKAWAY_OK, JOB_KILL_ON_CLOSE = 9, 0x1000, 0x2000
-PROCESS_TERMINATE, PROCESS_SET_QUOTA = 1, 0x100
+PROCESS_TERMINATE, PROCESS_SET_QUOTA, THIS_PROCESS = 1, 0x100, -1
 TICKS_BEFORE_1970 = 116_444_736 * 10**9
 """File times count from 1601, in ticks of 100 ns."""
 
@@ -34,17 +35,21 @@ _SHARE_ALL = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE
 
 libc = ctypes.CDLL("ucrtbase")
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+LIBRARIES = libc, _kernel, ctypes.WinDLL("ntdll")
 for _name, _result, *_parameters in [
     ("AssignProcessToJobObject", BOOL, HANDLE, HANDLE),
     ("CloseHandle", BOOL, HANDLE),
     ("CreateFileMappingW", HANDLE, HANDLE, c_void_p, DWORD, DWORD, DWORD, LPCWSTR),
     ("CreateFileW", ctypes.c_ssize_t, LPCWSTR, DWORD, DWORD, c_void_p, DWORD, DWORD, HANDLE),
     ("CreateJobObjectW", HANDLE, c_void_p, LPCWSTR),
+    ("FlushInstructionCache", BOOL, HANDLE, c_void_p, c_size_t),
     ("GetFileInformationByHandleEx", BOOL, HANDLE, ctypes.c_int, c_void_p, DWORD),
     ("MapViewOfFile", c_void_p, HANDLE, DWORD, DWORD, DWORD, c_size_t),
     ("OpenProcess", HANDLE, DWORD, BOOL, DWORD),
     ("SetInformationJobObject", BOOL, HANDLE, ctypes.c_int, c_void_p, DWORD),
     ("UnmapViewOfFile", BOOL, c_void_p),
+    ("VirtualAlloc", c_void_p, c_void_p, c_size_t, DWORD, DWORD),
+    ("VirtualFree", BOOL, c_void_p, c_size_t, DWORD),
     ("VirtualProtect", BOOL, c_void_p, c_size_t, DWORD, c_void_p),
     ("VirtualUnlock", BOOL, c_void_p, c_size_t),
 ]:
@@ -90,6 +95,20 @@ def fresh_pages(size: int) -> mmap.mmap:
 
 def protect(address: int, size: int, access: str) -> bool:
     return not size or bool(_kernel.VirtualProtect(address, size, _PROTECTIONS[access], byref(DWORD())))
+
+
+def allocate_code(size: int) -> int:
+    """What `mmap` gives can never be made executable."""
+    return _checked(_kernel.VirtualAlloc(None, size, MEM_COMMIT | MEM_RESERVE, _PROTECTIONS["write"]))
+
+
+def make_executable(address: int, size: int) -> None:
+    _checked(_kernel.VirtualProtect(address, size, PAGE_EXECUTE_READ, byref(DWORD())))
+    _kernel.FlushInstructionCache(THIS_PROCESS, address, size)
+
+
+def free_code(address: int, size: int) -> None:
+    _kernel.VirtualFree(address, 0, MEM_RELEASE)
 
 
 def uncommitted_bytes() -> int:

@@ -1,6 +1,7 @@
 """Any machine compiles for any target, and runs wide code that it could not run natively."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ import graphkiln as gk
 from graphkiln.system import topology
 from graphkiln.targets.cpu.compile import compile_module, lower
 from graphkiln.targets.cpu.host import host_target
+from graphkiln.targets.cpu.llvm import object_code
+from graphkiln.targets.cpu.llvm.machine_code import Image
 from graphkiln.targets.cpu.llvm.object_code import assembly
 from graphkiln.targets.cpu.microkernels.loop import microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
@@ -43,10 +46,12 @@ def test_an_extension_can_be_switched_off(monkeypatch):
 
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 @pytest.mark.parametrize("name", ["network", "attention", "bytes"])
-def test_a_model_compiles_for_another_architecture(name, target):
+def test_a_model_compiles_for_another_architecture(name, target, monkeypatch):
+    monkeypatch.setattr(object_code, "link", link := mock.Mock(wraps=object_code.link))
     model = dict([*layers(), *quantized_layers()])[name]
     binary = compile_module(lower(imported(model), target), target, IN_MEMORY).binary
-    machines = {code[18] for code in (*binary.kernels.objects, *binary.vm.objects)}
+    assert isinstance(binary.kernels, Image) and isinstance(binary.vm, Image)
+    machines = {file[18] for call in link.call_args_list for file in call.args[0]}
     assert machines == {ELF_MACHINES[target.triple.partition("-")[0]]}
 
 

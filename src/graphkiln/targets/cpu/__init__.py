@@ -13,6 +13,6 @@ Each of these imports only those beneath it, and the runtime imports no generato
 | microkernels      | the innermost loop of a GEMM, and the table of its instructions     |
 | codegen           | how a kernel is called, and how its scalar expressions are emitted  |
 | runtime           | the bytecode and its VM, the thread pool, contexts and the loader   |
-| llvm              | values, functions and object code                                   |
+| llvm              | values, functions, object code and the linker                       |
 | target            | a processor as a value                                              |
 """

@@ -15,7 +15,8 @@ from graphkiln.targets.base import CompileJob, NativeCode
 from graphkiln.targets.cpu.assembler import assemble, named_shapes
 from graphkiln.targets.cpu.kernels import emit_all
 from graphkiln.targets.cpu.llvm.function import Function
-from graphkiln.targets.cpu.llvm.object_code import MachineCode, compile_functions
+from graphkiln.targets.cpu.llvm.machine_code import MachineCode
+from graphkiln.targets.cpu.llvm.object_code import compile_functions
 from graphkiln.targets.cpu.microkernels.table import CpuMachine
 from graphkiln.targets.cpu.runtime.binary import CpuBinary
 from graphkiln.targets.cpu.runtime.bytecode import Bytecode

@@ -3,7 +3,7 @@
 from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import bounds
 from graphkiln.planner.ir.kernels import Gemm, volume
-from graphkiln.targets.cpu.llvm.function import ZERO_BYTES
+from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.microkernels.unpacking import unpacking_for
 from graphkiln.targets.cpu.runtime.bytecode import KERNEL_BYTES

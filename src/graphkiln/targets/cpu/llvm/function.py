@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES
 from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, Int, Pointer, Reg, RegOrNumber, Type
 
-ZERO_BYTES = 1 << 14
 ZEROS = f"@zeros = external constant [{ZERO_BYTES} x i8], align 64"
 
 Case = TypeVar("Case", bound=int)

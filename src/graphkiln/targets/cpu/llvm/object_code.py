@@ -1,4 +1,4 @@
-"""Compiles functions into object files, for any target, by way of the cache."""
+"""Compiles functions into machine code, for any target, by way of the cache."""
 
 import ctypes
 import functools
@@ -15,13 +15,14 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from graphkiln.ir.immutable import immutable
 from graphkiln.storage import cache
 from graphkiln.system.forks import delaying_forks, hold_during_forks
-from graphkiln.system.linking import Linking
+from graphkiln.system.linking import object_triple
 from graphkiln.system.parallel import in_parallel
 from graphkiln.system.topology import host_triple
 from graphkiln.targets.cpu.llvm.function import ZEROS, Function
+from graphkiln.targets.cpu.llvm.linker import can_link, link
+from graphkiln.targets.cpu.llvm.machine_code import MachineCode, ObjectFiles
 from graphkiln.targets.cpu.target import CpuTarget
 
 MAX_COMPILERS = 8
@@ -33,13 +34,6 @@ _in_progress: "weakref.WeakValueDictionary[str, threading.Lock]" = weakref.WeakV
 """A thread waits for an entry of the cache that another one is making."""
 
 hold_during_forks(ffi.lib._lock._lock)  # llvmlite takes it around each short call.
-
-
-@immutable
-class MachineCode:
-    objects: tuple[bytes, ...]
-    entries: tuple[str, ...]
-    """The names of the functions that were asked for. The other objects are for what those call."""
 
 
 def compile_functions(
@@ -60,7 +54,10 @@ def compile_functions(
         initialize(target.triple)
         jobs = [functools.partial(job, function) for function in needed]
         objects = in_parallel(jobs, min(threads, MAX_COMPILERS))
-    return MachineCode(tuple(objects), tuple(function.name for function in functions))
+    entries = tuple(function.name for function in functions)
+    if can_link(target.triple):
+        return link(objects, entries, target.triple)
+    return ObjectFiles(tuple(objects), entries)
 
 
 def with_callees(functions: Sequence[Function]) -> list[Function]:
@@ -93,7 +90,7 @@ def _object_file(function: Function, target: CpuTarget) -> bytes:
 @functools.cache
 def _toolchain(target: CpuTarget) -> str:
     """A function's name covers its text. This covers all else that decides its code, this file included."""
-    settings = f"{target!r} {Linking.of(target.triple)} {llvm.llvm_version_info}".encode()
+    settings = f"{target!r} {object_triple(target.triple)} {llvm.llvm_version_info}".encode()
     return hashlib.sha256(settings + Path(__file__).read_bytes()).hexdigest()
 
 
@@ -108,13 +105,12 @@ def initialize(triple: str) -> None:
 
 
 def machine_for(target: CpuTarget) -> Any:
-    linking = Linking.of(target.triple)
-    return llvm.Target.from_triple(linking.triple).create_target_machine(
+    return llvm.Target.from_triple(object_triple(target.triple)).create_target_machine(
         cpu=target.isa.llvm_cpu,
         features=",".join(f"+{feature}" for feature in target.extensions),
         opt=2,
-        reloc=linking.relocation,
-        codemodel=linking.code_model,
+        reloc="pic",
+        codemodel="small",
     )
 
 

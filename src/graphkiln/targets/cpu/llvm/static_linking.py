@@ -9,7 +9,8 @@ import llvmlite.binding as llvm
 
 from graphkiln.system.forks import delaying_forks
 from graphkiln.system.parallel import in_parallel
-from graphkiln.targets.cpu.llvm.function import ZERO_BYTES, Function
+from graphkiln.targets.cpu.llvm.function import Function
+from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES
 from graphkiln.targets.cpu.llvm.object_code import initialize, machine_for, optimized, with_callees
 from graphkiln.targets.cpu.target import CpuTarget
 

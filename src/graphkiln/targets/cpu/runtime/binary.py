@@ -2,7 +2,7 @@
 
 from graphkiln.ir.immutable import immutable
 from graphkiln.planner.ir.plan import Buffer, Plan
-from graphkiln.targets.cpu.llvm.object_code import MachineCode
+from graphkiln.targets.cpu.llvm.machine_code import MachineCode
 from graphkiln.targets.cpu.runtime.bytecode import Bytecode
 from graphkiln.targets.cpu.target import CpuTarget
 

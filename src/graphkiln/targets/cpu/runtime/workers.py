@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from graphkiln.system.forks import after_fork_in_child, delaying_forks
 from graphkiln.system.topology import usable_cores
-from graphkiln.targets.cpu.llvm.object_code import MachineCode
+from graphkiln.targets.cpu.llvm.machine_code import MachineCode
 from graphkiln.targets.cpu.runtime.loader import Library
 
 T = TypeVar("T")
