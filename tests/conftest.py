@@ -9,6 +9,8 @@ os.environ.setdefault("GRAPHKILN_VERIFY", "1")
 import numpy as np
 import pytest
 
+from graphkiln.runtime import store
+
 pytest.register_assert_rewrite("support")
 
 
@@ -25,6 +27,7 @@ def _private_kernel_cache(tmp_path_factory):
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("GRAPHKILN_CACHE", str(base / "cache"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(base / "triton"))
+    store._our_source().remember()  # Or it would land in the cache of whichever test came first.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -66,7 +66,7 @@ def test_processes_race_and_are_killed_and_the_next_imports_no_compiler(save):
     for process in [start_process(path), start_process(path)]:
         modules_of(process)
     slow = {"onnx", "ml_dtypes", "loky", "typer", "graphkiln.frontends.onnx", "graphkiln.passes"}
-    slow |= {"huggingface_hub", "psutil", *(["llvmlite"] if can_link(HOST_TRIPLE) else [])}
+    slow |= {"huggingface_hub", "psutil", "secrets", *(["llvmlite"] if can_link(HOST_TRIPLE) else [])}
     slow |= {"importlib.metadata", "graphkiln.ops", "graphkiln.planner.ir.kernels"}
     slow |= {"graphkiln.planner.scheduler", "graphkiln.targets.cpu.compile", "graphkiln.targets.cpu.kernels"}
     assert not modules_of(start_process(path)) & slow

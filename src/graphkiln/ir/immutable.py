@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are quick to define and to make.
+"""Dataclasses that are quick to define and to make.
 
 `dataclass(frozen=True)` compiles six methods for each class, and the compiler has two hundred such classes.
 Here only `__init__` is compiled, and it is the type checker that forbids an assignment.
@@ -28,6 +28,12 @@ def immutable(kind: Class) -> Class:
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field, Field))
 def unique(kind: Class) -> Class:
     """An instance is equal only to itself, unless its base says otherwise."""
+    return mutable(kind)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field, Field))
+def mutable(kind: Class) -> Class:
+    """As `unique`, but its fields may be assigned."""
     kind.__doc__ = kind.__doc__ or kind.__name__  # Or `dataclass` would write one.
     dataclass(repr=False, eq=False)(kind)
     return _with_defaults(kind, __repr__=_show)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from graphkiln.ir.immutable import immutable
+from graphkiln.ir.immutable import immutable, mutable
 from graphkiln.ir.size import Expr, Shape, Size, Symbol
 from graphkiln.ir.types import DType, TensorType
 
@@ -129,7 +129,7 @@ def parameter(name: str, type_: TensorType) -> Value:
     return Instruction(Input(name), (), [type_]).results[0]
 
 
-@dataclass(eq=False)
+@mutable
 class Module:
     """Instructions in an order in which they can run. They use no value from outside but the inputs."""
 

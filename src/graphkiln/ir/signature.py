@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import Shape, Symbol
 from graphkiln.ir.types import Array, Container, DType, dtype_name, show
 
@@ -27,7 +28,7 @@ class TensorSpec:
         return f"{self.name}: {' of '.join([*self.containers, tensor])}"
 
 
-@dataclass(frozen=True)
+@immutable
 class Signature:
     inputs: tuple[TensorSpec, ...]
     defaulted: tuple[TensorSpec, ...]

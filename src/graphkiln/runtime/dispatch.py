@@ -1,7 +1,7 @@
 """Binds the feeds of a call to a variant. This is all of a `Model` that the rest of the package may use."""
 
 import itertools
-import secrets
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -84,7 +84,7 @@ class Dispatcher:
         variant, sizes = route.variant, route.sizes
         if variant.is_random:
             seed = self.options.seed  # One that was drawn only once would be the same in every forked child.
-            seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
+            seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed) % 2**64
             arrays.append(np.array([seed, next(self._runs)], UINT64))
         return variant, arrays, sizes
 

@@ -1,18 +1,19 @@
 """How a model is to be compiled."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from numbers import Integral
 
 from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.ir.immutable import immutable
 from graphkiln.system.topology import usable_cores
 from graphkiln.targets import TARGETS, TargetEntry
 
 PRECISIONS = tuple(dict.fromkeys(precision for entry in TARGETS.values() for precision in entry.precisions))
 
 
-@dataclass(frozen=True)
+@immutable
 class Options:
     """The first eight are the arguments of `gk.compile`. The others are for use inside the package."""
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import hashlib
 import os
 import re
 import sys
@@ -25,6 +24,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.storage import cache
 from graphkiln.storage.cache import CachedWeights
 from graphkiln.storage.files import LARGE, Blob, ModelFiles
+from graphkiln.storage.sources import Source
 from graphkiln.targets.base import Backend
 from graphkiln.targets.weights import Weights, join
 
@@ -65,6 +65,7 @@ class ArtifactStore:
             self._options, dims=dict(self._options.dims), threads=1, seed=0, device=None, progress=None
         )
         identity = [release(), _dependencies(), options, self._files.model.digest]
+        _our_source().remember()
         name = cache.name_for("manifest", identity)
         manifest: Manifest | None = _read(name)
         is_new = manifest is None
@@ -178,17 +179,14 @@ def _is_switch(variable: str) -> bool:
     return variable.startswith("GRAPHKILN_") and not variable.startswith("GRAPHKILN_CACHE")
 
 
-@functools.cache
 def release() -> str:
     """A digest of our source."""
-    package, digest = str(Path(__file__).parents[1]), hashlib.sha256()
-    for folder, folders, names in os.walk(package):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for path in sorted(os.path.join(folder, name) for name in names if name.endswith(".py")):
-            with open(path, "rb", buffering=0) as file:
-                source = file.read()
-            digest.update(f"{path.removeprefix(package)} {len(source)}\n".encode() + source)
-    return digest.hexdigest()
+    return _our_source().digest.hex()
+
+
+@functools.cache
+def _our_source() -> Source:
+    return Source(Path(__file__).parents[1])
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import itertools
-import secrets
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -123,7 +123,7 @@ class Variants:
                 if variant.accepts_contents(feeds, sizes):
                     return variant
         else:
-            slot = secrets.randbelow(SLOTS)
+            slot = os.urandom(1)[0] % SLOTS
         return self._compile(slot, specs, feeds)
 
     @property

@@ -9,19 +9,17 @@ import hashlib
 import math
 import os
 import re
-import secrets
 import time
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import platformdirs
-
 from graphkiln.errors import InputError
+from graphkiln.ir.immutable import immutable
 from graphkiln.system.files import create_locked, is_ours, open_to_read, others_may_write, replace_file
 from graphkiln.system.mapping import FileMapping
 
@@ -39,9 +37,13 @@ _warned: dict[Path, object] = {}
 
 def folder() -> Path:
     """A variable that no shell has set, as in a Dockerfile, may still start with a tilde."""
-    return Path(
-        os.path.expanduser(os.environ.get("GRAPHKILN_CACHE") or platformdirs.user_cache_dir("graphkiln"))
-    )
+    return Path(os.path.expanduser(os.environ.get("GRAPHKILN_CACHE") or _usual_folder()))
+
+
+def _usual_folder() -> str:
+    import platformdirs  # It brings `tempfile` and `shutil` along, which a warm start has no other use for.
+
+    return platformdirs.user_cache_dir("graphkiln")
 
 
 def capacity() -> int:
@@ -81,7 +83,7 @@ def _checksum(name: str, contents: bytes) -> bytes:
 # ---------------------------------------------------------------- blocks, which are mapped
 
 
-@dataclass(frozen=True)
+@immutable
 class CachedWeights:
     """Says which block is meant. Blocks of one owner that have the same contents are one entry."""
 
@@ -178,7 +180,7 @@ def _publish(draft: BinaryIO, name: str) -> None:
 
 
 def _unfinished(name: str) -> Path:
-    return folder() / f"{name}.{secrets.token_hex(8)}"
+    return folder() / f"{name}.{os.urandom(8).hex()}"
 
 
 @contextmanager

@@ -5,18 +5,18 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import secrets
-import shutil
+import stat
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from graphkiln.errors import InputError, ModelError
+from graphkiln.ir.immutable import immutable, unique
 from graphkiln.storage import cache, hub, links
 from graphkiln.system.files import change_time, create_locked, open_to_read, remove_unlocked, replace_file
 from graphkiln.system.mapping import FileMapping
@@ -91,7 +91,7 @@ class Blob:
         """Give back the memory that reading the contents took, if they can be read again."""
 
 
-@dataclass(frozen=True, eq=False)
+@unique
 class MappedFile(Blob):
     """A mapping costs no memory, and lasts when its file is deleted or replaced. Only a write changes it."""
 
@@ -164,7 +164,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         _remove_abandoned_drafts(path.parent)
         with _draft(path.parent) as file:
             with suppress(OSError):
-                shutil.copymode(path, file.name)
+                os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -189,7 +189,7 @@ def _draft(folder: Path) -> Iterator[BinaryIO]:
 
 
 def _draft_path(folder: Path) -> Path:
-    return folder / f"{_DRAFT_PREFIX}{secrets.token_hex(8)}"
+    return folder / f"{_DRAFT_PREFIX}{os.urandom(8).hex()}"
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
@@ -241,7 +241,7 @@ class HubData(ExternalData):
         return super()._locate(location)
 
 
-@dataclass(frozen=True)
+@immutable
 class ModelFiles:
     """A serialised `ModelProto`, and what it refers to. Every variant of a model starts from this."""
 

@@ -2,17 +2,18 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 from graphkiln.errors import ModelError, needs_extra
+from graphkiln.ir.immutable import immutable
 
 SCHEME = "hf://"
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^/]+))?"
 
 
-@dataclass(frozen=True)
+@immutable
 class HubFile:
     repository: str
     revision: str | None
@@ -43,7 +44,7 @@ class HubFile:
         return replace(self, revision=commit, file=self.file.parent / location)
 
 
-@dataclass(frozen=True)
+@immutable
 class Folder:
     """The files of a model, by their names within it. These are all on this machine."""
 
@@ -61,7 +62,7 @@ class Folder:
         return str(self.path / name)
 
 
-@dataclass(frozen=True)
+@immutable
 class HubFolder(Folder):
     """A folder of one commit on the Hub. Each file is downloaded when it is first asked for."""
 

@@ -26,7 +26,7 @@ def replace_file(source: Path, destination: Path, aside: Path) -> None:
     calls.replace_file(source, destination, aside)
 
 
-def change_time(file: Path | int, status: os.stat_result) -> int:
+def change_time(file: Path | str | int, status: os.stat_result) -> int:
     """In nanoseconds. Unlike the time of modification, copying or unpacking does not set it back."""
     return calls.change_time(file, status)
 

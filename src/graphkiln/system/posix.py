@@ -91,7 +91,7 @@ def replace_file(source: Path, destination: Path, aside: Path) -> None:
     os.replace(source, destination)
 
 
-def change_time(file: Path | int, status: os.stat_result) -> int:
+def change_time(file: Path | str | int, status: os.stat_result) -> int:
     return status.st_ctime_ns
 
 

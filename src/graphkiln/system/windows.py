@@ -121,7 +121,7 @@ def uncommitted_bytes() -> int:
 # ---------------------------------------------------------------- files
 
 
-def _open(path: Path, access: int, sharing: int, creation: int, flags: int = 0) -> int:
+def _open(path: Path | str, access: int, sharing: int, creation: int, flags: int = 0) -> int:
     """While Python's own `open` has a file, nobody can rename or delete it."""
     if "\0" in str(path):
         raise ValueError("embedded null byte")
@@ -171,7 +171,7 @@ def replace_file(source: Path, destination: Path, aside: Path) -> None:
             _kernel.CloseHandle(_open(aside, DELETE, _SHARE_ALL, OPEN_EXISTING, FILE_FLAG_DELETE_ON_CLOSE))
 
 
-def change_time(file: Path | int, status: os.stat_result) -> int:
+def change_time(file: Path | str | int, status: os.stat_result) -> int:
     """Here `st_ctime` is when the file was made. NTFS keeps the time of change too, and FAT gives 0."""
     if isinstance(file, int):
         return max(_change_time(msvcrt.get_osfhandle(file)), status.st_mtime_ns)

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.ir.immutable import immutable
+from graphkiln.ir.immutable import immutable, mutable
 from graphkiln.ir.module import Module, Value
 from graphkiln.ir.size import Symbol, bounds, product, typical
 from graphkiln.ops.views import Index
@@ -35,7 +35,7 @@ MANY_TAPS = 9
 SHORT_KERNEL = 1 << 15
 
 
-@dataclass(eq=False)
+@mutable
 class _Kernel:
     loops: tuple[Symbol, ...]
     takes_reductions: bool

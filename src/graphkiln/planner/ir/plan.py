@@ -5,13 +5,13 @@ A warm start runs a plan without looking into its kernels, and so without import
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from graphkiln.ir.condition import Condition
 from graphkiln.ir.deferred import deferring
-from graphkiln.ir.immutable import immutable
+from graphkiln.ir.immutable import immutable, mutable
 from graphkiln.ir.module import Instruction, Origin, symbols_in
 from graphkiln.ir.size import Shape, Size, Symbol, minimum, total
 from graphkiln.ir.types import Array, DType, TensorType
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 BufferKind: TypeAlias = Literal["input", "output", "constant", "packed", "arena", "growable", "band", "host"]
 
 
-@dataclass(eq=False)
+@mutable
 class Buffer:
     """Memory for `count` elements.
 
@@ -70,7 +70,7 @@ Tensor: TypeAlias = tuple[Buffer, TensorType]
 """A buffer that holds one tensor in row-major order, or a constant."""
 
 
-@dataclass(eq=False)
+@mutable
 class Step:
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -78,7 +78,7 @@ class Step:
 
 
 @deferring("kernel", "checks")
-@dataclass(eq=False)
+@mutable
 class Launch(Step):
     kernel: Kernel
     slots: tuple[Buffer, ...]
@@ -123,7 +123,7 @@ class Launch(Step):
         )
 
 
-@dataclass(eq=False)
+@mutable
 class HostStep(Step):
     """Runs one instruction through its NumPy meaning."""
 
@@ -143,7 +143,7 @@ class HostStep(Step):
         return not op.modules and all(symbol.kind == "input" for symbol in symbols_in((op, *types)))
 
 
-@dataclass(eq=False)
+@mutable
 class ReadSizes(Step):
     """Binds symbols to the int64 elements of a buffer. The steps that follow are a new stage."""
 
@@ -156,20 +156,20 @@ class ReadSizes(Step):
         return (self.source,)
 
 
-@dataclass(eq=False)
+@mutable
 class Assign(Step):
     """Binds symbols to sizes, all at once."""
 
     sizes: dict[Symbol, Size]
 
 
-@dataclass(eq=False)
+@mutable
 class Require(Step):
     condition: Condition
     complaint: str
 
 
-@dataclass(eq=False)
+@mutable
 class Reserve(Step):
     """Makes a growable buffer large enough for `count` elements. What it holds is kept."""
 
@@ -181,12 +181,12 @@ class Reserve(Step):
         return (self.buffer,)
 
 
-@dataclass(eq=False)
+@mutable
 class Label(Step):
     pass
 
 
-@dataclass(eq=False)
+@mutable
 class Jump(Step):
     """Goes to a label, unless the boolean in a buffer is true or a condition holds."""
 
@@ -198,7 +198,7 @@ class Jump(Step):
         return (self.unless,) if isinstance(self.unless, Buffer) else ()
 
 
-@dataclass(eq=False)
+@mutable
 class Plan:
     inputs: list[Buffer]
     outputs: list[Tensor]

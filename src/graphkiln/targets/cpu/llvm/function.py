@@ -13,10 +13,11 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import TypeVar
 
+from graphkiln.ir.immutable import mutable
 from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES
 from graphkiln.targets.cpu.llvm.values import BIT, I64, PTR, Int, Pointer, Reg, RegOrNumber, Type
 
@@ -37,7 +38,7 @@ def text_constant(words: str) -> tuple[str, str]:
     return name, f"@{name} = private unnamed_addr constant {spelt_bytes(contents)}"
 
 
-@dataclass(eq=False)
+@mutable
 class Region:
     """A function's body, a loop or a branch. Its lines join those around it when it ends."""
 

@@ -8,11 +8,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from graphkiln.errors import Error, InputError, UnsupportedError
+from graphkiln.ir.immutable import mutable
 from graphkiln.ir.size import MAX_AXIS_LENGTH
 from graphkiln.ir.types import Array, DType
 from graphkiln.system.memory import require_memory
@@ -130,7 +130,7 @@ class Memory:
         device.own(self, device.driver.free, self.address)
 
 
-@dataclass(eq=False)
+@mutable
 class Graph:
     """Launches that the driver has recorded, and can start again with one call."""
 

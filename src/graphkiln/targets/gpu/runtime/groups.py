@@ -1,15 +1,15 @@
 """Cuts a plan into the longest runs of launches between which the host has nothing to do or to decide."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
+from graphkiln.ir.immutable import mutable
 from graphkiln.ir.module import symbols_in
 from graphkiln.ir.size import Symbol, symbols_of
 from graphkiln.planner.ir.plan import Assign, HostStep, Jump, Launch, Plan, ReadSizes, Require, Reserve, Step
 
 
-@dataclass(eq=False)
+@mutable
 class LaunchGroup(Step):
     launches: Sequence[Launch]
     deferred: Sequence[ReadSizes | Require]
