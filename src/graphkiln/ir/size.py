@@ -55,10 +55,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return _subtract(self, other)
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _subtract(other, self)
 
     def __floordiv__(self, other: Size) -> Size:
         return floor_div(self, other)
@@ -315,6 +315,14 @@ def _polynomial(terms: tuple[tuple[Monomial, int], ...]) -> Polynomial:
 @lru_cache(maxsize=1 << 14)
 def _add(left: Expr, right: Size) -> Size:
     return total((left, right))
+
+
+@lru_cache(maxsize=1 << 14)
+def _subtract(left: Size, right: Size) -> Size:
+    terms = dict(terms_of(left))
+    for monomial, coefficient in terms_of(right).items():
+        terms[monomial] = terms.get(monomial, 0) - coefficient
+    return from_terms(terms)
 
 
 @lru_cache(maxsize=1 << 14)

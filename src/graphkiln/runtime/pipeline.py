@@ -56,12 +56,13 @@ class Pipeline:
             [self._compile_guard(each, job) for each in (*value_guard.entry, value_guard)]
             for value_guard in imported.shape_env.value_guards
         ]
-        lowered = self._lower(imported.module)
+        lowered, is_random = self._lower(imported.module), imported.is_random
 
         def weight_sink(weights: Weights) -> object:
             """By now the plan is made, and the modules would only keep the weights' sources in memory."""
             for module in imported.module, lowered:
-                module.instructions, module.outputs = [], []
+                module.inputs, module.instructions, module.outputs = [], [], []
+            imported.shape_env.value_guards = []
             return self._weight_sink(weights)
 
         last = replace(job, weight_sink=weight_sink, donations=donations, guards=imported.shape_env.guards)
@@ -72,7 +73,7 @@ class Pipeline:
             value_guards=value_guards,
             code=code,
             outputs=outputs,
-            is_random=imported.is_random,
+            is_random=is_random,
             broadcast_pattern=frozenset(map(str, imported.shape_env.broadcast_sizes)),
         )
 

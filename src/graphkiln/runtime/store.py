@@ -1,7 +1,6 @@
 """The artifacts of one model in the cache. It knows no compiler."""
 
 import functools
-import gc
 import os
 import re
 import sys
@@ -25,6 +24,7 @@ from graphkiln.storage import cache
 from graphkiln.storage.cache import CachedWeights
 from graphkiln.storage.files import LARGE, Blob, ModelFiles
 from graphkiln.storage.sources import Source
+from graphkiln.system.parallel import meanwhile
 from graphkiln.targets.base import Backend
 from graphkiln.targets.weights import Weights, join
 
@@ -84,9 +84,7 @@ class ArtifactStore:
             with suppress(Error):  # Whoever needs the digest will meet it again.
                 _digests(self._data)
 
-        with suppress(RuntimeError):  # The system may refuse a thread.
-            (hasher := threading.Thread(target=hash_data, daemon=True)).start()
-            self._hasher = hasher
+        self._hasher = meanwhile(hash_data, daemon=True)
 
     def _identity(self) -> list[object]:
         assert self._model, "the store has not been opened"
@@ -123,8 +121,6 @@ class ArtifactStore:
             cache.write_weights(repr(self._identity()), weights.size, pieces()) if self.is_enabled else None
         )
         if written is None:
-            if weights.size >= 64 * LARGE:
-                gc.collect()  # Modules are full of cycles, and hold the sources of the weights.
             with self._files.releasing():
                 return join(weights.size, pieces(is_last_time=True))
         cached, mapping = written

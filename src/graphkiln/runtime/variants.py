@@ -10,7 +10,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -23,7 +23,9 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.store import SLOTS, ArtifactStore, Manifest, Slot
 from graphkiln.storage.files import LARGE, ModelFiles
 from graphkiln.system.garbage import only_new_objects, rarer_collections
+from graphkiln.system.parallel import shorter_turns
 from graphkiln.targets.base import Backend
+from graphkiln.targets.weights import Weights
 
 if TYPE_CHECKING:
     from graphkiln.runtime.pipeline import Pipeline
@@ -48,6 +50,8 @@ class Variants:
         self._store = ArtifactStore(files, options, backend)
         self._pipeline: Pipeline | None = None
         self._warming: threading.Thread | None = None
+        self._while_compiling = ExitStack()
+        self._has_garbage = False
         self.loaded: list[Variant] = []
         """The oldest, which is the most specialised, comes first. It is replaced, and never changed."""
         self.count = 0
@@ -134,18 +138,28 @@ class Variants:
     @contextmanager
     def _request(self) -> Iterator[None]:
         """One at a time. Afterwards, only the model's files and its loaded variants are held."""
-        with self._lock, rarer_collections(), only_new_objects() if self._is_large else nullcontext():
+        with self._lock, rarer_collections(), self._while_compiling:
             try:
                 yield
             finally:
-                has_compiled = self._pipeline is not None
                 self._pipeline = None
                 self._store.end_request()
                 self._files.release()
                 if self._warming:
                     self._warming.join()  # Nothing may write to the cache once the call has returned.
-                if has_compiled and self._is_large:
-                    gc.collect()  # A module is full of cycles, and holds copies of the weights.
+                if self._has_garbage:
+                    self._collect()
+
+    def _collect(self, weight_bytes: int = 0) -> None:
+        """A module is full of cycles, and holds copies of the weights."""
+        self._has_garbage = False
+        if self._is_large or weight_bytes >= 64 * LARGE:
+            gc.collect()
+
+    def _weight_sink(self, weights: Weights) -> object:
+        """Now a collection costs least: the modules are done with, and no kernel has been written."""
+        self._collect(weights.size)
+        return self._store.weight_sink(weights)
 
     def _load(self, artifact: Artifact) -> Variant | None:
         mapped = self._store.with_mapped_weights(artifact)
@@ -153,11 +167,16 @@ class Variants:
 
     def _open_pipeline(self) -> Pipeline:
         if self._pipeline is None:
-            if self._store.is_enabled and self._options.thread_count > 1 and not self._options.tune:
-                self._warming = self._backend.warm_up()
+            if self._options.thread_count > 1:
+                self._while_compiling.enter_context(shorter_turns())
+                if self._store.is_enabled and not self._options.tune:
+                    self._warming = self._backend.warm_up()
             from graphkiln.runtime.pipeline import Pipeline
 
-            self._pipeline = Pipeline(self._files, self._options, self._backend, self._store.weight_sink)
+            self._pipeline = Pipeline(self._files, self._options, self._backend, self._weight_sink)
+            self._has_garbage = True
+            if self._is_large:
+                self._while_compiling.enter_context(only_new_objects())
         return self._pipeline
 
     def _read_manifest(self) -> Manifest:

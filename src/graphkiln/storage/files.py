@@ -20,6 +20,7 @@ from graphkiln.ir.immutable import immutable, unique
 from graphkiln.storage import cache, hub, links
 from graphkiln.system.files import change_time, create_locked, open_to_read, remove_unlocked, replace_file
 from graphkiln.system.mapping import FileMapping
+from graphkiln.system.parallel import meanwhile
 
 LARGE = 1 << 20
 """A file of this many bytes is mapped, and a smaller one is read."""
@@ -296,8 +297,7 @@ class ModelFiles:
                 self.release()
 
         if self.size >= 64 * LARGE:
-            with suppress(RuntimeError):  # The system may refuse a thread.
-                threading.Thread(target=sweep, daemon=True).start()
+            meanwhile(sweep, daemon=True)
         try:
             yield
         finally:

@@ -7,8 +7,8 @@ may need a new variant after that.
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -44,29 +44,46 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
 
     wanted, started = min(threads, len(jobs)), 0
     is_main = threading.current_thread() is threading.main_thread()
-    usual_interval = sys.getswitchinterval()
-    shortens_turns = wanted > 1 and usual_interval > SWITCH_SECONDS  # Another call may have seen to it.
     try:
-        if shortens_turns:
-            sys.setswitchinterval(SWITCH_SECONDS)
-        with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
-            while started < (wanted if is_main else wanted - 1):
-                threading.Thread(target=work).start()
+        with shorter_turns() if wanted > 1 else nullcontext():
+            with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
+                while started < (wanted if is_main else wanted - 1):
+                    threading.Thread(target=work).start()
+                    started += 1
+            if started < wanted:
+                Context().run(work)
                 started += 1
-        if started < wanted:
-            Context().run(work)
-            started += 1
-        for _ in range(started):
-            # Unlike `join`, this does no harm when it is interrupted.
-            while not finished.acquire(timeout=CTRL_C_SECONDS):
-                pass
+            for _ in range(started):
+                # Unlike `join`, this does no harm when it is interrupted.
+                while not finished.acquire(timeout=CTRL_C_SECONDS):
+                    pass
     except BaseException as error:
         errors.append(error)
-    if shortens_turns:
-        sys.setswitchinterval(usual_interval)
     if errors:
         raise errors[0]
     return results
+
+
+@contextmanager
+def shorter_turns() -> Iterator[None]:
+    """For work that is shared among threads. The outermost one restores Python's interval."""
+    usual = sys.getswitchinterval()
+    if usual <= SWITCH_SECONDS:
+        yield
+        return
+    try:
+        sys.setswitchinterval(SWITCH_SECONDS)
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
+def meanwhile(job: Callable[[], object], daemon: bool | None = None) -> threading.Thread | None:
+    """Starts work that can be done without, if the system refuses a thread."""
+    with suppress(RuntimeError):
+        (thread := threading.Thread(target=job, daemon=daemon)).start()
+        return thread
+    return None
 
 
 def stop_if_abandoned() -> None:

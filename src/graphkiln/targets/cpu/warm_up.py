@@ -1,11 +1,11 @@
 """Compiles into the cache what nearly every model needs, on a core that the imports leave idle."""
 
 import threading
-from contextlib import suppress
 from functools import cache
 
 from graphkiln.ir.size import MAX_AXIS_LENGTH
 from graphkiln.ir.types import FLOAT32
+from graphkiln.system.parallel import meanwhile
 from graphkiln.targets.cpu.llvm.object_code import compile_functions
 from graphkiln.targets.cpu.microkernels.loop import microkernel
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
@@ -21,10 +21,7 @@ def warm_up(target: CpuTarget) -> threading.Thread | None:
     vm, gemm = entry_points(target.baseline), microkernel(RegisterTile(target, packing))
 
     def compile_both() -> None:
-        compile_functions(vm, target.baseline)
         compile_functions([gemm], target)
+        compile_functions(vm, target.baseline)
 
-    with suppress(RuntimeError):  # The system may refuse a thread.
-        (thread := threading.Thread(target=compile_both)).start()
-        return thread
-    return None
+    return meanwhile(compile_both)

@@ -43,6 +43,7 @@ def compile_functions(
     progress: Callable[[int, int], None] | None = None,
 ) -> MachineCode:
     needed, done = with_callees(functions), itertools.count(1)
+    needed.sort(key=lambda function: -len(str(function)))  # So that no thread ends on a long one.
 
     def job(function: Function) -> bytes:
         code = _object_file(function, target)
