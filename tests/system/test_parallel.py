@@ -1,5 +1,6 @@
 import sys
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -60,3 +61,23 @@ def test_threads_take_shorter_turns_only_while_the_jobs_run():
         [lambda: in_parallel([sys.getswitchinterval] * 2, 2), sys.getswitchinterval], 2
     )
     assert max(*inner, outer) < usual == sys.getswitchinterval()
+
+
+def test_nested_calls_share_the_threads_of_the_outermost():
+    working, most, lock = set(), [], threading.Lock()
+    all_started = threading.Barrier(2)
+
+    def work(name):
+        with lock:
+            working.add(name)
+            most.append(len(working))
+        time.sleep(0.01)
+        with lock:
+            working.remove(name)
+
+    def nest(prefix):
+        all_started.wait()
+        in_parallel([partial(work, (prefix, number)) for number in range(8)], 2)
+
+    in_parallel([partial(nest, "a"), partial(nest, "b")], 2)
+    assert len(most) == 16 and max(most) <= 2

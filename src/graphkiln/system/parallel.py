@@ -10,15 +10,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 CTRL_C_SECONDS = 0.05
 """On Windows Ctrl-C does not end the wait for a lock, so the main thread waits only this long at a time."""
 SWITCH_SECONDS = 2**-13
 """A job that is mostly in C needs the GIL between its calls. It waits this long for one that is in Python."""
 
-_errors: ContextVar[list[BaseException]] = ContextVar("errors")
-"""Those of the outermost `in_parallel` that this thread is working for."""
+
+class _Team(NamedTuple):
+    """What an `in_parallel` shares with those that its jobs call."""
+
+    errors: list[BaseException]
+    cores: threading.Semaphore
+    """A thread holds one while it works, so the longest job never has to share its core."""
+
+
+_team: ContextVar[_Team] = ContextVar("team")
 
 
 def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
@@ -28,12 +36,13 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
     """
     waiting = deque(enumerate(jobs))
     results: list[Any] = [None] * len(jobs)
-    errors = _errors.get([])
+    outer = _team.get(None)
+    errors, cores = team = outer or _Team([], threading.Semaphore(threads))
     finished = threading.Semaphore(0)
 
     def work() -> None:
-        _errors.set(errors)
-        with suppress(IndexError):
+        _team.set(team)
+        with cores, suppress(IndexError):
             while not errors:
                 number, job = waiting.popleft()
                 try:
@@ -44,6 +53,8 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
 
     wanted, started = min(threads, len(jobs)), 0
     is_main = threading.current_thread() is threading.main_thread()
+    if outer:
+        cores.release()
     try:
         with shorter_turns() if wanted > 1 else nullcontext():
             with suppress(RuntimeError):  # If the system refuses a thread, its jobs fall to the others.
@@ -59,6 +70,8 @@ def in_parallel(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
                     pass
     except BaseException as error:
         errors.append(error)
+    if outer:
+        cores.acquire()
     if errors:
         raise errors[0]
     return results
@@ -88,5 +101,5 @@ def meanwhile(job: Callable[[], object], daemon: bool | None = None) -> threadin
 
 def stop_if_abandoned() -> None:
     """A long job calls this now and then."""
-    if _errors.get(None):
+    if (team := _team.get(None)) and team.errors:
         raise RuntimeError("nobody is waiting for this job any more")
