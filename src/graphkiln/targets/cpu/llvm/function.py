@@ -58,7 +58,7 @@ class Function:
     ) -> None:
         self._purpose, self._result = purpose, result
         self.is_hot = is_hot
-        """Whether it is worth all of LLVM's passes. Such functions are few, and take most of a run's time."""
+        """Whether it is worth all of LLVM's passes. Such functions are few and small."""
         self._numbers = itertools.count()
         self._variables: list[str] = []
         self._computed: dict[str, Reg] = {}
@@ -250,7 +250,8 @@ class Function:
             yield position
             following = self.emit(I64, f"add nsw {position}, {self.integer(step).name}")
             counter.value = following
-            leave_if(following >= stop)
+            # LLVM can count down, and so drop a counter, only in a loop that ends on an equality.
+            leave_if(following.eq(stop) if isinstance(step, int) and step == 1 else following >= stop)
 
     def switch(self, value: Reg, cases: Sequence[Case]) -> Iterator[Case]:
         """Yields each case, for its code to be emitted. Any other value does nothing."""

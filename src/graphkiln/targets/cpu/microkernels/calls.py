@@ -51,7 +51,7 @@ def call_microkernel(
 
 def start_microkernel() -> tuple[Function, Arguments]:
     """An empty function, and what it has been given."""
-    fn = Function("microkernel", [PTR, I64, I64, I64, I64, PTR, PTR, BIT, PTR, I64, PTR, I64], is_hot=True)
+    fn = Function("microkernel", [PTR, I64, I64, I64, I64, PTR, PTR, BIT, PTR, I64, PTR, I64])
     indirection, rows, segments, steps, stride, rhs, result, adding = fn.parameters[:8]
     next_lhs, next_lhs_stride, next_rhs, next_rhs_stride = fn.parameters[8:]
     return fn, Arguments(
