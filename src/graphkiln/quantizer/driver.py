@@ -45,7 +45,9 @@ def quantize(
 class Quantizer:
     def __init__(self, source: Source, scheme: Scheme, samples: Samples, exclude: Iterable[str]) -> None:
         if scheme not in list(LEAST_OPSETS):
-            raise UnsupportedError(f"the scheme {scheme!r} is not known; choose from {list(LEAST_OPSETS)}")
+            raise UnsupportedError(
+                f"the scheme {scheme!r:.40} is not known; choose from {list(LEAST_OPSETS)}"
+            )
         Program(source.serialized())  # All that follows takes the model to be valid.
         self._source = upgraded(source, LEAST_OPSETS[scheme])
         graphs = list(all_graphs(self._source.proto.graph))

@@ -50,3 +50,17 @@ def test_memory_that_may_change_is_read_where_and_as_often_as_it_is_written():
     for _ in fn.range(0, a):
         first, second = changing[0], changing[0]
         assert first.name != second.name and loops_around(fn, first) == 1
+
+
+def test_constants_are_folded_as_the_machine_would_compute_them():
+    fn, a, _, _ = start()
+    assert (fn.integer(2**62) * 4 + 3 - 5).number == -2
+    assert (fn.integer(0) + fn.integer(1) * a).name == a.name
+
+
+def test_a_range_of_one_trip_is_no_loop():
+    fn, a, _, _ = start()
+    for stop, loops in (4, 0), (7, 0), (8, 1), (3, 1), (a, 1):
+        for position in fn.range(3, stop, 4):
+            assert sum(region.is_loop for region in fn.regions) == loops
+            assert position.number == (None if loops else 3)

@@ -244,6 +244,11 @@ class Function:
 
     def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Reg]:
         """The first trip is tested for apart, so that there is a place for what every trip needs."""
+        first, last, stride = (self.integer(each).number for each in (start, stop, step))
+        if first is not None and last is not None and stride is not None and 0 < last - first <= stride:
+            with self._region():  # Only -O2 would see that this is no loop.
+                yield self.integer(start)
+            return
         counter = self.variable(start)
         with self.when(self.integer(start) < stop), self.repeat() as leave_if:
             position = counter.value
@@ -251,7 +256,7 @@ class Function:
             following = self.emit(I64, f"add nsw {position}, {self.integer(step).name}")
             counter.value = following
             # LLVM can count down, and so drop a counter, only in a loop that ends on an equality.
-            leave_if(following.eq(stop) if isinstance(step, int) and step == 1 else following >= stop)
+            leave_if(following.eq(stop) if stride == 1 else following >= stop)
 
     def switch(self, value: Reg, cases: Sequence[Case]) -> Iterator[Case]:
         """Yields each case, for its code to be emitted. Any other value does nothing."""

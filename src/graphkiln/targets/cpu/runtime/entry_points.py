@@ -3,6 +3,8 @@
 A context is the address of its registers. The text of its last error lies after them.
 """
 
+from functools import cache
+
 from graphkiln.targets.cpu.llvm.function import Function
 from graphkiln.targets.cpu.llvm.values import I64, PTR, U8, U64, Pointer, Reg
 from graphkiln.targets.cpu.runtime import heap, thread_pool, vm
@@ -18,6 +20,7 @@ from graphkiln.targets.cpu.runtime.workers import EntryPoints
 from graphkiln.targets.cpu.target import CpuTarget
 
 
+@cache
 def entry_points(target: CpuTarget) -> EntryPoints[Function]:
     interpreter = vm.interpreter(target)
     return EntryPoints(
