@@ -139,7 +139,19 @@ def _asserts_two(x):
     return x * 2
 
 
-@pytest.mark.parametrize("function", [_has_two_positive, _selects_two, _asserts_two])
+def _asserts_in_a_branch(x):
+    return torch.cond(x[0] > 0, _asserts_two, lambda x: x + 1, (x,))
+
+
+def _asserts_in_a_loop(x):
+    return torch.while_loop(lambda n, _: n < 2, lambda n, x: (n + 1, _selects_two(x)), (torch.tensor(0), x))[
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    "function", [_has_two_positive, _selects_two, _asserts_two, _asserts_in_a_branch, _asserts_in_a_loop]
+)
 def test_an_assertion_about_data_still_holds(function):
     good, network = torch.tensor([1.0, -1, 2]), Calling(function)
     program = torch.export.export(network, (good,))
@@ -147,3 +159,25 @@ def test_an_assertion_about_data_still_holds(function):
         agrees(model, network, good)
         with pytest.raises(gk.InputError, match="assertion"):
             model.run({"x": good.abs()})
+
+
+def test_an_assertion_in_a_branch_that_is_not_taken_does_not_count():
+    network = Calling(_asserts_in_a_branch)
+    agrees(gk.compile(torch.export.export(network, (torch.tensor([1.0, -1, 2]),))), network, -torch.ones(3))
+
+
+@pytest.mark.parametrize("axes", [0, (-2, 1)])
+def test_an_axis_from_data_that_squeeze_would_drop_is_refused(axes):
+    network, two = Calling(lambda x: (x > 0).nonzero().squeeze(axes)), torch.tensor([1.0, -1, 2])
+    model = gk.compile(torch.export.export(network, (two,)))
+    agrees(model, network, two)
+    with pytest.raises(gk.InputError, match="squeeze was traced"):
+        model.run({"x": -two})
+
+
+def test_strides_of_a_tensor_with_gaps_are_refused_in_a_branch_too():
+    def function(x):
+        return torch.cond(x[0] > 0, lambda y: y.as_strided((2,), (1,)) * 2, lambda y: y + 1, (x[::2],))
+
+    with pytest.raises(gk.UnsupportedError, match="lies in memory"):
+        gk.compile(torch.export.export(Calling(function), (torch.ones(4),)))

@@ -69,7 +69,7 @@ def refuse_complex(program: ExportedProgram) -> None:
 
 def refuse_strides(program: ExportedProgram) -> None:
     """`as_strided` reads memory as it lies. The exporter takes that to be the operand, in row-major order."""
-    for node in program.graph.nodes:
+    for node in (node for module in modules_of(program) for node in module.graph.nodes):
         if str(node.target).startswith("aten.as_strided"):
             x, last = node.args[0].meta["val"], node.kwargs.get("storage_offset", node.args[-1])
             has_offset = last is not None and not isinstance(last, list | tuple)

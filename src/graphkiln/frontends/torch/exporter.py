@@ -13,7 +13,12 @@ from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core, _decomp, _flags, _fx_passes
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-from graphkiln.frontends.torch.assertions import ASSERTIONS, keeping_assertions, remove_settled
+from graphkiln.frontends.torch.assertions import (
+    ASSERTIONS,
+    assert_not_squeezed,
+    keeping_assertions,
+    remove_settled,
+)
 from graphkiln.frontends.torch.blame import refuse_mutation, refuse_strides
 from graphkiln.frontends.torch.corrections import CORRECTIONS, restore_doubles, restore_output_types
 from graphkiln.frontends.torch.decompositions import DECOMPOSITIONS, MISTRANSLATED
@@ -32,12 +37,13 @@ def export(program: ExportedProgram) -> torch.onnx.ONNXProgram:
     if mode := detect_fake_mode([node.meta.get("val") for node in program.graph.nodes]):
         mode.shape_env.pending_fresh_unbacked_symbols.clear()  # Promotion's would fail the next translation.
     remove_settled(program)
+    assert_not_squeezed(program)
     refuse_mutation(program)
     refuse_strides(program)
     refuse_ignored_arguments(program, _registry())
     translated = _core._exported_program_to_onnx_program(program, registry=_registry())
     restore_doubles(translated)
-    with keeping_assertions(translated.model.graph):
+    with keeping_assertions(translated.model):
         translated.model = _core.onnxscript_apis.convert_version(translated.model, OPSET)
     restore_output_types(translated)
     return translated

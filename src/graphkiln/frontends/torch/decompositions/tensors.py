@@ -21,10 +21,18 @@ def _on_both_parts(move: Callable[..., Tensor], x: Tensor, *args: Any, **options
 
 
 for _move in (
-    *(aten.unsqueeze.default, aten.squeeze.dims, aten.expand.default, aten.repeat.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.expand.default, aten.repeat.default),
     *(aten.select.int, aten.index.Tensor, aten.index_select.default),
 ):
     decomposes(str(_move))(partial(_on_both_parts, _move))
+
+
+@decomposes("aten.squeeze.dims")
+def _squeeze_each(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """What the trace assumes of a dynamic axis is checked only where one axis is squeezed."""
+    for axis in sorted({dim % max(x.ndim, 1) for dim in dims}, reverse=True):
+        x = aten.squeeze.dim(x, axis)
+    return aten.alias.default(x)
 
 
 @decomposes("aten.as_strided.default")
