@@ -24,7 +24,8 @@ Stream = Callable[[list[int], int], Iterator[int]]
 
 
 def graphkiln(folder: Path, threads: int) -> Stream:
-    generator = gk.Generator(folder, threads=threads)
+    """Every round has the same prompt, which the cache of prefixes would spare it."""
+    generator = gk.Generator(folder, threads=threads, prefix_cache_bytes=0)
     return lambda prompt, count: (token.id for token in generator.stream(prompt, count, stop=()))
 
 
