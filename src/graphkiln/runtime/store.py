@@ -23,7 +23,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.storage import cache
 from graphkiln.storage.cache import CachedWeights
 from graphkiln.storage.files import LARGE, Blob, ModelFiles
-from graphkiln.storage.sources import Source
+from graphkiln.storage.sources import SourceDigest
 from graphkiln.system.parallel import meanwhile
 from graphkiln.targets.base import Backend
 from graphkiln.targets.weights import Weights, join
@@ -181,8 +181,8 @@ def release() -> str:
 
 
 @functools.cache
-def _our_source() -> Source:
-    return Source(Path(__file__).parents[1])
+def _our_source() -> SourceDigest:
+    return SourceDigest(Path(__file__).parents[1])
 
 
 @functools.cache

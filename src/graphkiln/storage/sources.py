@@ -11,7 +11,7 @@ from graphkiln.storage.files import SETTLED_NANOSECONDS
 from graphkiln.system.files import change_time
 
 
-class Source:
+class SourceDigest:
     """As for a model's file, the cache can keep its digest by the files' times, so that they are not read."""
 
     def __init__(self, package: Path) -> None:

@@ -18,7 +18,7 @@ from graphkiln.targets.cpu.host import host_target
 from graphkiln.targets.cpu.llvm import object_code
 from graphkiln.targets.cpu.llvm.linker import can_link, link
 from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES
-from graphkiln.targets.cpu.llvm.relocations import ARCHITECTURES
+from graphkiln.targets.cpu.llvm.relocations import ABIS
 from graphkiln.targets.cpu.runtime.loader import Library
 
 pytestmark = pytest.mark.skipif(not can_link(HOST_TRIPLE), reason="here LLVM does the linking")
@@ -120,10 +120,10 @@ def test_on_arm_a_call_goes_straight_to_our_own_function_and_through_a_stub_to_a
     ],
 )
 def test_the_fields_of_arm_instructions(kind, blank, place, address, patched):
-    assert ARCHITECTURES["aarch64"].kinds[kind].patch(blank, place, address) == patched
+    assert ABIS["aarch64"].kinds[kind].patch(blank, place, address) == patched
 
 
 @pytest.mark.parametrize(("kind", "address"), [(283, 1 << 27), (299, 8)])
 def test_an_address_that_a_field_cannot_hold_is_refused(kind, address):
     with pytest.raises(AssertionError, match="a symbol is"):
-        ARCHITECTURES["aarch64"].kinds[kind].patch(0, 0, address)
+        ABIS["aarch64"].kinds[kind].patch(0, 0, address)

@@ -13,7 +13,7 @@ _SYMBOL = struct.Struct("<IBxHQ8x")
 _RELOCATION = struct.Struct("<QIIq")
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     name: str
     is_local: bool
     section: int
@@ -29,16 +29,16 @@ class Relocation(NamedTuple):
     addend: int
 
 
-class Section(NamedTuple):
+class ElfSection(NamedTuple):
     contents: bytes
     alignment: int
     relocations: list[Relocation]
 
 
 class ObjectFile(NamedTuple):
-    sections: dict[int, Section]
+    sections: dict[int, ElfSection]
     """By number, those that are needed in memory."""
-    symbols: list[Symbol]
+    symbols: list[ElfSymbol]
 
 
 class _SectionHeader(NamedTuple):
@@ -70,7 +70,7 @@ def read_object(file: bytes) -> ObjectFile:
         if header.flags & _LOADED and (name := text(section_names, header.name)) != ".eh_frame":
             is_constant = not header.flags & _WRITABLE or name.startswith(".data.rel.ro")
             assert is_constant, "generated code keeps no state of its own"
-            sections[number] = Section(contents(header), header.alignment or 1, [])
+            sections[number] = ElfSection(contents(header), header.alignment or 1, [])
     for header in headers:
         if header.kind == _RELOCATIONS and header.info in sections:
             sections[header.info].relocations.extend(
@@ -78,7 +78,7 @@ def read_object(file: bytes) -> ObjectFile:
             )
         elif header.kind == _SYMBOLS:
             symbols = [
-                Symbol(text(header.link, name), info >> 4 == 0, section, offset)
+                ElfSymbol(text(header.link, name), info >> 4 == 0, section, offset)
                 for name, info, section, offset in _SYMBOL.iter_unpack(contents(header))
             ]
     return ObjectFile(sections, symbols)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from graphkiln.system.linking import system_of
 from graphkiln.targets.cpu.llvm.elf import UNDEFINED, ObjectFile, Relocation, read_object
 from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES, Image
-from graphkiln.targets.cpu.llvm.relocations import ARCHITECTURES, STUB_BYTES, Architecture
+from graphkiln.targets.cpu.llvm.relocations import ABIS, STUB_BYTES, Abi
 from graphkiln.targets.cpu.target import architecture_of
 
 _WORD, _POINTER = struct.Struct("<I"), struct.Struct("<q")
@@ -22,11 +22,11 @@ Place = int | str
 
 
 def can_link(triple: str) -> bool:
-    return system_of(triple) != "macos" and architecture_of(triple) in ARCHITECTURES
+    return system_of(triple) != "macos" and architecture_of(triple) in ABIS
 
 
 def link(objects: Sequence[bytes], entries: Sequence[str], triple: str) -> Image:
-    linker = _Linker(ARCHITECTURES[architecture_of(triple)])
+    linker = _Linker(ABIS[architecture_of(triple)])
     files = [read_object(each) for each in objects]
     starts = [linker.place(file) for file in files]
     linker.defined["zeros"] = linker.append(bytes(ZERO_BYTES), _LINE)
@@ -36,8 +36,8 @@ def link(objects: Sequence[bytes], entries: Sequence[str], triple: str) -> Image
 
 
 class _Linker:
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
+    def __init__(self, abi: Abi) -> None:
+        self._abi = abi
         self._contents = bytearray()
         self._stubs: dict[Place, int] = {}
         self._fixups: list[tuple[int, str | None]] = []
@@ -65,10 +65,10 @@ class _Linker:
                 self._patch(starts[number] + relocation.offset, relocation, symbol)
 
     def _patch(self, place: int, relocation: Relocation, symbol: Place) -> None:
-        if relocation.kind == self._architecture.absolute:
+        if relocation.kind == self._abi.absolute:
             self._point(place, symbol, relocation.addend)
             return
-        patch, refers_to = self._architecture.kinds[relocation.kind]
+        patch, refers_to = self._abi.kinds[relocation.kind]
         if refers_to == "pointer":
             address = self._stub(symbol) + STUB_BYTES
         else:
@@ -78,7 +78,7 @@ class _Linker:
 
     def _stub(self, symbol: Place) -> int:
         if symbol not in self._stubs:
-            self._stubs[symbol] = self.append(self._architecture.stub + bytes(_POINTER.size), 16)
+            self._stubs[symbol] = self.append(self._abi.stub + bytes(_POINTER.size), 16)
             self._point(self._stubs[symbol] + STUB_BYTES, symbol)
         return self._stubs[symbol]
 

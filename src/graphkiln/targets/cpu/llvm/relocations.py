@@ -11,19 +11,19 @@ PAGE_BITS = 12
 STUB_BYTES = 8
 
 
-class Kind(NamedTuple):
+class RelocationKind(NamedTuple):
     patch: Callable[[int, int, int], int]
     """(the 32 bits at the place, the place, the address that is meant) -> the new bits."""
     refers_to: Literal["symbol", "pointer"] = "symbol"
     """The symbol itself, or the slot of the table that holds its address."""
 
 
-class Architecture(NamedTuple):
+class Abi(NamedTuple):
     stub: bytes
     """It jumps to the address that follows it, and changes no register that a callee may rely on."""
     absolute: int
     """The kind that stands for a whole address, among data."""
-    kinds: dict[int, Kind]
+    kinds: dict[int, RelocationKind]
 
 
 def _signed(value: int, bits: int) -> int:
@@ -56,34 +56,34 @@ def _in_page(unit: int) -> Callable[[int, int, int], int]:
     return patch
 
 
-ARCHITECTURES = {
-    "x86_64": Architecture(
+ABIS = {
+    "x86_64": Abi(
         bytes.fromhex("ff 25 02 00 00 00  cc cc"),  # jmp [rip + 2]
         absolute=1,
         kinds={
-            2: Kind(_distance),  # PC32
-            4: Kind(_distance),  # PLT32
-            9: Kind(_distance, "pointer"),  # GOTPCREL
-            41: Kind(_distance, "pointer"),  # GOTPCRELX
-            42: Kind(_distance, "pointer"),  # REX_GOTPCRELX
+            2: RelocationKind(_distance),  # PC32
+            4: RelocationKind(_distance),  # PLT32
+            9: RelocationKind(_distance, "pointer"),  # GOTPCREL
+            41: RelocationKind(_distance, "pointer"),  # GOTPCRELX
+            42: RelocationKind(_distance, "pointer"),  # REX_GOTPCRELX
         },
     ),
-    "aarch64": Architecture(
+    "aarch64": Abi(
         bytes.fromhex("50 00 00 58  00 02 1f d6"),  # ldr x16, .+8; br x16
         absolute=257,
         kinds={
-            261: Kind(_distance),  # PREL32
-            275: Kind(_page),  # ADR_PREL_PG_HI21
-            277: Kind(_in_page(1)),  # ADD_ABS_LO12_NC
-            278: Kind(_in_page(1)),  # LDST8_ABS_LO12_NC
-            282: Kind(_branch),  # JUMP26
-            283: Kind(_branch),  # CALL26
-            284: Kind(_in_page(2)),  # LDST16_ABS_LO12_NC
-            285: Kind(_in_page(4)),  # LDST32_ABS_LO12_NC
-            286: Kind(_in_page(8)),  # LDST64_ABS_LO12_NC
-            299: Kind(_in_page(16)),  # LDST128_ABS_LO12_NC
-            311: Kind(_page, "pointer"),  # ADR_GOT_PAGE
-            312: Kind(_in_page(8), "pointer"),  # LD64_GOT_LO12_NC
+            261: RelocationKind(_distance),  # PREL32
+            275: RelocationKind(_page),  # ADR_PREL_PG_HI21
+            277: RelocationKind(_in_page(1)),  # ADD_ABS_LO12_NC
+            278: RelocationKind(_in_page(1)),  # LDST8_ABS_LO12_NC
+            282: RelocationKind(_branch),  # JUMP26
+            283: RelocationKind(_branch),  # CALL26
+            284: RelocationKind(_in_page(2)),  # LDST16_ABS_LO12_NC
+            285: RelocationKind(_in_page(4)),  # LDST32_ABS_LO12_NC
+            286: RelocationKind(_in_page(8)),  # LDST64_ABS_LO12_NC
+            299: RelocationKind(_in_page(16)),  # LDST128_ABS_LO12_NC
+            311: RelocationKind(_page, "pointer"),  # ADR_GOT_PAGE
+            312: RelocationKind(_in_page(8), "pointer"),  # LD64_GOT_LO12_NC
         },
     ),
 }
