@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from graphkiln.storage import cache, sources
+from graphkiln.storage import cache, files, sources
 from graphkiln.storage.files import Stamp
 from graphkiln.storage.sources import SourceDigest
 
@@ -28,7 +28,7 @@ def test_only_the_names_and_the_texts_of_the_modules_count(package, tmp_path):
 
 
 def test_it_is_remembered_until_a_file_changes_even_if_its_times_are_set_back(package, monkeypatch):
-    monkeypatch.setattr(sources, "SETTLED_NANOSECONDS", -(10**9))
+    monkeypatch.setattr(files, "SETTLED_NANOSECONDS", -(10**9))
     digest = SourceDigest(package).digest
     assert not cache.entries()
     SourceDigest(package).remember()

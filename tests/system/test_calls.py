@@ -58,7 +58,7 @@ def test_a_large_frame_and_arguments_on_the_stack():
 
 def test_code_for_windows_probes_the_stack_and_saves_vectors():
     text = assembly(with_a_large_frame(), CpuTarget(WINDOWS, isas_for(WINDOWS)["avx2"]))
-    assert "__chkstk" in text and "vmovaps\t%xmm6, " in text
+    assert "__chkstk" in text and "vmovaps\t%xmm6, " in text and "fmodf" in text
 
 
 @only_on_windows

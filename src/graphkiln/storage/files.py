@@ -58,6 +58,10 @@ class Stamp(NamedTuple):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed)
 
 
+def has_settled(changed: int) -> bool:
+    return time.time_ns() - changed > SETTLED_NANOSECONDS
+
+
 class Blob:
     """Bytes in memory."""
 
@@ -106,8 +110,7 @@ class MappedFile(Blob):
     @classmethod
     def of(cls, path: Path, file: BinaryIO) -> MappedFile:
         stamp, mapping = Stamp.of(file.fileno()), FileMapping(file)
-        is_settled = time.time_ns() - stamp.changed > SETTLED_NANOSECONDS
-        return cls(path, stamp, is_settled, mapping, 0, mapping.contents)
+        return cls(path, stamp, has_settled(stamp.changed), mapping, 0, mapping.contents)
 
     @cached_property
     def digest(self) -> bytes:

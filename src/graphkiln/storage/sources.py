@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from graphkiln.storage import cache
-from graphkiln.storage.files import SETTLED_NANOSECONDS
+from graphkiln.storage.files import has_settled
 from graphkiln.system.files import change_time
 
 
@@ -18,8 +17,7 @@ class SourceDigest:
         stamps = sorted(_stamps(str(package)))
         self._name = cache.name_for("digest", stamps)
         known = cache.read(self._name)
-        is_settled = time.time_ns() - max(changed for *_, changed in stamps) > SETTLED_NANOSECONDS
-        self._is_worth_keeping = is_settled and not known
+        self._is_worth_keeping = not known and has_settled(max(changed for *_, changed in stamps))
         self.digest = known or _hash(str(package), [path for path, *_ in stamps])
 
     def remember(self) -> None:

@@ -36,6 +36,7 @@ _SHARE_ALL = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE
 libc = ctypes.CDLL("ucrtbase")
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 LIBRARIES = libc, _kernel, ctypes.WinDLL("ntdll")
+"""A search of the whole process might find the maths of msvcrt, an old libc that Windows also loads."""
 for _name, _result, *_parameters in [
     ("AssignProcessToJobObject", BOOL, HANDLE, HANDLE),
     ("CloseHandle", BOOL, HANDLE),

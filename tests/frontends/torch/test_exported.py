@@ -144,9 +144,8 @@ def _asserts_in_a_branch(x):
 
 
 def _asserts_in_a_loop(x):
-    return torch.while_loop(lambda n, _: n < 2, lambda n, x: (n + 1, _selects_two(x)), (torch.tensor(0), x))[
-        1
-    ]
+    _, y = torch.while_loop(lambda n, _: n < 2, lambda n, x: (n + 1, _selects_two(x)), (torch.tensor(0), x))
+    return y
 
 
 @pytest.mark.parametrize(

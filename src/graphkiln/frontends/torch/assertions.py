@@ -64,7 +64,7 @@ def assert_not_squeezed(program: ExportedProgram) -> None:
                         aten._assert_scalar.default, (holds, "squeeze was traced for an axis that it keeps")
                     )
                 length.meta["val"], holds.meta["val"], check.meta["val"] = size, size != 1, _TRUTH
-        module.recompile()
+                module.recompile()
 
 
 @contextmanager

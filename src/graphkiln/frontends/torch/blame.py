@@ -28,6 +28,10 @@ def modules_of(program: ExportedProgram) -> list[GraphModule]:
     return [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]
 
 
+def nodes_of(program: ExportedProgram) -> list[Node]:
+    return [node for module in modules_of(program) for node in module.graph.nodes]
+
+
 def named_arguments(node: Node) -> dict[str, object]:
     names = (parameter.name for parameter in node.target._schema.arguments)
     return dict(zip(names, node.args)) | dict(node.kwargs)
@@ -69,7 +73,7 @@ def refuse_complex(program: ExportedProgram) -> None:
 
 def refuse_strides(program: ExportedProgram) -> None:
     """`as_strided` reads memory as it lies. The exporter takes that to be the operand, in row-major order."""
-    for node in (node for module in modules_of(program) for node in module.graph.nodes):
+    for node in nodes_of(program):
         if str(node.target).startswith("aten.as_strided"):
             x, last = node.args[0].meta["val"], node.kwargs.get("storage_offset", node.args[-1])
             has_offset = last is not None and not isinstance(last, list | tuple)

@@ -11,7 +11,7 @@ from torch.onnx._internal.exporter._dispatching import dispatch
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.torch.blame import blame, modules_of, named_arguments
+from graphkiln.frontends.torch.blame import blame, named_arguments, nodes_of
 
 _HARMLESS = {
     *("layout", "device", "pin_memory", "memory_format", "non_blocking", "cudnn_enable", "cudnn_enabled"),
@@ -30,7 +30,7 @@ _HARMLESS_IN = {
 
 
 def refuse_ignored_arguments(program: ExportedProgram, registry: ONNXRegistry) -> None:
-    for node in (node for module in modules_of(program) for node in module.graph.nodes):
+    for node in nodes_of(program):
         if isinstance(node.target, torch._ops.OpOverload) and (translation := dispatch(node, registry)[0]):
             defaults = {each.name: each.default_value for each in node.target._schema.arguments}
             ignored = _unread(translation) - _HARMLESS - _HARMLESS_IN.get(node.target._opname, set())

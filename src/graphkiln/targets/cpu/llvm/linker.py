@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from graphkiln.system.linking import system_of
 from graphkiln.targets.cpu.llvm.elf import UNDEFINED, ObjectFile, Relocation, read_object
-from graphkiln.targets.cpu.llvm.machine_code import ZERO_BYTES, Image
+from graphkiln.targets.cpu.llvm.machine_code import POINTER, ZERO_BYTES, Image
 from graphkiln.targets.cpu.llvm.relocations import ABIS, STUB_BYTES, Abi
 from graphkiln.targets.cpu.target import architecture_of
+from graphkiln.targets.memory import CACHE_LINE
 
-_WORD, _POINTER = struct.Struct("<I"), struct.Struct("<q")
-_LINE = 64
+_WORD = struct.Struct("<I")
 
 Place = int | str
 """An offset into the image, or the name of a function of the system."""
@@ -29,7 +29,7 @@ def link(objects: Sequence[bytes], entries: Sequence[str], triple: str) -> Image
     linker = _Linker(ABIS[architecture_of(triple)])
     files = [read_object(each) for each in objects]
     starts = [linker.place(file) for file in files]
-    linker.defined["zeros"] = linker.append(bytes(ZERO_BYTES), _LINE)
+    linker.defined["zeros"] = linker.append(bytes(ZERO_BYTES), CACHE_LINE)
     for file, its_starts in zip(files, starts, strict=True):
         linker.relocate(file, its_starts)
     return linker.image(entries)
@@ -49,7 +49,7 @@ class _Linker:
 
     def place(self, file: ObjectFile) -> dict[int, int]:
         """Where each section starts. A file starts a cache line, so its loops lie alike in any image."""
-        self.append(b"", _LINE)
+        self.append(b"", CACHE_LINE)
         starts = {n: self.append(each.contents, each.alignment) for n, each in file.sections.items()}
         for symbol in file.symbols:
             if not symbol.is_local and symbol.section != UNDEFINED:
@@ -78,13 +78,13 @@ class _Linker:
 
     def _stub(self, symbol: Place) -> int:
         if symbol not in self._stubs:
-            self._stubs[symbol] = self.append(self._abi.stub + bytes(_POINTER.size), 16)
+            self._stubs[symbol] = self.append(self._abi.stub + bytes(POINTER.size), 16)
             self._point(self._stubs[symbol] + STUB_BYTES, symbol)
         return self._stubs[symbol]
 
     def _point(self, place: int, symbol: Place, addend: int = 0) -> None:
         name, offset = (symbol, 0) if isinstance(symbol, str) else (None, symbol)
-        _POINTER.pack_into(self._contents, place, offset + addend)
+        POINTER.pack_into(self._contents, place, offset + addend)
         self._fixups.append((place, name))
 
     def image(self, entries: Sequence[str]) -> Image:

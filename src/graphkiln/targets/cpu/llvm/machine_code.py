@@ -1,9 +1,13 @@
 """Compiled functions, as the cache keeps them. Loading them needs nothing else of this package."""
 
+import struct
+
 from graphkiln.ir.immutable import immutable
 
 ZERO_BYTES = 1 << 14
 """The size of `zeros`, which any function may read."""
+POINTER = struct.Struct("<q")
+"""The word at a fixup."""
 
 
 @immutable

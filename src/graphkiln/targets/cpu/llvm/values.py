@@ -63,8 +63,14 @@ Int: TypeAlias = "Reg | int"
 
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "udiv": 1}
-_COMPARISONS = {"icmp slt": operator.lt, "icmp sgt": operator.gt, "icmp eq": operator.eq}
-_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_FOLDS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "icmp slt": operator.lt,
+    "icmp sgt": operator.gt,
+    "icmp eq": operator.eq,
+}
 _DIVISIONS = "sdiv", "udiv", "urem"
 
 
@@ -103,11 +109,9 @@ class Reg:
         if right.number is not None:
             if right.number == _NEUTRAL.get(opcode):
                 return left
-            if left.number is not None and left.type == I64 and opcode in _COMPARISONS:
-                return self.fn.constant(_COMPARISONS[opcode](int(left.name), int(right.name)), BIT)
             if left.number is not None and left.type == I64 and opcode in _FOLDS:
                 number = _FOLDS[opcode](int(left.name), int(right.name))
-                return self.fn.constant((number + 2**63) % 2**64 - 2**63, I64)
+                return self.fn.constant(int(I64.spell(number)), result)  # Spelling wraps it.
         elif opcode in ("add", "mul") and left.number == _NEUTRAL[opcode] and left.type == right.type:
             return right
         may_trap = opcode in _DIVISIONS and not right.is_positive_constant

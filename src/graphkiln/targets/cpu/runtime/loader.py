@@ -1,13 +1,9 @@
 """Loads machine code into this process."""
 
-import struct
-
 from graphkiln.system.code_pages import CodePages
 from graphkiln.system.forks import delaying_forks
 from graphkiln.system.linking import address_of_function
-from graphkiln.targets.cpu.llvm.machine_code import Image, MachineCode
-
-_POINTER = struct.Struct("<q")
+from graphkiln.targets.cpu.llvm.machine_code import POINTER, Image, MachineCode
 
 
 class Library:
@@ -31,8 +27,8 @@ def _load(image: Image) -> CodePages:
     pages = CodePages(len(image.contents))
     pages.contents[:] = image.contents
     for place, name in image.fixups:
-        (offset,) = _POINTER.unpack_from(image.contents, place)
+        (offset,) = POINTER.unpack_from(image.contents, place)
         base = pages.address if name is None else address_of_function(name)
-        _POINTER.pack_into(pages.contents, place, base + offset)
+        POINTER.pack_into(pages.contents, place, base + offset)
     pages.seal()
     return pages
