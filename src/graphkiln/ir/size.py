@@ -234,6 +234,21 @@ def stride_of(size: Size, symbol: Symbol) -> Size | None:
     return from_terms(stride)
 
 
+def moves(size: Size) -> bool:
+    """Whether it changes from one trip of a kernel's loops to another."""
+    return isinstance(size, Expr) and any(symbol.kind == "index" for symbol in size.symbols)
+
+
+@lru_cache(maxsize=1 << 12)
+def by_moving_part(size: Size) -> Mapping[Monomial, Size]:
+    """As a sum of products of atoms that move, each times a factor that does not. The first has no atoms."""
+    factors: dict[Monomial, Terms] = {(): {}}
+    for monomial, coefficient in terms_of(size).items():
+        fixed = tuple(atom for atom in monomial if not moves(atom))
+        factors.setdefault(tuple(filter(moves, monomial)), {})[fixed] = coefficient
+    return {moving: from_terms(terms) for moving, terms in factors.items()}
+
+
 def evaluate(size: Size, value_of: Callable[[Symbol], int]) -> int:
     if isinstance(size, Symbol):
         return value_of(size)

@@ -14,10 +14,11 @@ from graphkiln.ir.size import (
     Expr,
     Size,
     Symbol,
-    Terms,
     bounds,
+    by_moving_part,
     from_terms,
     index_symbol,
+    moves,
     never_negative,
     product,
     terms_of,
@@ -94,16 +95,15 @@ class Outline:
 
         What the algebra can prove of a division depends on its integers, so those stay.
         """
-        if not _moves(size):
+        if not moves(size):
             return self._hole(size, not in_division)
         if (size, in_division) not in self._seen:
-            factors: dict[tuple[_Earlier, ...], Terms] = {(): {}}
-            for monomial, coefficient in terms_of(size).items():
-                moving = tuple(sorted(self._atom(atom) for atom in monomial if _moves(atom)))
-                factors.setdefault(moving, {})[tuple(a for a in monomial if not _moves(a))] = coefficient
+            factors = {
+                tuple(sorted(map(self._atom, atoms))): factor
+                for atoms, factor in by_moving_part(size).items()
+            }
             terms = []
-            for moving in sorted(factors):
-                factor = from_terms(factors[moving])
+            for moving, factor in sorted(factors.items()):
                 may_vary = not in_division and (not moving or self._is_long(factor))
                 terms.append((self._hole(factor, may_vary), *moving))
             self._seen[size, in_division] = self._row(_sum_of_products, *terms)
@@ -172,10 +172,6 @@ def form_of(outlines: Sequence[Outline]) -> tuple[Kernel, list[dict[Atom, Size]]
 
     form = outlines[0].filled([*map(in_common, zip(*(outline.sizes for outline in outlines)))])
     return form, [{symbol: values[n] for values, symbol in parameters.items()} for n in range(len(outlines))]
-
-
-def _moves(size: Size) -> bool:
-    return isinstance(size, Expr) and any(symbol.kind == "index" for symbol in size.symbols)
 
 
 def _as_it_is(size: Size) -> Size:

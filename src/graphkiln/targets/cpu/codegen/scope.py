@@ -19,12 +19,14 @@ from graphkiln.ir.size import (
     Size,
     Symbol,
     bounds,
+    by_moving_part,
     ceil_div,
     index_symbol,
     never_negative,
     stride_of,
     substitute,
     symbols_of,
+    terms_of,
 )
 from graphkiln.ir.types import FLOAT32, INT32
 from graphkiln.planner.ir import expressions
@@ -129,23 +131,24 @@ class VectorScope:
 
     def _polynomial(self, size: Expr) -> Reg:
         assert not isinstance(size, Symbol), f"{size} has no value here"
+        return self.fn.sum(self._terms(size))
+
+    def _terms(self, size: Size) -> list[Reg]:
+        """What it is the sum of: what moves with the loops, what does not, a constant, and then vectors.
+
+        Neighbouring elements differ only in the last of these, and so share the sum of the first.
+        """
         moving: list[Reg] = []
         fixed: list[Reg] = []
-        for monomial, coefficient in size.terms.items():
-            if monomial:
-                factors = [self.fn.integer(coefficient)] if coefficient != 1 else []
-                term = _in_order(operator.mul, [*factors, *map(self.size, monomial)])
-                is_moving = any(symbol.kind == "index" for atom in monomial for symbol in atom.symbols)
-                (moving if is_moving else fixed).append(term)
-        # Neighbouring elements differ only in the last two parts, and so share the first.
-        lanes = [term for term in moving if term.lanes > 1]
-        parts = (
-            [term for term in moving if term.lanes == 1],
-            fixed,
-            [self.fn.integer(size.terms.get((), 0))],
-            lanes,
-        )
-        return functools.reduce(operator.add, (_in_order(operator.add, part) for part in parts if part))
+        for atoms, factor in by_moving_part(size).items():
+            if atoms:
+                moving.append(_in_order(operator.mul, [self.size(factor), *map(self.size, atoms)]))
+            else:
+                for monomial, coefficient in terms_of(factor).items():
+                    fixed.append(_in_order(operator.mul, [*map(self.size, (coefficient, *monomial))]))
+        fixed.sort(key=lambda term: term.number is not None)
+        moving.sort(key=lambda term: term.region.depth)
+        return [*(x for x in moving if x.lanes == 1), *fixed, *(x for x in moving if x.lanes > 1)]
 
     def _binary(self, size: BinaryOp) -> Reg:
         left, right = self.size(size.left), self.size(size.right)
@@ -158,20 +161,20 @@ class VectorScope:
             return apply("div", left.to(width), right.to(width)).to(I64)
         return floor_quotient(left, right)
 
-    def _linear(self, size: Size) -> tuple[Reg, int] | None:
-        """The size's value in the first lane and its step from lane to lane, if that is a fixed number."""
+    def _linear(self, size: Size) -> tuple[list[Reg], int] | None:
+        """The terms of a size in the first lane, and its step from lane to lane if that is a fixed number."""
         size = self._in_lanes(size)
         step = 0 if self._lane is None else stride_of(size, self._lane)
         if not isinstance(step, int):
             return None
-        first = self.size(size if self._lane is None else size - step * self._lane)
-        return (first, step) if first.lanes == 1 else None
+        terms = self._terms(size if self._lane is None else size - step * self._lane)
+        return (terms, step) if all(term.lanes == 1 for term in terms) else None
 
     def _not_negative(self, size: Size) -> Reg:
         match self._linear(size):
-            case first, step if 0 < abs(step) * self.lanes < 2**30:
+            case terms, step if 0 < abs(step) * self.lanes < 2**30:
                 steps = self.fn.vector([-step * lane for lane in range(self.lanes)], I32)
-                return steps <= first.max(-(2**30)).min(2**30).to(I32)
+                return steps <= self.fn.sum(terms).max(-(2**30)).min(2**30).to(I32)
         return self.size(size) >= 0
 
     def holds(self, mask: Mask, *more: Reg | None) -> Reg | None:
@@ -191,8 +194,8 @@ class VectorScope:
         )
         buffer = self.frame.buffers[access.slot].cast(conversions.stored_type(access.dtype))
         match scope._linear(access.offset):
-            case first, step if 0 <= step <= self._max_shuffled_stride(access):
-                return buffer + first, step
+            case terms, step if 0 <= step <= self._max_shuffled_stride(access):
+                return buffer.plus_all(terms), step
         return buffer + scope.size(access.offset), 0
 
     def _max_shuffled_stride(self, access: expressions.Load | expressions.Store) -> int:
@@ -249,7 +252,7 @@ class VectorScope:
         buffer = self.frame.buffers[stores[0].slot].cast(conversions.stored_type(stores[0].dtype))
         values = interleaved([self._bits(store.value).splat(self.lanes) for store in stores])
         mask = None if self.active is None else interleaved([self.active] * len(stores))
-        (buffer + linear[0]).store(values, mask)
+        buffer.plus_all(linear[0]).store(values, mask)
 
     # ------------------------------------------------------------ nodes
 

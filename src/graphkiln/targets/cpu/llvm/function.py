@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import field
 from functools import cached_property
@@ -132,6 +132,9 @@ class Function:
         types = [operand.type for operand in operands if isinstance(operand, Reg)] or [I64]
         common = types[0].times(max(lanes, *(type_.lanes for type_ in types)))
         return [x.splat(common.lanes) if isinstance(x, Reg) else self.constant(x, common) for x in operands]
+
+    def sum(self, terms: Iterable[Reg]) -> Reg:
+        return sum(terms, self.integer(0))
 
     def zeros(self) -> Reg:
         return self.constant_data("zeros", ZEROS)
