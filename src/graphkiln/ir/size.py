@@ -240,12 +240,12 @@ def moves(size: Size) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def by_moving_part(size: Size) -> Mapping[Monomial, Size]:
+def by_moving_part(size: Size, is_moving: Callable[[Size], bool] = moves) -> Mapping[Monomial, Size]:
     """As a sum of products of atoms that move, each times a factor that does not. The first has no atoms."""
     factors: dict[Monomial, Terms] = {(): {}}
     for monomial, coefficient in terms_of(size).items():
-        fixed = tuple(atom for atom in monomial if not moves(atom))
-        factors.setdefault(tuple(filter(moves, monomial)), {})[fixed] = coefficient
+        fixed = tuple(atom for atom in monomial if not is_moving(atom))
+        factors.setdefault(tuple(filter(is_moving, monomial)), {})[fixed] = coefficient
     return {moving: from_terms(terms) for moving, terms in factors.items()}
 
 

@@ -26,14 +26,16 @@ from graphkiln.ir.size import (
 )
 from graphkiln.ir.types import INT64
 from graphkiln.planner.ir.expressions import Apply, Literal, Reduction, ScalarExpr, position, walk
-from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Partials, TileTransform
+from graphkiln.planner.ir.kernels import Gemm, Kernel, LoopNest, Partials, TileTransform, volume
 
 MAX_SMALL = 8
 """Generators unroll loops and shuffle lanes for extents and strides up to this, so those are never holes."""
 MAX_COEFFICIENT = 2**32
 """A larger one stays in its kernel, whose arithmetic may wrap. That of the VM may not."""
+LONG_K = 256
+"""From here on, the divisions that find a tile's pixels are no noticeable part of its work."""
 
-_SIZE_FIELDS = {"offset", "mask", "length", "leaves", "levels"}
+_SIZE_FIELDS = {"offset", "mask", "length", "leaves", "levels", "blocking"}
 """An integer in one of these is a size, and may be a hole."""
 _AS_FAST_ON_VARIABLES = {"add", "sub", "min", "max", "eq", "lt", "le"}
 
@@ -57,8 +59,12 @@ class Outline:
         reductions = (node for node in walk(*kernel.roots) if isinstance(node, Reduction))
         self._summed = {loop for reduction in reductions for loop in reduction.loops}
         """Their extents decide the order of a sum, and so its bits."""
+        self._takes_any_divisor = False
         for loop in kernel.loops:
             self._atom(loop)
+        if isinstance(kernel, Gemm) and bounds(volume(*kernel.k))[0] >= LONG_K:
+            self._part(kernel.store, False)  # An epilogue divides for each row, so its divisors stay.
+            self._takes_any_divisor = True
         self._record(kernel)
 
     def _row(self, make: Callable[..., object] | None, *arguments: object) -> _Earlier:
@@ -112,7 +118,8 @@ class Outline:
     def _atom(self, atom: Atom) -> _Earlier:
         if atom not in self._seen:
             if isinstance(atom, BinaryOp):
-                sides = [self._size(side, in_division=True) for side in (atom.left, atom.right)]
+                may_vary = self._takes_any_divisor and atom.operation == "//" and not moves(atom.right)
+                sides = self._size(atom.left, in_division=True), self._size(atom.right, not may_vary)
                 self._seen[atom] = self._row(BinaryOp, atom.operation, *sides)
             else:
                 assert isinstance(atom, Symbol)

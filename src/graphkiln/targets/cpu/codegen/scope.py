@@ -145,7 +145,7 @@ class VectorScope:
                 moving.append(_in_order(operator.mul, [self.size(factor), *map(self.size, atoms)]))
             else:
                 for monomial, coefficient in terms_of(factor).items():
-                    fixed.append(_in_order(operator.mul, [*map(self.size, (coefficient, *monomial))]))
+                    fixed.append(_in_order(operator.mul, [self.size(coefficient), *map(self.size, monomial)]))
         fixed.sort(key=lambda term: term.number is not None)
         moving.sort(key=lambda term: term.region.depth)
         return [*(x for x in moving if x.lanes == 1), *fixed, *(x for x in moving if x.lanes > 1)]

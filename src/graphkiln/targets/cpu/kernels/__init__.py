@@ -1,7 +1,6 @@
 """Which generator writes each kind of kernel, and which kernels share a function."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
 from graphkiln.ir.size import substitute
 from graphkiln.planner.ir.forms import Outline, form_of
@@ -23,7 +22,7 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel
 from graphkiln.targets.cpu.kernels.attention import emit_attention
 from graphkiln.targets.cpu.kernels.attention.decode import emit_merge
 from graphkiln.targets.cpu.kernels.bands import emit_bands, stages_of
-from graphkiln.targets.cpu.kernels.gemm import emit_gemm, gemm_strategy
+from graphkiln.targets.cpu.kernels.gemm import BlockedGemm, blocked, emit_gemm
 from graphkiln.targets.cpu.kernels.loop_nest import emit_loop_nest, nest_strategy
 from graphkiln.targets.cpu.kernels.scan import emit_scan
 from graphkiln.targets.cpu.kernels.scatter import emit_scatter
@@ -35,7 +34,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 _GENERATORS: dict[type[Kernel], Callable[..., EmittedKernel]] = {
     LoopNest: emit_loop_nest,
-    Gemm: emit_gemm,
+    BlockedGemm: emit_gemm,
     TileTransform: emit_tile_transform,
     TiledAttention: emit_attention,
     AttentionMerge: emit_merge,
@@ -45,12 +44,6 @@ _GENERATORS: dict[type[Kernel], Callable[..., EmittedKernel]] = {
     ForestWalk: emit_forest_walk,
     Suppression: emit_suppression,
 }
-_STRATEGIES: dict[type[Kernel], Callable[[Any, CpuTarget], Hashable]] = {
-    LoopNest: nest_strategy,
-    Gemm: gemm_strategy,
-    TileTransform: has_whole_vectors,
-}
-"""What these generators decide from a kernel's sizes. A form hides those, so they are told the outcome."""
 
 
 def emit_all(kernels: Sequence[Kernel], target: CpuTarget) -> dict[Kernel, EmittedKernel]:
@@ -68,13 +61,13 @@ def emit_all(kernels: Sequence[Kernel], target: CpuTarget) -> dict[Kernel, Emitt
 def _emit_forms(kernels: Iterable[Kernel], target: CpuTarget) -> dict[Kernel, EmittedKernel]:
     families: dict[tuple[object, tuple[Hashable, ...]], dict[Kernel, Outline]] = {}
     for kernel in kernels:
-        outline, choose = Outline(kernel), _STRATEGIES.get(type(kernel))
-        strategy: tuple[Hashable, ...] = (choose(kernel, target),) if choose else ()
-        families.setdefault((tuple(outline.rows), strategy), {})[kernel] = outline
+        ready, *strategy = _with_strategy(kernel, target)
+        outline = Outline(ready)
+        families.setdefault((tuple(outline.rows), tuple(strategy)), {})[kernel] = outline
     codes = {}
-    for (_, strategy), family in families.items():
+    for (_, shared), family in families.items():
         form, arguments = form_of([*family.values()])
-        code = _GENERATORS[type(form)](form, target, *strategy)
+        code = _GENERATORS[type(form)](form, target, *shared)
         for kernel, values in zip(family, arguments):
             units, work, *sizes = (
                 substitute(size, values) for size in (code.units, code.work, *form.symbols)
@@ -83,3 +76,15 @@ def _emit_forms(kernels: Iterable[Kernel], target: CpuTarget) -> dict[Kernel, Em
                 code.function, units, work, tuple(sizes), tuple(family[kernel].slots)
             )
     return codes
+
+
+def _with_strategy(kernel: Kernel, target: CpuTarget) -> tuple[Kernel, *tuple[Hashable, ...]]:
+    """A form hides the sizes from which some generators decide things, so they are told the outcome."""
+    match kernel:
+        case Gemm():
+            return blocked(kernel, target)
+        case LoopNest():
+            return kernel, nest_strategy(kernel, target)
+        case TileTransform():
+            return kernel, has_whole_vectors(kernel, target)
+    return (kernel,)

@@ -8,17 +8,27 @@ What passes between the stages lies in the thread's scratch memory, and so never
 work is one tile of the GEMM's rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
-from graphkiln.ir.size import MAX_AXIS_LENGTH, Size, Symbol, ceil_div, index_symbol, substitute, total
+from graphkiln.ir.size import (
+    MAX_AXIS_LENGTH,
+    Size,
+    Symbol,
+    by_moving_part,
+    ceil_div,
+    index_symbol,
+    product,
+    substitute,
+    symbols_of,
+    total,
+)
 from graphkiln.planner.ir.expressions import rebuild
 from graphkiln.planner.ir.kernels import Bands, Gemm, Kernel
 from graphkiln.targets.cpu.codegen.frame import EmittedKernel, Frame
 from graphkiln.targets.cpu.codegen.scope import VectorScope
 from graphkiln.targets.cpu.kernels.loop_nest import row_units
-from graphkiln.targets.cpu.llvm.values import I64, U8, Pointer, Reg
+from graphkiln.targets.cpu.llvm.values import I64
 from graphkiln.targets.cpu.microkernels.steps import RegisterTile
 from graphkiln.targets.cpu.runtime.bytecode import BAND_BYTES, FAULT_REGISTERS, KERNEL_BYTES
 from graphkiln.targets.cpu.target import CpuTarget
@@ -36,62 +46,85 @@ def stages_of(kernel: Bands) -> list[Kernel]:
 
 
 def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget) -> EmittedKernel:
-    """It does for each stage what the VM does for a launch. Transforms' sizes are its own operands too."""
-    gemm = kernel.gemm
-    passed_on = [
-        size for stage, code in zip(kernel.stages, codes) if stage is not gemm for size in code.sizes
-    ]
-    root = VectorScope(Frame(kernel, target, more_sizes=1 + len(passed_on)))
-    fn, frame, rows = root.fn, root.frame, root.frame.operand(len(kernel.symbols))
+    """It does for each stage what the VM does for a launch.
+
+    All its numbers are operands, so kernels whose stages share their functions share this one too.
+    """
+    gemm, given = kernel.gemm, _Operands()
     assert gemm.packing is not None
     mr = min(RegisterTile(target, gemm.packing).mr, kernel.height)
-    height, grain = kernel.height // mr * mr, -(-mr // 2)  # Whole tiles would be too few for many cores.
+    grain = -(-mr // 2)  # Whole tiles would be too few for many cores.
     units = ceil_div(gemm.m.extent, grain)
+    loop_sizes = [*map(given.general, (gemm.m.extent, kernel.height // mr * mr, grain))]
+    offsets = {slot: given.general(offset) for slot, offset in _scratch_offsets(kernel)}
+    arguments, work = [], []
+    for stage, code in zip(kernel.stages, codes):
+        if isinstance(stage, Gemm):
+            span: tuple[Size, Size] = 0, given.general(code.units)
+            work.append(units * substitute(code.work, {_COUNT: grain}))
+        else:
+            per_row = given.general(row_units(stage.rows[-1:], target.lanes))
+            span = _FIRST * per_row, (_FIRST + _COUNT) * per_row
+            work.append(code.work)
+        arguments.append([*map(given.general, code.sizes), *span])
 
-    # The stages' operands lie end to end in the registers, and the list of them only counts.
-    starts = [
-        *accumulate((len(code.sizes) + len(code.slots) for code in codes), initial=len(FAULT_REGISTERS))
-    ]
-    registers, operands = fn.array(I64, starts[-1]), fn.array(I64, starts[-1])
+    frame = Frame(kernel, target, more_sizes=len(given.sizes))
+    fn, first = frame.fn, len(kernel.symbols)
+    root = VectorScope(frame).at({symbol: frame.operand(n) for n, symbol in enumerate(given.sizes, first)})
+
+    # The stages take turns in the registers, and the list of their operands only counts.
+    first = len(FAULT_REGISTERS)
+    length = first + max(len(code.sizes) + len(code.slots) for code in codes)
+    registers, operands = fn.array(I64, length), fn.array(I64, length)
     registers[FAULT_REGISTERS[0]] = 0
-    for number in fn.range(0, starts[-1]):
-        operands[number] = number
-    taken = len(kernel.symbols) + 1
-    for stage, code, start in zip(kernel.stages, codes, starts):
-        if stage is not gemm:
-            for number in fn.range(0, len(code.sizes)):
-                registers[start + number] = frame.operand(taken + number)
-            taken += len(code.sizes)
+    operands.store(fn.vector(range(length), I64))
 
-    work: list[Size] = []
-    stop = (frame.end * grain).min(rows)
-    for top in fn.range(frame.begin * grain, stop, height):
-        count = (stop - top).min(height)
-        scope, buffers = root.at({_FIRST: top, _COUNT: count}), _buffers(kernel, frame, top)
-        for stage, code, start in zip(kernel.stages, codes, starts):
-            if isinstance(stage, Gemm):
-                for at, size in enumerate(code.sizes, start):
-                    registers[at] = scope.size(size)
-                begin, end = fn.integer(0), scope.size(code.units)
-                work.append(units * substitute(code.work, {_COUNT: grain}))
-            else:
-                per_row = scope.size(row_units(stage.rows[-1:], target.lanes))
-                begin, end = top * per_row, (top + count) * per_row
-                work.append(code.work)
-            for at, slot in enumerate(code.slots, start + len(code.sizes)):
-                registers[at] = buffers[slot].cast(U8).address.bitcast(I64)
-            fn.run(code.function, registers, operands + start, begin, end, frame.whole_scratch)
-    check, index, length = (registers[number] for number in FAULT_REGISTERS)
+    rows, height, unit = map(root.size, loop_sizes)
+    stop = (frame.end * unit).min(rows)
+    for top in fn.range(frame.begin * unit, stop, height):
+        scope = root.at({_FIRST: top, _COUNT: (stop - top).min(height)})
+        buffers = frame.buffers | {slot: frame.whole_scratch + scope.size(at) for slot, at in offsets.items()}
+        for code, (*sizes, begin, end) in zip(codes, arguments):
+            addresses = (buffers[slot].address.bitcast(I64) for slot in code.slots)
+            for number, value in enumerate([*map(scope.size, sizes), *addresses], first):
+                registers[number] = value
+            fn.run(
+                code.function,
+                registers,
+                operands + first,
+                *map(scope.size, (begin, end)),
+                frame.whole_scratch,
+            )
+    check, index, limit = (registers[number] for number in FAULT_REGISTERS)
     with fn.when(check.ne(0)):
-        frame.report_fault(check - 1, index, length)
-    sizes, slots = (*kernel.symbols, gemm.m.extent, *passed_on), tuple(range(max(frame.buffers) + 1))
-    return EmittedKernel(fn, units, total(work), sizes, slots)
+        frame.report_fault(check - 1, index, limit)
+    slots = tuple(range(max(frame.buffers) + 1))
+    return EmittedKernel(fn, units, total(work), (*kernel.symbols, *given.sizes.values()), slots)
 
 
-def _buffers(kernel: Bands, frame: Frame, top: Reg) -> dict[int, Pointer]:
-    buffers, start = dict(frame.buffers), KERNEL_BYTES
+class _Operands:
+    def __init__(self) -> None:
+        self.sizes: dict[Symbol, Size] = {}
+
+    def general(self, size: Size) -> Size:
+        """The same size, with an operand for each factor that is the same in all bands."""
+        factors = by_moving_part(size, _depends_on_band).items()
+        return total(self._operand(factor) * product(atoms) for atoms, factor in factors)
+
+    def _operand(self, size: Size) -> Symbol:
+        symbol = Symbol(f"operand {len(self.sizes)}", "data", -MAX_AXIS_LENGTH)
+        self.sizes[symbol] = size
+        return symbol
+
+
+def _depends_on_band(size: Size) -> bool:
+    return not symbols_of(size).isdisjoint((_FIRST, _COUNT))
+
+
+def _scratch_offsets(kernel: Bands) -> Iterator[tuple[int, Size]]:
+    """For the slot of each buffer that holds just one band, where its row 0 would lie."""
+    start = KERNEL_BYTES
     for buffer in kernel.buffers:
-        buffers[buffer.slot] = frame.whole_scratch + (start - top * buffer.row_bytes)
+        yield buffer.slot, start - _FIRST * buffer.row_bytes
         start += buffer.bytes + -buffer.bytes % CACHE_LINE
     assert start <= KERNEL_BYTES + BAND_BYTES
-    return buffers

@@ -11,8 +11,10 @@ A unit of work is one tile of one panel. A single row needs no blocking, and has
 """
 
 from collections.abc import Iterator
+from dataclasses import fields, replace
 from typing import NamedTuple
 
+from graphkiln.ir.immutable import immutable
 from graphkiln.ir.size import (
     MAX_AXIS_LENGTH,
     Size,
@@ -45,8 +47,17 @@ from graphkiln.targets.cpu.target import CpuTarget
 SHORT_K = 32
 
 
+@immutable
+class BlockedGemm(Gemm):
+    """Its schedule has become sizes, so that GEMMs of different schedules can have one form."""
+
+    blocking: tuple[Size, Size, Size, Size]
+    """The number of blocks of rows, the tiles in each, and KC in taps and in channels."""
+
+
 class GemmStrategy(NamedTuple):
-    schedule: GemmSchedule
+    limits: GemmSchedule
+    """No block is larger than this schedule's."""
     is_one_pass: bool
     """Whether KC covers all of K."""
     reuses_indirection: bool
@@ -57,16 +68,18 @@ class GemmStrategy(NamedTuple):
     """K and N, if K is so short that arithmetic on them would be a noticeable part of a tile's work."""
 
 
-def gemm_strategy(kernel: Gemm, target: CpuTarget) -> GemmStrategy:
+def blocked(kernel: Gemm, target: CpuTarget) -> tuple[BlockedGemm, GemmStrategy]:
     assert kernel.packing is not None
     tile, (*taps, channel) = RegisterTile(target, kernel.packing), kernel.k
     schedule = default_schedule(kernel, tile)
     schedule.check(kernel, tile)
-    steps = volume(*kernel.k)
-    is_one_pass = _kc(kernel, tile, schedule) == (volume(*taps), channel.extent)
+    steps, tiles, kc = volume(*kernel.k), ceil_div(kernel.m.extent, tile.mr), _kc(kernel, tile, schedule)
+    blocking = ceil_div(tiles, schedule.mc_tiles), _even_share(tiles, schedule.mc_tiles), *kc
+    is_one_pass = kc == (volume(*taps), channel.extent)
     has_panels = bounds(volume(*kernel.groups, kernel.n))[1] > kernel.packing.nr
-    return GemmStrategy(
-        schedule=schedule,
+    as_planned = {each.name: getattr(kernel, each.name) for each in fields(kernel)}
+    return BlockedGemm(**as_planned, blocking=blocking), GemmStrategy(
+        limits=replace(schedule, mc_tiles=max(schedule.mc_tiles, target.blocking.mc_tiles)),
         is_one_pass=is_one_pass,
         reuses_indirection=is_one_pass and kernel.kind == "conv" and bool(taps) and has_panels,
         has_gemv=kernel.kind == "matmul" and has_gemv(tile) and bounds(kernel.m.extent)[0] <= 1,
@@ -75,7 +88,7 @@ def gemm_strategy(kernel: Gemm, target: CpuTarget) -> GemmStrategy:
     )
 
 
-def emit_gemm(kernel: Gemm, target: CpuTarget, strategy: GemmStrategy) -> EmittedKernel:
+def emit_gemm(kernel: BlockedGemm, target: CpuTarget, strategy: GemmStrategy) -> EmittedKernel:
     assert kernel.packing is not None
     return _GemmEmitter(kernel, RegisterTile(target, kernel.packing), strategy).emit()
 
@@ -98,20 +111,15 @@ def _even_share(count: Size, limit: Size) -> Size:
 
 
 class _GemmEmitter:
-    def __init__(self, kernel: Gemm, tile: RegisterTile, strategy: GemmStrategy) -> None:
+    def __init__(self, kernel: BlockedGemm, tile: RegisterTile, strategy: GemmStrategy) -> None:
         schedule, self.is_one_pass, self.reuses_indirection, self.has_gemv, *_ = strategy
         self.kernel, self.tile, self.schedule = kernel, tile, schedule
         self.frame = Frame(kernel, tile.target)
         self.fn, self.root = self.frame.fn, VectorScope(self.frame)
         self.nr = tile.packing.nr
 
-        tiles = ceil_div(kernel.m.extent, tile.mr)
-        self.m_blocks = ceil_div(tiles, schedule.mc_tiles)
-        self.block_tiles = _even_share(tiles, schedule.mc_tiles)
-
+        self.m_blocks, self.block_tiles, self.kc_taps, self.kc_channels = kernel.blocking
         *self.taps, self.channel = kernel.k
-        all_of_k = volume(*self.taps), self.channel.extent
-        self.kc_taps, self.kc_channels = all_of_k if self.is_one_pass else _kc(kernel, tile, schedule)
 
         self.accumulators = self.frame.scratch(tile.accumulator, schedule.mc_tiles * tile.mr * self.nr)
         self.indirection = self.frame.scratch(PTR, schedule.max_taps * tile.max_mr)
