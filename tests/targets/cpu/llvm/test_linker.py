@@ -48,8 +48,9 @@ TWICE = "define i64 @twice(i64 %x) { %y = add i64 %x, %x  ret i64 %y }"
 def linked(texts, entries, target=None):
     target = target or host_target()
     object_code.initialize(target.triple)
-    machine = object_code.machine_for(target)
-    return link([machine.emit_object(llvm.parse_assembly(text)) for text in texts], entries, target.triple)
+    with object_code.machine_for(target) as machine:
+        objects = [machine.emit_object(llvm.parse_assembly(text)) for text in texts]
+    return link(objects, entries, target.triple)
 
 
 def call(address, argument):

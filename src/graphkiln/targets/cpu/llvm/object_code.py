@@ -32,6 +32,7 @@ _MASKED_LOAD = re.compile(
 )
 _in_progress: "weakref.WeakValueDictionary[str, threading.Lock]" = weakref.WeakValueDictionary()
 """A thread waits for an entry of the cache that another one is making."""
+_spare_machines: dict[tuple[str, str, str], list[Any]] = {}
 
 hold_during_forks(ffi.lib._lock._lock)  # llvmlite takes it around each short call.
 
@@ -105,19 +106,25 @@ def initialize(triple: str) -> None:
         llvm.initialize_all_asmprinters()
 
 
-def machine_for(target: CpuTarget) -> Any:
-    return llvm.Target.from_triple(object_triple(target.triple)).create_target_machine(
-        cpu=target.isa.llvm_cpu,
-        features=",".join(f"+{feature}" for feature in target.extensions),
-        opt=2,
-        reloc="pic",
-        codemodel="small",
-    )
+@contextmanager
+def machine_for(target: CpuTarget) -> Iterator[Any]:
+    """It is lent to one thread at a time. Making one takes as long as compiling a small function."""
+    triple, cpu = object_triple(target.triple), target.isa.llvm_cpu
+    features = ",".join(f"+{feature}" for feature in target.extensions)
+    spare = _spare_machines.setdefault((triple, cpu, features), [])
+    try:
+        machine = spare.pop()
+    except IndexError:
+        machine = llvm.Target.from_triple(triple).create_target_machine(
+            cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        )
+    yield machine
+    spare.append(machine)
 
 
 @contextmanager
 def optimized(function: Function, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
-    """The function's module, and the machine. They share no object with another compilation."""
+    """The function's module, and the machine. No other thread uses them meanwhile."""
     with (
         machine_for(target) as machine,
         llvm.create_context() as context,
