@@ -8,7 +8,6 @@ import math
 from functools import cache
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
 
 from graphkiln.ir.immutable import immutable
 from graphkiln.ir.types import FLOAT32, INT16, INT32, Array, DType
@@ -54,7 +53,7 @@ def transforms_for(tile: int, weights: DType) -> Transforms:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
     others = [np.delete(points, n) for n in range(len(points))]
-    inputs = np.array([*(np.append(polyfromroots(roots), 0) for roots in others), polyfromroots(points)])
+    inputs = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
     scales = np.array([*(np.prod(point - roots) for point, roots in zip(points, others)), 1])
     if weights == FLOAT32:
         return Transforms(inputs, evaluation(3) / scales[:, None], evaluation(tile).T)
