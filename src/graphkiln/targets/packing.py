@@ -8,11 +8,14 @@ import numpy as np
 
 from graphkiln.ir.types import UINT32, Array
 from graphkiln.planner.ir.packing import BlockQuantization, Packing, QuantizedMatrix, Unpacked
-from graphkiln.targets.memory import allocate
+from graphkiln.targets.memory import CACHE_LINE, allocate
 
 PIECE_BYTES = 32 << 20
 MAX_PIECES = 32
 """Of one tensor. Each piece may have to page all of the tensor's source in again."""
+CONFLICTING_PITCH = 8 * CACHE_LINE
+STAGED_BYTES = 1 << 20
+"""Few enough for L2, and no fewer: after each copy the thread may have to wait for the GIL."""
 MIXED_AT_ONCE, MAX_MIXED_RUN = 4, 4096
 """For larger products BLAS wakes its own threads, which then spin on the cores that LLVM needs."""
 
@@ -54,14 +57,38 @@ def _panels(weights: Array, packing: Packing, batch_rank: int) -> Array:
     if nr == 1:
         return np.moveaxis(weights, -1, batch_rank).astype(packing.dtype, order="C").reshape(-1)
     panels = allocate((*batch, -(-columns // nr), *steps, nr, kr), packing.dtype)
-    # Each copy gives up the GIL, and waits for it again if kernels are being written. So there are few.
-    by_columns, (whole, rest) = np.moveaxis(panels, batch_rank, -3), divmod(columns, nr)
-    for k in range(kr):  # NumPy is slow to copy along so short an axis.
-        by_columns[..., :whole, :, k] = weights[..., k, : whole * nr].reshape(*batch, *steps, whole, nr)
-        if rest:
-            by_columns[..., whole, :rest, k] = weights[..., k, whole * nr :]
-    by_columns[..., whole:, rest:, :] = 0
+    by_columns = np.moveaxis(panels, batch_rank, -3)
+    for start, part in _easy_to_transpose(weights, nr):
+        into, (whole, rest) = by_columns[..., start // nr :, :, :], divmod(part.shape[-1], nr)
+        for k in range(kr):  # NumPy is slow to copy along so short an axis.
+            into[..., :whole, :, k] = part[..., k, : whole * nr].reshape(*batch, *steps, whole, nr)
+            if rest:
+                into[..., whole, :rest, k] = part[..., k, whole * nr :]
+    by_columns[..., columns // nr :, columns % nr :, :] = 0
     return panels.reshape(-1)
+
+
+def _easy_to_transpose(weights: Array, nr: int) -> Iterator[tuple[int, Array]]:
+    """Runs of whole panels, each with its first column. A run lasts only until the next is asked for.
+
+    Columns that lie a multiple of a large power of two apart evict each other from L1, which makes a copy
+    across them up to five times slower. So they are first moved an odd number of cache lines apart.
+    """
+    *inner, columns = weights.shape
+    if not weights.size or not weights.strides[-1] or weights.strides[-1] % CONFLICTING_PITCH:
+        yield 0, weights
+        return
+    length, line = math.prod(inner), CACHE_LINE // weights.itemsize
+    run = nr * max(STAGED_BYTES // (nr * length * weights.itemsize), 1)
+    order = sorted(range(len(inner)), key=lambda axis: -abs(weights.strides[axis]))
+    rows = allocate((min(run, columns), (-(-length // line) | 1) * line), weights.dtype)[:, :length]
+    staged = np.moveaxis(
+        rows.reshape(-1, *(inner[axis] for axis in order)), range(weights.ndim), [-1, *order]
+    )
+    for start in range(0, columns, run):
+        part = staged[..., : columns - start]
+        part[...] = weights[..., start : start + run]
+        yield start, part
 
 
 def _block_words(weights: QuantizedMatrix, blocks: BlockQuantization) -> Array:
