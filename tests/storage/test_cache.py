@@ -8,11 +8,12 @@ import pytest
 from support.systems import IS_WINDOWS, needs_permission_bits
 
 from graphkiln.storage import cache
+from graphkiln.storage.bulk import HUGE_PAGE
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 NAME = cache.name_for("kernel", "first")
-CONTENTS = np.random.default_rng(0).bytes(2 * cache.HUGE_PAGE + 77)
+CONTENTS = np.random.default_rng(0).bytes(2 * HUGE_PAGE + 77)
 
 DAMAGES = {
     "emptied": lambda contents: b"",
@@ -43,7 +44,7 @@ def test_an_entry_is_read_back_and_is_private(empty_cache):
         ]
 
 
-@pytest.mark.parametrize("cuts", [(), (0, 0), (1,), (cache.HUGE_PAGE,), (5, 2 * cache.HUGE_PAGE + 1)])
+@pytest.mark.parametrize("cuts", [(), (0, 0), (1,), (HUGE_PAGE,), (5, 2 * HUGE_PAGE + 1)])
 def test_a_block_is_the_same_however_it_was_cut(cuts):
     block, mapping = write_weights(*(CONTENTS[a:b] for a, b in zip((0, *cuts), (*cuts, None))))
     assert mapping.contents == cache.read_weights(block).contents == CONTENTS

@@ -117,9 +117,10 @@ class ArtifactStore:
                 yield piece
                 self._files.release()
 
-        written = (
-            cache.write_weights(repr(self._identity()), weights.size, pieces()) if self.is_enabled else None
-        )
+        written = None
+        if self.is_enabled:
+            owner = repr(self._identity())
+            written = cache.write_weights(owner, weights.size, pieces(), self._options.thread_count)
         if written is None:
             with self._files.releasing():
                 return join(weights.size, pieces(is_last_time=True))

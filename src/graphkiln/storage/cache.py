@@ -20,6 +20,7 @@ from typing import BinaryIO, NamedTuple
 
 from graphkiln.errors import InputError
 from graphkiln.ir.immutable import immutable
+from graphkiln.storage.bulk import HUGE_PAGE, fill
 from graphkiln.system.files import create_locked, is_ours, open_to_read, others_may_write, replace_file
 from graphkiln.system.mapping import FileMapping
 
@@ -27,7 +28,6 @@ DEFAULT_MEGABYTES = 8000
 MAX_ENTRIES = 20_000
 ABANDONED_SECONDS = 3600
 """An entry that has been unfinished for this long was left by a process that died."""
-HUGE_PAGE = 2 << 20
 
 _OUR_NAMES = re.compile(r"graphkiln-(?P<kind>[a-z]+)-[0-9a-f]{64}(?P<unfinished>\.[0-9a-f]{16})?")
 _untrimmed_bytes = math.inf
@@ -97,14 +97,12 @@ class CachedWeights:
 
 
 def write_weights(
-    owner: str, size: int, pieces: Iterable[memoryview]
+    owner: str, size: int, pieces: Iterable[memoryview], threads: int = 1
 ) -> tuple[CachedWeights, FileMapping] | None:
     """Store bytes that are made a piece at a time, and map them."""
     weights = CachedWeights(owner, size, 0)
     with suppress(OSError), _draft(weights.name, size) as file:
-        for page in in_chunks(pieces, HUGE_PAGE):
-            file.write(page)
-            weights = replace(weights, checksum=zlib.crc32(page, weights.checksum))
+        weights = replace(weights, checksum=fill(file, size, pieces, threads))
         _publish(file, weights.name)
         return weights, FileMapping(file)
     return None
@@ -119,22 +117,6 @@ def read_weights(weights: CachedWeights) -> FileMapping | None:
         if (len(mapping.contents), checksum) == (weights.size, weights.checksum):
             return mapping
     return None
-
-
-def in_chunks(pieces: Iterable[memoryview], size: int) -> Iterator[memoryview]:
-    """The same bytes, cut anew. Linux can keep a file in huge pages only if it is written in whole ones."""
-    chunk, filled = memoryview(bytearray(size)), 0
-    for piece in pieces:
-        while part := piece[: size - filled]:
-            if len(part) == size:  # It is a whole chunk where it lies.
-                piece = piece[size:]
-                yield part
-                continue
-            chunk[filled : filled + len(part)] = part
-            piece, filled = piece[len(part) :], (filled + len(part)) % size
-            if not filled:
-                yield chunk
-    yield chunk[:filled]
 
 
 # ---------------------------------------------------------------- files

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeAlias
 
 from graphkiln.errors import ModelError, UnsupportedError
-from graphkiln.storage import cache
+from graphkiln.storage.bulk import in_chunks
 from graphkiln.storage.files import SAVED_MAGIC, Blob
 from graphkiln.system.parallel import in_parallel
 
@@ -41,7 +41,7 @@ class Writer:
     def write(self, file: BinaryIO, index: dict[str, object]) -> None:
         checksums = []
         pieces = (piece for blob in self._blobs for piece in blob.pieces())
-        for chunk in filter(len, cache.in_chunks(pieces, CHUNK)):
+        for chunk in filter(len, in_chunks(pieces, CHUNK)):
             file.write(chunk)
             checksums.append(zlib.crc32(chunk))
         text = json.dumps(index | {"crc32": checksums}).encode()

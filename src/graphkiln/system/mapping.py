@@ -15,6 +15,7 @@ from typing import BinaryIO, Literal
 from graphkiln.system import calls
 
 PAGE_BYTES = mmap.PAGESIZE
+CAN_PREFAULT = sys.platform == "linux"
 
 
 class FileMapping:
@@ -33,6 +34,12 @@ class FileMapping:
         start, stop = start - start % PAGE_BYTES, min(stop, len(self.contents))
         if start < stop:
             calls.release_pages(self._address + start, stop - start)
+
+    def prefault(self, start: int, stop: int) -> None:
+        """Have the page cache hold these bytes, from the start of a page. They do not stay resident here."""
+        if sys.platform == "linux":
+            calls.populate_pages(self._address + start, min(stop, len(self.contents)) - start)
+            self.release(start, stop)
 
 
 def fresh_pages(size: int) -> mmap.mmap:

@@ -20,6 +20,7 @@ libc.madvise.argtypes = libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size
 LIBRARIES = (libc,)
 """Where generated code finds the functions that it calls. This one is all that Python is linked to."""
 
+_MADV_POPULATE_READ = 22
 _PROTECTIONS = {"none": 0, "read": mmap.PROT_READ, "write": mmap.PROT_READ | mmap.PROT_WRITE}
 
 
@@ -45,6 +46,11 @@ def unmap_file(address: int, size: int) -> None:
 
 def release_pages(address: int, size: int) -> None:
     libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def populate_pages(address: int, size: int) -> None:
+    """For Linux 5.14 and later. Unlike a read, it fails without a signal if the file system is full."""
+    libc.madvise(address, size, _MADV_POPULATE_READ)
 
 
 def fresh_pages(size: int) -> mmap.mmap:
