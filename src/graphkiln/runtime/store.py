@@ -113,9 +113,12 @@ class ArtifactStore:
         """Weights that go straight to the cache are in memory once, and just as a warm start finds them."""
 
         def pieces(is_last_time: bool = False) -> Iterator[memoryview]:
+            unreleased = 0
             for piece in weights.pieces(is_last_time):
                 yield piece
-                self._files.release()
+                if (unreleased := unreleased + len(piece)) >= 8 * LARGE:
+                    self._files.release()
+                    unreleased = 0
 
         written = None
         if self.is_enabled:

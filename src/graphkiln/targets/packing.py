@@ -36,7 +36,10 @@ def pack(source: Unpacked) -> Iterator[Array]:
         weights = _block_words(weights, packing.blocks)
     axis = next((axis for axis in range(source.batch_rank) if weights.shape[axis] > 1), -1)
     length, grain = weights.shape[axis], packing.nr if axis == -1 else 1
-    pieces = min(weights.nbytes // PIECE_BYTES + 1, MAX_PIECES)
+    if abs(weights.strides[axis]) * length >= weights.nbytes:  # No two pieces share their source's pages.
+        pieces = weights.nbytes // STAGED_BYTES + 1
+    else:
+        pieces = min(weights.nbytes // PIECE_BYTES + 1, MAX_PIECES)
     step = grain * (length // grain // pieces + 1)
     for part in np.split(weights, range(step, length, step), axis):
         yield _panels(part, packing, source.batch_rank)
