@@ -54,6 +54,7 @@ class Outline:
         """For each of the kernel's slots, the form's. They count up in the order in which they are met."""
         self._seen: dict[Hashable, _Earlier] = {}
         self._takes_any_size = isinstance(kernel, Gemm | LoopNest | TileTransform)
+        self._is_gemm = isinstance(kernel, Gemm)
         self._tiles = kernel.rows[:-1] if isinstance(kernel, TileTransform) else ()
         """A transform does so much for each that it gains nothing from knowing their number or any pitch."""
         reductions = (node for node in walk(*kernel.roots) if isinstance(node, Reduction))
@@ -130,7 +131,7 @@ class Outline:
 
     def _is_long(self, size: Size) -> bool:
         if isinstance(size, Expr):
-            return bool(self._tiles)
+            return bool(self._tiles) or (self._is_gemm and bounds(size)[1] > MAX_SMALL)
         return self._takes_any_size and abs(size) > MAX_SMALL
 
     def _hole(self, size: Size, even_if_integer: bool) -> _Earlier:

@@ -11,7 +11,7 @@ from support.processors import WIDEST
 import graphkiln as gk
 from benchmarks.graphs import REPETITIVE
 from graphkiln.ir.size import weight_of
-from graphkiln.planner.ir.forms import Outline
+from graphkiln.planner.ir.forms import LONG_K, Outline
 from graphkiln.targets.cpu import kernels
 from graphkiln.targets.cpu.llvm.object_code import with_callees
 
@@ -44,6 +44,11 @@ LAYERS = {
         "c# = Conv<pads = [1, 1, 1, 1]>(x#, w#) y# = Add(c#, x#)",
         IMAGES,
         lambda c, *_: {"w": normal(c, c, 3, 3) / c},
+    ),
+    "strided": (
+        "y# = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x#, w#)",
+        [(32, 20, 20), (48, 23, 30), (64, 19, 27), (128, 40, 22), (144, 21, 21), (160, 24, 38)],
+        lambda c, *_: {"w": normal(128, c, 3, 3) / c},
     ),
     "depthwise": (
         "e# = Conv(x#, w#) y# = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(e#)",
@@ -96,6 +101,29 @@ def test_a_shared_function_gives_each_kernel_the_bits_of_its_own(name, monkeypat
     assert functions(model) > count
     for ours, own in zip(shared, run(model, feeds), strict=True):
         np.testing.assert_array_equal(ours, own)
+
+
+def test_gemms_share_a_function_whether_or_not_their_weights_stay_in_the_cache():
+    def model(*columns):
+        shapes = [(9 + n, 64) for n in range(len(columns))]
+        return side_by_side("y# = MatMul(x#, w#)", shapes, lambda m, k: {"w": normal(k, columns[m - 9])})
+
+    mixed, feeds = model(128, 64 * (WIDEST.blocking.resident_bytes // (4 * 64 * 64) + 1))
+    assert functions(mixed) == functions(model(128)[0])
+    for ours, expected in zip(run(mixed, feeds), run(mixed, feeds, "ref"), strict=True):
+        assert_close(ours, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "shares"), [(LONG_K, True), (LONG_K // 2, False)])
+def test_only_a_long_gemm_divides_by_a_width_that_it_is_given(channels, shares):
+    def count(*widths):
+        nodes = "c# = Relu(x#) d# = Conv<strides = [2, 2]>(c#, w#) y# = GlobalAveragePool(d#)"
+        shapes = [(channels, 20, width) for width in widths]
+        model, _ = side_by_side(nodes, shapes, lambda c, *_: {"w": normal(64, c, 1, 1)})
+        codes = kernels.emit_all(planned(model).kernels, WIDEST)
+        return len({code.function.name for kernel, code in codes.items() if kernel.kind == "conv"})
+
+    assert count(22, 26, 30) == (1 if shares else 3)
 
 
 def test_a_shared_function_reports_the_node_and_the_length_of_the_launch():

@@ -35,12 +35,16 @@ from graphkiln.targets.cpu.target import CpuTarget
 from graphkiln.targets.memory import CACHE_LINE
 
 _FIRST = Symbol("band's first", "data", 0, MAX_AXIS_LENGTH)
-_COUNT = Symbol("band's rows", "data", 1, BAND_BYTES)
+_COUNT = "band's rows"
+
+
+def _count(kernel: Bands) -> Symbol:
+    return Symbol(_COUNT, "data", 1, kernel.height)
 
 
 def stages_of(kernel: Bands) -> list[Kernel]:
     """The GEMM is cut down to one band. A transform need not be: a band is a range of its units."""
-    gemm, row = kernel.gemm, index_symbol("row in band", _COUNT)
+    gemm, row = kernel.gemm, index_symbol("row in band", _count(kernel))
     store, lhs = rebuild(gemm.store, {gemm.m: _FIRST + row}), rebuild(gemm.lhs, {gemm.m: _FIRST + row})
     return [replace(gemm, m=row, store=store, lhs=lhs) if stage is gemm else stage for stage in kernel.stages]
 
@@ -50,7 +54,7 @@ def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget)
 
     All its numbers are operands, so kernels whose stages share their functions share this one too.
     """
-    gemm, given = kernel.gemm, _Operands()
+    gemm, count, given = kernel.gemm, _count(kernel), _Operands()
     assert gemm.packing is not None
     mr = min(RegisterTile(target, gemm.packing).mr, kernel.height)
     grain = -(-mr // 2)  # Whole tiles would be too few for many cores.
@@ -61,10 +65,10 @@ def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget)
     for stage, code in zip(kernel.stages, codes):
         if isinstance(stage, Gemm):
             span: tuple[Size, Size] = 0, given.general(code.units)
-            work.append(units * substitute(code.work, {_COUNT: grain}))
+            work.append(units * substitute(code.work, {count: grain}))
         else:
             per_row = given.general(row_units(stage.rows[-1:], target.lanes))
-            span = _FIRST * per_row, (_FIRST + _COUNT) * per_row
+            span = _FIRST * per_row, (_FIRST + count) * per_row
             work.append(code.work)
         arguments.append([*map(given.general, code.sizes), *span])
 
@@ -82,7 +86,7 @@ def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget)
     rows, height, unit = map(root.size, loop_sizes)
     stop = (frame.end * unit).min(rows)
     for top in fn.range(frame.begin * unit, stop, height):
-        scope = root.at({_FIRST: top, _COUNT: (stop - top).min(height)})
+        scope = root.at({_FIRST: top, count: (stop - top).min(height)})
         buffers = frame.buffers | {slot: frame.whole_scratch + scope.size(at) for slot, at in offsets.items()}
         for code, (*sizes, begin, end) in zip(codes, arguments):
             addresses = (buffers[slot].address.bitcast(I64) for slot in code.slots)
@@ -118,7 +122,7 @@ class _Operands:
 
 
 def _depends_on_band(size: Size) -> bool:
-    return not symbols_of(size).isdisjoint((_FIRST, _COUNT))
+    return any(symbol.name in (_FIRST.name, _COUNT) for symbol in symbols_of(size))
 
 
 def _scratch_offsets(kernel: Bands) -> Iterator[tuple[int, Size]]:
