@@ -35,27 +35,32 @@ class _Deferred(NamedTuple):
 
 
 def encode(root: object) -> bytes:
-    deferred: list[object] = []
-    rows: list[list[object]] = []
-    seen: dict[object, tuple[int, object]] = {}  # It keeps each object alive, lest its identity be reused.
+    encoder = _Encoder()
+    encoder.refer_to((root,))
+    line = json.dumps(encoder.rows, separators=(",", ":"), check_circular=False).encode()
+    return line + (b"\n" + encode(encoder.deferred) if encoder.deferred else b"")
 
-    def refer_to(item: object) -> object:
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.rows: list[list[object]] = []
+        self.deferred: list[object] = []
+        self._seen: dict[object, tuple[list[int], object]] = {}
+        """It keeps each object alive, lest its identity be reused."""
+
+    def refer_to(self, item: object) -> object:
         if item is None or isinstance(item, (int, str)) or type(item) is float:
             return item
         key = item.key if isinstance(item, Expr) else id(item)
-        if key not in seen:
+        if key not in self._seen:
             if isinstance(item, _Deferred):
-                rows.append(["later", len(deferred)])
-                deferred.append(item.value)
+                self.rows.append(["later", len(self.deferred)])
+                self.deferred.append(item.value)
             else:
                 name, parts = _take_apart(item)
-                rows.append([name, *map(refer_to, parts)])
-            seen[key] = len(rows) - 1, item
-        return [seen[key][0]]
-
-    refer_to((root,))
-    line = json.dumps(rows, separators=(",", ":"), check_circular=False).encode()
-    return line + (b"\n" + encode(deferred) if deferred else b"")
+                self.rows.append([name, *map(self.refer_to, parts)])
+            self._seen[key] = [len(self.rows) - 1], item
+        return self._seen[key][0]
 
 
 def decode(text: bytes) -> Any:

@@ -6,7 +6,7 @@ is a graph without repeats, and two kernels can be compared at no cost.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
@@ -189,16 +189,18 @@ def _flatten(items: tuple[object, ...]) -> list[object]:
 def walk(*roots: ScalarExpr, using: frozenset[Symbol] | None = None) -> list[ScalarExpr]:
     """Every node, after its children. With `using`, only those that depend on one of these symbols."""
     found: dict[ScalarExpr, None] = {}
-
-    def visit(node: ScalarExpr) -> None:
-        if node not in found and (using is None or not using.isdisjoint(node.symbols)):
-            for child in node.children:
-                visit(child)
-            found[node] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, found, using)
     return list(found)
+
+
+def _visit(
+    nodes: Iterable[ScalarExpr], found: dict[ScalarExpr, None], using: frozenset[Symbol] | None
+) -> None:
+    """As a closure it would be a cycle, and every walk would leave work for the garbage collector."""
+    for node in nodes:
+        if node not in found and (using is None or not using.isdisjoint(node.symbols)):
+            _visit(node.children, found, using)
+            found[node] = None
 
 
 def rebuild(
@@ -209,16 +211,16 @@ def rebuild(
 ) -> N:
     """The body with some of its free symbols replaced, or some of its nodes. `edit` gets all the others."""
     rebuilt = dict(nodes or {})
-
-    def mapped(item: Any) -> Any:
-        if isinstance(item, tuple):
-            return tuple(map(mapped, item))
-        if isinstance(item, ScalarExpr):
-            return rebuilt.get(item, item)
-        return substitute(item, sizes) if isinstance(item, Expr) else item
-
     for node in walk(root, using=None if nodes or edit else symbols_of(*sizes)):
         if node not in rebuilt:
-            new = type(node)(*mapped(node.fields))
+            new = type(node)(*_mapped(node.fields, sizes, rebuilt))
             rebuilt[node] = edit(new) if edit else new
     return rebuilt.get(root, root)  # type: ignore[return-value]
+
+
+def _mapped(item: Any, sizes: Mapping[Atom, Size], nodes: Mapping[ScalarExpr, ScalarExpr]) -> Any:
+    if isinstance(item, tuple):
+        return tuple([_mapped(each, sizes, nodes) for each in item])
+    if isinstance(item, ScalarExpr):
+        return nodes.get(item, item)
+    return substitute(item, sizes) if isinstance(item, Expr) else item

@@ -24,6 +24,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
+    @cache  # noqa: B019
     def times(self, lanes: int) -> Type:
         return Type(self.kind, self.bits, lanes)
 
