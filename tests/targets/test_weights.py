@@ -46,6 +46,7 @@ def test_a_large_weight_is_made_in_pieces_that_add_up_to_the_same(monkeypatch, s
     whole = pieces()
     for module in weights, packing:
         monkeypatch.setattr(module, "PIECE_BYTES", 100)
+    monkeypatch.setattr(packing, "STAGED_BYTES", 100)
     assert b"".join(pieces()) == b"".join(whole)
     assert max(map(len, pieces())) < max(map(len, whole)) / 2
 
@@ -61,5 +62,5 @@ def test_columns_that_would_conflict_in_the_cache_are_packed_like_any_others(
     matrices = stored.transpose(0, 4, 2, 3, 1)
     assert matrices.strides[-1] % packing.CONFLICTING_PITCH == 0
     padded = np.pad(matrices, [(0, 0)] * 4 + [(0, 3)]).reshape(2, 3, 128, kr, 5, 8)
-    (packed,) = packing.pack(Unpacked(matrices, Packing(stored.dtype, 8, kr), 1))
+    packed = np.concatenate([*packing.pack(Unpacked(matrices, Packing(stored.dtype, 8, kr), 1))])
     np.testing.assert_array_equal(packed, padded.transpose(0, 4, 1, 2, 5, 3).ravel())

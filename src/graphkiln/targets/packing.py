@@ -12,7 +12,7 @@ from graphkiln.targets.memory import CACHE_LINE, allocate
 
 PIECE_BYTES = 32 << 20
 MAX_PIECES = 32
-"""Of one tensor. Each piece may have to page all of the tensor's source in again."""
+"""Of a tensor whose pieces are interleaved in its source, so that each pages all of that in again."""
 CONFLICTING_PITCH = 8 * CACHE_LINE
 STAGED_BYTES = 1 << 20
 """Few enough for L2, and no fewer: after each copy the thread may have to wait for the GIL."""
@@ -36,7 +36,7 @@ def pack(source: Unpacked) -> Iterator[Array]:
         weights = _block_words(weights, packing.blocks)
     axis = next((axis for axis in range(source.batch_rank) if weights.shape[axis] > 1), -1)
     length, grain = weights.shape[axis], packing.nr if axis == -1 else 1
-    if abs(weights.strides[axis]) * length >= weights.nbytes:  # No two pieces share their source's pages.
+    if abs(weights.strides[axis]) * length >= weights.nbytes:  # The pieces lie end to end in the source.
         pieces = weights.nbytes // STAGED_BYTES + 1
     else:
         pieces = min(weights.nbytes // PIECE_BYTES + 1, MAX_PIECES)

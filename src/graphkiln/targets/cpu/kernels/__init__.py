@@ -22,7 +22,7 @@ from graphkiln.targets.cpu.codegen.frame import EmittedKernel
 from graphkiln.targets.cpu.kernels.attention import emit_attention
 from graphkiln.targets.cpu.kernels.attention.decode import emit_merge
 from graphkiln.targets.cpu.kernels.bands import emit_bands, stages_of
-from graphkiln.targets.cpu.kernels.gemm import BlockedGemm, blocked, emit_gemm
+from graphkiln.targets.cpu.kernels.gemm import blocked, emit_gemm
 from graphkiln.targets.cpu.kernels.loop_nest import emit_loop_nest, nest_strategy
 from graphkiln.targets.cpu.kernels.scan import emit_scan
 from graphkiln.targets.cpu.kernels.scatter import emit_scatter
@@ -34,7 +34,7 @@ from graphkiln.targets.cpu.target import CpuTarget
 
 _GENERATORS: dict[type[Kernel], Callable[..., EmittedKernel]] = {
     LoopNest: emit_loop_nest,
-    BlockedGemm: emit_gemm,
+    Gemm: emit_gemm,
     TileTransform: emit_tile_transform,
     TiledAttention: emit_attention,
     AttentionMerge: emit_merge,
@@ -67,7 +67,7 @@ def _emit_forms(kernels: Iterable[Kernel], target: CpuTarget) -> dict[Kernel, Em
     codes = {}
     for (_, shared), family in families.items():
         form, arguments = form_of([*family.values()])
-        code = _GENERATORS[type(form)](form, target, *shared)
+        code = _GENERATORS[type(next(iter(family)))](form, target, *shared)
         for kernel, values in zip(family, arguments):
             units, work, *sizes = (
                 substitute(size, values) for size in (code.units, code.work, *form.symbols)
