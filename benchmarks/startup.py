@@ -86,7 +86,7 @@ def start(kind: str, case: Case, threads: int, folder: Path) -> tuple[Costs, lis
         return Costs(answered - started, cpu_seconds, kibibytes * 1024 / 1e6), list(outputs.values())
 
 
-def rows(name: str, threads: int, rounds: int) -> Iterator[list[str]]:
+def rows(name: str, threads: int, rounds: int, pause: float) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as temporary:
         case = prepare(name, threads, folder := Path(temporary))
         for number, array in enumerate(case.feeds.values()):
@@ -96,6 +96,7 @@ def rows(name: str, threads: int, rounds: int) -> Iterator[list[str]]:
         for _ in range(1 if name == LARGE else rounds):
             shutil.rmtree(folder / "cache", ignore_errors=True)
             for kind in samples:
+                time.sleep(pause)
                 costs, answers[kind] = start(kind, case, threads, folder)
                 check(f"{name}, {kind}", answers[kind], answers["ONNX Runtime"], case.tolerance)
                 samples[kind].append(costs)
@@ -120,6 +121,9 @@ def main() -> None:
     arguments.add_argument(
         "--folders", nargs="*", default=[], help="further models, each as model.onnx and feeds_0.npz"
     )
+    arguments.add_argument(
+        "--pause", type=float, default=0, help="seconds before each start, so that it meets an idle machine"
+    )
     options = arguments.parse_args()
     if unknown := set(options.workloads) - set(known):
         arguments.error(f"unknown workloads: {', '.join(sorted(unknown))}")
@@ -128,7 +132,7 @@ def main() -> None:
     names = [*(options.workloads or DEFAULTS), *map(os.path.abspath, options.folders)]
     print_table(
         ["start", "first answer, ms", "× ONNX Runtime", "CPU seconds", "peak memory, MB", "× ONNX Runtime"],
-        (row for name in names for row in rows(name, options.threads, options.rounds)),
+        (row for name in names for row in rows(name, options.threads, options.rounds, options.pause)),
     )
 
 

@@ -236,7 +236,9 @@ def test_a_model_holds_each_weight_once(save, monkeypatch, megabytes, copies):
     try:
         model = gk.compile(path)
         gc.collect()
-        held = sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.size > 10**6)
+        # An import may happen to grow Python's table of interned strings.
+        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "<frozen *")]).traces
+        held = sum(trace.size for trace in traces if trace.size > 10**6)
     finally:
         tracemalloc.stop()
     assert model.stats.host_steps == 1

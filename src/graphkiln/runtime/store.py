@@ -53,6 +53,7 @@ class ArtifactStore:
         self.is_enabled = backend.generates_code and _is_worth_caching(files, options)
         self._model: list[object] = []
         """All that is fixed about this model and decides its variants, but for its external data."""
+        self._is_new = False
         self._data: list[Blob] = []
         self._hasher: threading.Thread | None = None
         self._mapped: dict[CachedWeights, Array] = {}
@@ -68,23 +69,24 @@ class ArtifactStore:
         _our_source().remember()
         name = cache.name_for("manifest", identity)
         manifest: Manifest | None = _read(name)
-        is_new = manifest is None
+        self._is_new = manifest is None
         if manifest is None:
             manifest = read_manifest()
             self._write(name, manifest)
         self._model, self._data = identity, [self._files.data[each] for each in manifest.data_locations]
-        if is_new and self._data and self._options.thread_count > 1:
-            self._hash_meanwhile()
         return manifest.signature
 
-    def _hash_meanwhile(self) -> None:
+    def hash_meanwhile(self, after: threading.Thread | None) -> None:
         """A new model has nothing to look up, so its digests are not needed until its weights are written."""
 
         def hash_data() -> None:
+            if after:
+                after.join()
             with suppress(Error):  # Whoever needs the digest will meet it again.
                 _digests(self._data)
 
-        self._hasher = meanwhile(hash_data, daemon=True)
+        if self._is_new and self._data:
+            self._hasher = meanwhile(hash_data, daemon=True)
 
     def _identity(self) -> list[object]:
         assert self._model, "the store has not been opened"

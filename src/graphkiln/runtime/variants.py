@@ -63,7 +63,7 @@ class Variants:
     def start(self) -> Signature:
         """Load the variant for the inputs as the model declares them, if there is such a one."""
         with self._request():
-            signature = self._store.open(self._read_manifest)
+            signature = self._open_store()
             stored = self._store.get("general")
             if stored == "needs feeds":
                 return signature
@@ -116,7 +116,7 @@ class Variants:
     def _fetch_or_compile(self, specs: Sequence[TensorSpec], feeds: Sequence[Array]) -> Variant:
         """A new one takes the first slot that is empty or damaged, or else any."""
         if self._store.needs_opening:  # A saved model has not needed it so far.
-            self._store.open(self._read_manifest)
+            self._open_store()
         for slot in range(SLOTS):
             artifact = self._store.get(slot)
             if not isinstance(artifact, Artifact):
@@ -178,6 +178,13 @@ class Variants:
             if self._is_large:
                 self._while_compiling.enter_context(only_new_objects())
         return self._pipeline
+
+    def _open_store(self) -> Signature:
+        """With two threads the work beside the passes takes turns, or it would take their core too."""
+        signature, threads = self._store.open(self._read_manifest), self._options.thread_count
+        if threads > 1:
+            self._store.hash_meanwhile(after=self._warming if threads == 2 else None)
+        return signature
 
     def _read_manifest(self) -> Manifest:
         signature = self._open_pipeline().signature  # That opens the external data too.

@@ -45,7 +45,7 @@ def test_every_kind_of_kernel_compiles_for_macos():
     for name, precision in ("gemm", "bf16"), ("gemm", "fp16"), ("blocks4-4-None-float32", "fp32"):
         plans.append((m2, planned(named[name], precision=precision, target=m2)))
     assert {type(kernel) for _, plan in plans for kernel in plan.kernels} == {*kernels._GENERATORS, Bands}
-    codes = [compile_functions(entry_points(m1.baseline), m1.baseline)]
+    codes = [compile_functions(entry_points(m1.baseline), m1.baseline, bundled=True)]
     for target, plan in plans:
         emitted = kernels.emit_all(plan.kernels, target).values()
         codes.append(compile_functions([each.function for each in emitted], target))

@@ -86,4 +86,4 @@ def compile_module(lowered: Module, target: CpuTarget, job: CompileJob) -> Nativ
 
 @cache
 def _vm_code(target: CpuTarget) -> MachineCode:
-    return compile_functions(entry_points(target), target)
+    return compile_functions(entry_points(target), target, bundled=True)

@@ -22,6 +22,6 @@ def warm_up(target: CpuTarget) -> threading.Thread | None:
 
     def compile_both() -> None:
         compile_functions([gemm], target)
-        compile_functions(vm, target.baseline)
+        compile_functions(vm, target.baseline, bundled=True)
 
     return meanwhile(compile_both)

@@ -62,25 +62,25 @@ class Function:
         self._numbers = itertools.count()
         self._variables: list[str] = []
         self._computed: dict[str, Reg] = {}
-        self._declarations: dict[str, None] = {}
+        self._declarations: dict[str, str] = {}
         self.regions = [Region(0)]
         """The loops and branches that are being written, each within the one before."""
         self.parameters = [Reg(self, type_, f"%p{n}") for n, type_ in enumerate(parameters)]
         self.callees: dict[Function, None] = {}
 
     @cached_property
-    def _parts(self) -> tuple[str, str]:
-        head = "\n".join([*self._declarations, f"define {self._result or 'void'} "])
+    def _body(self) -> str:
         lines = [*self._variables, *self.regions[0].lines, "unreachable" if self._result else "ret void"]
         body = "\n".join(line if line.endswith(":") else "  " + line for line in lines)
-        return head, f"({', '.join(map(str, self.parameters))}) nounwind {{\n{body}\n}}\n"
+        return f"({', '.join(map(str, self.parameters))}) nounwind {{\n{body}\n}}\n"
 
     @cached_property
     def name(self) -> str:
-        return f"{self._purpose}_{hashlib.sha256(''.join(self._parts).encode()).hexdigest()[:32]}"
+        contents = "\n".join([*self._declarations.values(), str(self._result), self._body])
+        return f"{self._purpose}_{hashlib.sha256(contents.encode()).hexdigest()[:32]}"
 
     def __str__(self) -> str:
-        return f"@{self.name}".join(self._parts)
+        return str(Bundle([self]))
 
     # ------------------------------------------------------------ values
 
@@ -140,7 +140,7 @@ class Function:
         return self.constant_data("zeros", ZEROS)
 
     def constant_data(self, name: str, declaration: str) -> Reg:
-        self._declarations[declaration] = None
+        self._declarations[name] = declaration
         return Reg(self, PTR, f"@{name}")
 
     def text(self, words: str) -> Reg:
@@ -167,7 +167,7 @@ class Function:
         return Reg(self, PTR, f"@{callee.name}")
 
     def _declare(self, name: str, result: Type | None, parameters: Sequence[str]) -> None:
-        self._declarations[f"declare {result or 'void'} @{name}({', '.join(parameters)}) nounwind"] = None
+        self._declarations[name] = f"declare {result or 'void'} @{name}({', '.join(parameters)}) nounwind"
 
     def _call(self, callee: Function | Reg | str, result: Type | None, args: Sequence[Argument]) -> str:
         texts = [
@@ -273,6 +273,22 @@ class Function:
                     yield case
                 self.do(f"br label %{end}")
         self.do(f"{end}:")
+
+
+class Bundle:
+    """Functions that are compiled and cached as one module. That is quicker if they are small."""
+
+    def __init__(self, functions: Sequence[Function]) -> None:
+        self._functions = functions
+        self.name = " ".join(function.name for function in functions)
+        self.is_hot = any(function.is_hot for function in functions)
+
+    def __str__(self) -> str:
+        declarations = {name: line for each in self._functions for name, line in each._declarations.items()}
+        for each in self._functions:
+            declarations.pop(each.name, None)
+        definitions = (f"define {f._result or 'void'} @{f.name}{f._body}" for f in self._functions)
+        return "\n".join([*declarations.values(), *definitions])
 
 
 Argument = Reg | Pointer | int | str

@@ -20,7 +20,7 @@ from graphkiln.system.forks import delaying_forks, hold_during_forks
 from graphkiln.system.linking import object_triple
 from graphkiln.system.parallel import in_parallel
 from graphkiln.system.topology import host_triple
-from graphkiln.targets.cpu.llvm.function import ZEROS, Function
+from graphkiln.targets.cpu.llvm.function import ZEROS, Bundle, Function
 from graphkiln.targets.cpu.llvm.linker import can_link, link
 from graphkiln.targets.cpu.llvm.machine_code import MachineCode, ObjectFiles
 from graphkiln.targets.cpu.target import CpuTarget
@@ -42,11 +42,13 @@ def compile_functions(
     target: CpuTarget,
     threads: int = 1,
     progress: Callable[[int, int], None] | None = None,
+    bundled: bool = False,
 ) -> MachineCode:
-    needed, done = with_callees(functions), itertools.count(1)
+    called, done = with_callees(functions), itertools.count(1)
+    needed: list[Function | Bundle] = [Bundle(called)] if bundled else [*called]
     needed.sort(key=lambda function: -len(str(function)))  # So that no thread ends on a long one.
 
-    def job(function: Function) -> bytes:
+    def job(function: Function | Bundle) -> bytes:
         code = _object_file(function, target)
         if progress:
             progress(next(done), len(needed))
@@ -79,7 +81,7 @@ def assembly(function: Function, target: CpuTarget) -> str:
         return _compile(function, target, binary=False).decode()
 
 
-def _object_file(function: Function, target: CpuTarget) -> bytes:
+def _object_file(function: Function | Bundle, target: CpuTarget) -> bytes:
     name = cache.name_for("kernel", function.name, function.is_hot, _toolchain(target))
     with _in_progress.setdefault(name, threading.Lock()):
         code = cache.read(name)
@@ -123,7 +125,7 @@ def machine_for(target: CpuTarget) -> Iterator[Any]:
 
 
 @contextmanager
-def optimized(function: Function, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
+def optimized(function: Function | Bundle, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
     """The function's module, and the machine. No other thread uses them meanwhile."""
     with (
         machine_for(target) as machine,
@@ -136,7 +138,7 @@ def optimized(function: Function, target: CpuTarget) -> Iterator[tuple[Any, Any]
         yield module, machine
 
 
-def _compile(function: Function, target: CpuTarget, binary: bool) -> bytes:
+def _compile(function: Function | Bundle, target: CpuTarget, binary: bool) -> bytes:
     """llvmlite takes one lock around every call, though LLVM needs none. The long ones go through `_cfn`."""
     with optimized(function, target) as (module, machine), ffi.OutputString() as complaint:
         buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, binary, complaint)
