@@ -344,17 +344,17 @@ class Pointer:
         return Pointer(moved, self.element, self.constant)
 
     def plus_all(self, offsets: Sequence[Reg]) -> Pointer:
-        """Those that the current loop leaves alone are added before it, as integers, which hides them.
+        """Those that only outer loops change are added before the current one, as integers, to hide them.
 
         LLVM's strength reduction would try every grouping of them, which can double a kernel's compile time.
         """
         fn, base = self.fn, self
-        loop = max((region.depth for region in fn.regions if region.is_loop), default=0)
-        variables = [offset for offset in offsets if offset.number is None]
-        if before := [offset for offset in variables if offset.region.depth < loop]:
-            address = self.address.bitcast(I64) + fn.sum(before) * (self.element.bits // 8)
+        loops = [region.depth for region in fn.regions if region.is_loop]
+        outer = range(loops[0], loops[-1]) if loops else range(0)
+        if hidden := [offset for offset in offsets if offset.region.depth in outer]:
+            address = self.address.bitcast(I64) + fn.sum(hidden) * (self.element.bits // 8)
             base = Pointer(address.bitcast(PTR), self.element, self.constant)
-        base += fn.sum(offset for offset in variables if offset.region.depth >= loop)
+        base += fn.sum(x for x in offsets if x.number is None and x.region.depth not in outer)
         return base + fn.sum(offset for offset in offsets if offset.number is not None)
 
     def __getitem__(self, offset: Int) -> Reg:
