@@ -295,7 +295,7 @@ def never_negative(size: Size, depth: int = 5) -> bool:
 
 def _never_negative_as_fraction(size: Expr, depth: int) -> bool:
     """`n // d` lies between `(n - d + 1) / d` and `n / d`. That bounds a remainder, as windows need."""
-    if any(symbol.kind == "index" for symbol in size.symbols):
+    if moves(size):
         return False  # Kernels ask too often, and gain too little.
     unit = math.gcd(*(coefficient for monomial, coefficient in size.terms.items() if monomial))
     for monomial, coefficient in size.terms.items():

@@ -73,8 +73,8 @@ def emit_bands(kernel: Bands, codes: Sequence[EmittedKernel], target: CpuTarget)
         arguments.append([*map(given.general, code.sizes), *span])
 
     frame = Frame(kernel, target, more_sizes=len(given.sizes))
-    fn, first = frame.fn, len(kernel.symbols)
-    root = VectorScope(frame).at({symbol: frame.operand(n) for n, symbol in enumerate(given.sizes, first)})
+    fn, numbered = frame.fn, enumerate(given.sizes, len(kernel.symbols))
+    root = VectorScope(frame).at({symbol: frame.operand(n) for n, symbol in numbered})
 
     # The stages take turns in the registers, and the list of their operands only counts.
     first = len(FAULT_REGISTERS)

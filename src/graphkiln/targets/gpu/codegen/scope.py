@@ -22,6 +22,7 @@ from graphkiln.ir.size import (
     ceil_div,
     index_symbol,
     maximum,
+    moves,
     never_negative,
     product,
     symbols_of,
@@ -293,7 +294,7 @@ class BlockScope:
     def _not_negative(self, size: Size) -> str:
         """Triton keeps accesses wide only if it sees a rising position compared with a bound."""
         terms = (coefficient * product(monomial) for monomial, coefficient in terms_of(size).items())
-        moving = total(term for term in terms if any(symbol.kind == "index" for symbol in symbols_of(term)))
+        moving = total(filter(moves, terms))
         if never_negative(-moving):
             return f"({self.size(-moving)} < {self.size(size - moving + 1)})"
         return f"({self.size(moving)} >= {self.size(moving - size)})"
